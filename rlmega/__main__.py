@@ -1,0 +1,3 @@
+from rlmega.cli.main import main
+
+main()

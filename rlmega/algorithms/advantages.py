@@ -1,0 +1,88 @@
+"""Advantage estimators. Each is one function from `Episodes` to one advantage a token."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from rlmega.config.schema import AlgorithmConfig
+
+
+@dataclass
+class Episodes:
+    """One replica's samples. A group is never split between replicas."""
+
+    rewards: Tensor  # [tokens], the samples back to back; a sample's score is on its last token
+    lengths: Tensor  # [samples], each at least 1
+    groups: Tensor  # [samples]
+    values: Tensor | None = None  # [tokens], the critic's estimate before each token is chosen
+    total: Callable[[Tensor], Tensor] = lambda tensor: tensor  # sums a tensor over all replicas
+
+    @property
+    def sample(self) -> Tensor:
+        """[tokens]: the sample of each token."""
+        return torch.repeat_interleave(self.lengths)
+
+    def per_sample(self, tokens: Tensor) -> Tensor:
+        return tokens.new_zeros(len(self.lengths)).index_add_(0, self.sample, tokens)
+
+    def per_group(self, samples: Tensor, reduce: str = "sum") -> Tensor:
+        """[samples]: the reduction of each sample's whole group."""
+        names, group = self.groups.unique(return_inverse=True)
+        return samples.new_zeros(len(names)).scatter_reduce_(0, group, samples, reduce, include_self=False)[group]
+
+
+def grpo(episodes: Episodes, config: AlgorithmConfig) -> Tensor:
+    """Each sample against its group. A group of one has no baseline, so its advantage is its reward."""
+    scores = episodes.per_sample(episodes.rewards)
+    size = episodes.per_group(torch.ones_like(scores))
+    # Counting from the group's best makes equal scores cancel exactly; their mean would round.
+    centred = scores - episodes.per_group(scores, "amax")
+    centred -= episodes.per_group(centred) / size
+    if config.normalize_std:
+        centred /= (episodes.per_group(centred**2) / (size - 1).clamp(min=1)).sqrt() + 1e-6
+    return torch.where(size > 1, centred, scores)[episodes.sample]
+
+
+def gae(episodes: Episodes, config: AlgorithmConfig) -> Tensor:
+    """Generalised advantage estimation, whitened over the whole step."""
+    return whiten(_raw_gae(episodes, config), episodes.total)
+
+
+def value_targets(episodes: Episodes, config: AlgorithmConfig) -> Tensor:
+    """The lambda-returns that the critic learns."""
+    assert episodes.values is not None
+    return _raw_gae(episodes, config) + episodes.values
+
+
+def _raw_gae(episodes: Episodes, config: AlgorithmConfig) -> Tensor:
+    assert episodes.values is not None
+    following = episodes.values.roll(-1)
+    following[episodes.lengths.cumsum(0) - 1] = 0
+    surprise = episodes.rewards + config.gamma * following - episodes.values
+    return discounted_sums(surprise, episodes.sample, config.gamma * config.lam)
+
+
+def discounted_sums(terms: Tensor, sample: Tensor, discount: float) -> Tensor:
+    """out[t] = terms[t] + discount * out[t + 1] within each sample. Every pass doubles the terms covered."""
+    sums, reach = terms.clone(), 1
+    while (same := sample[:-reach] == sample[reach:]).any():
+        sums[:-reach] += torch.where(same, discount**reach * sums[reach:], 0)
+        reach *= 2
+    return sums
+
+
+def moments(tokens: Tensor, total: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
+    """The mean and the unbiased variance over all replicas."""
+    count, amount = total(torch.stack([tokens.new_tensor(len(tokens)), tokens.sum()]))
+    mean = amount / count.clamp(min=1)
+    return mean, total(((tokens - mean) ** 2).sum()) / (count - 1).clamp(min=1)
+
+
+def whiten(tokens: Tensor, total: Callable[[Tensor], Tensor]) -> Tensor:
+    mean, variance = moments(tokens, total)
+    return (tokens - mean) * (variance + 1e-8).rsqrt()
+
+
+ADVANTAGES: dict[str, Callable[[Episodes, AlgorithmConfig], Tensor]] = {"grpo": grpo, "gae": gae}

@@ -1,0 +1,70 @@
+"""Which of a replica's samples run together.
+
+Invariants, which the tests assert:
+- Every sample is in exactly one bundle, and every bundle in exactly one micro-batch.
+- No micro-batch holds more than `capacity` tokens.
+- `spread` gives exactly the number of micro-batches asked for, so that all replicas run the same number.
+"""
+
+import bisect
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from rlmega.batch.balance import partition
+from rlmega.batch.sample import Sample
+
+
+@dataclass
+class Bundle:
+    """Samples that share one copy of their prompt."""
+
+    samples: list[int]
+    tokens: int
+
+
+def bundle(samples: Sequence[Sample], chosen: Iterable[int], capacity: int, share_prompts: bool) -> list[Bundle]:
+    """A group too large for one micro-batch becomes several bundles, each with the prompt."""
+    bundles: list[Bundle] = []
+    for index in chosen:
+        sample = samples[index]
+        fed = len(sample.response_ids) - 1  # nothing is predicted from the last token
+        if len(sample.prompt_ids) + fed > capacity:
+            raise ValueError(f"a sample of {len(sample.prompt_ids) + fed} tokens exceeds the budget of {capacity}")
+        last = bundles[-1] if share_prompts and bundles else None
+        if last and last.tokens + fed <= capacity and samples[last.samples[0]].prompt_ids == sample.prompt_ids:
+            last.samples.append(index)
+            last.tokens += fed
+        else:
+            bundles.append(Bundle([index], len(sample.prompt_ids) + fed))
+    return bundles
+
+
+def fit(bundles: Sequence[Bundle], capacity: int) -> list[list[Bundle]]:
+    """Few micro-batches: the largest bundle first, each into the fullest micro-batch that has room."""
+    batches: list[list[Bundle]] = []
+    rooms: list[tuple[int, int]] = []  # (free tokens, micro-batch), ascending
+    for item in sorted(bundles, key=lambda item: -item.tokens):
+        place = bisect.bisect_left(rooms, (item.tokens, 0))
+        if place < len(rooms):
+            free, index = rooms.pop(place)
+        else:
+            free, index = capacity, len(batches)
+            batches.append([])
+        batches[index].append(item)
+        bisect.insort(rooms, (free - item.tokens, index))
+    return batches
+
+
+def spread(bundles: Sequence[Bundle], capacity: int, count: int) -> list[list[Bundle]]:
+    """`count` micro-batches of near-equal size, some empty if need be. `count` is at least what `fit` gives."""
+
+    def tokens(batch: list[Bundle]) -> int:
+        return sum(item.tokens for item in batch)
+
+    batches = [[bundles[index] for index in part] for part in partition([item.tokens for item in bundles], count)]
+    if max(map(tokens, batches)) > capacity:
+        batches = fit(bundles, capacity)
+        batches += [[] for _ in range(count - len(batches))]
+    # A pipeline idles while its first micro-batch fills it and its last drains it, so the small ones go there.
+    batches.sort(key=tokens)
+    return batches[::2] + batches[1::2][::-1]

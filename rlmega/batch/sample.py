@@ -1,0 +1,51 @@
+"""The one record that travels from the rollout engine to the loss. It is never padded."""
+
+import itertools
+import math
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+
+class Summary(NamedTuple):
+    """What every rank knows of every sample in a step."""
+
+    group: int
+    prompt_tokens: int
+    response_tokens: int
+    loss_tokens: int
+    reward: float | None
+    truncated: bool
+    extras: dict[str, float]
+    error: str | None
+
+    @property
+    def trainable(self) -> bool:
+        return self.reward is not None and self.loss_tokens > 0
+
+
+@dataclass
+class Sample:
+    group: int  # samples of one group answer the same prompt
+    prompt_ids: list[int]
+    response_ids: list[int]  # as the engine produced them, the stop token included
+    reward: float | None = None  # None if scoring failed; such a sample does not train
+    loss_mask: list[int] | None = None  # one a response token; None means that all carry loss
+    logprobs: list[float] | None = None  # the engine's, one a response token
+    truncated: bool = False
+    response: str | None = None  # decoded for the reward, and never encoded again
+    extras: dict[str, float] = field(default_factory=dict)  # the scorer's other numbers
+    error: str | None = None  # why scoring failed
+
+    @property
+    def loss_tokens(self) -> int:
+        return len(self.response_ids) if self.loss_mask is None else sum(self.loss_mask)
+
+    def loss_logprobs(self) -> list[float]:
+        """The engine's log-probs of the tokens that carry loss; NaN if it gave none."""
+        if self.logprobs is None:
+            return [math.nan] * self.loss_tokens
+        return self.logprobs if self.loss_mask is None else list(itertools.compress(self.logprobs, self.loss_mask))
+
+    def summary(self) -> Summary:
+        lengths = len(self.prompt_ids), len(self.response_ids), self.loss_tokens
+        return Summary(self.group, *lengths, self.reward, self.truncated, self.extras, self.error)

@@ -1,0 +1,1 @@
+"""Every patch to another library, each with its reason."""

@@ -1,0 +1,97 @@
+"""What can be seen to be wrong from the config alone."""
+
+import importlib.util
+import math
+import operator
+from collections.abc import Mapping
+from typing import Any
+
+from rlmega.config.schema import Config, leaves
+from rlmega.errors import InputError
+
+_BOUNDS = {
+    "least": (operator.ge, "at least"),
+    "most": (operator.le, "at most"),
+    "above": (operator.gt, "above"),
+    "below": (operator.lt, "below"),
+}
+
+
+def check_config(config: Config) -> None:
+    for name, spec, value in leaves(config):
+        for item in value if isinstance(value, list) else [value]:
+            if item is not None:
+                _check_value(name, item, spec.metadata)
+    data, rollout, algorithm = config.data, config.rollout, config.algorithm
+
+    require(bool(config.model.path), "model.path is not set. Give a hub name or a model's folder.")
+    require(
+        rollout.backend != "replay" or config.replays,
+        "rollout.backend=replay needs rollout.replay_dir, a folder written with rollout.dump=true.",
+    )
+    require(
+        rollout.backend in ("auto", "replay") or not config.replays,
+        f"rollout.replay_dir is set, but rollout.backend is {rollout.backend}. Set it to replay, or unset the folder.",
+    )
+    require(
+        0 not in (rollout.top_k, rollout.val.top_k),
+        "A top_k of 0 leaves nothing to sample. Use -1 to turn top-k off.",
+    )
+    require(
+        algorithm.kl_target is None or algorithm.kl_reward_coef > 0,
+        "algorithm.kl_target adapts algorithm.kl_reward_coef, which is 0. Give that a starting value, such as 0.001.",
+    )
+    require(
+        config.has_critic or config.trainer.critic_warmup == 0,
+        "trainer.critic_warmup needs a critic. Set algorithm.advantage=gae, or drop the warm-up.",
+    )
+    require(
+        "wandb" not in config.trainer.loggers or importlib.util.find_spec("wandb") is not None,
+        "trainer.loggers lists wandb, which is not installed. Run: pip install wandb",
+    )
+    for name, role in config.trained_roles().items():
+        require(role.min_lr <= role.lr, f"{name}.min_lr ({role.min_lr}) is above {name}.lr ({role.lr}). Lower it.")
+    if config.replays:
+        return
+    require(bool(data.train_files), "data.train_files is not set. Give one or more parquet or JSONL files.")
+    require(
+        algorithm.updates_per_step <= data.prompts_per_step,
+        f"algorithm.updates_per_step ({algorithm.updates_per_step}) is more than data.prompts_per_step "
+        f"({data.prompts_per_step}), and each update needs a prompt. Lower it.",
+    )
+    check_fits(
+        config,
+        data.max_prompt_tokens + rollout.max_response_tokens,
+        "data.max_prompt_tokens + rollout.max_response_tokens",
+    )
+
+
+def microbatch_capacity(tokens_per_microbatch: int, tp: int, cp: int) -> int:
+    """Tokens that a whole micro-batch may hold. Sequence parallelism pads each CP rank's share to a multiple of TP."""
+    return tokens_per_microbatch // tp * tp * cp
+
+
+def check_fits(config: Config, tokens: int, what: str) -> None:
+    """A sample is never cut, so the longest one must fit a micro-batch."""
+    tp, cp = config.parallel.tp, config.parallel.cp
+    for name, role in config.trained_roles().items():
+        require(
+            tokens <= microbatch_capacity(role.tokens_per_microbatch, tp, cp),
+            f"{what} is {tokens} tokens, which does not fit {name}.tokens_per_microbatch "
+            f"({role.tokens_per_microbatch}). Raise that to {math.ceil(tokens / cp / tp) * tp} or more.",
+        )
+
+
+def require(condition: bool, message: str) -> None:
+    if not condition:
+        raise InputError(message)
+
+
+def _check_value(name: str, value: Any, rules: Mapping[str, Any]) -> None:
+    if isinstance(value, float):
+        require(math.isfinite(value), f"{name} is {value}; it must be a finite number.")
+    if choices := rules.get("choices"):
+        require(value in choices, f"{name} is {value!r}; it must be one of: {', '.join(choices)}.")
+    for rule, (holds, words) in _BOUNDS.items():
+        if rule in rules:
+            require(holds(value, rules[rule]), f"{name} is {value}; it must be {words} {rules[rule]}.")

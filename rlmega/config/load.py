@@ -1,0 +1,113 @@
+"""A YAML file or a packaged recipe, its `defaults:` list and `key=value` overrides become one typed config."""
+
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, cast
+
+import yaml
+from hydra import compose, initialize_config_dir
+from hydra.core.config_store import ConfigStore
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from rlmega.config.checks import check_config
+from rlmega.config.schema import Config, leaves
+from rlmega.errors import InputError, did_you_mean, first_line
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+# A wheel holds the recipes inside the package; a checkout holds them beside it.
+RECIPES = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+_DEFAULTS = {name: value for name, _, value in leaves(Config())}
+
+
+def load_config(source: str | Path, overrides: Sequence[str] = ()) -> Config:
+    """Raises InputError for anything that can be seen to be wrong from the config alone."""
+    path = _find(str(source))
+    settings = list(_flatten(_compose(path), "", str(path)))
+    for override in overrides:
+        name, value = _parse(override)
+        settings += _flatten({name: value}, "", "the command line")
+
+    typed = OmegaConf.structured(Config)
+    try:
+        for name, value in settings:
+            if isinstance(_DEFAULTS.get(name), list) and isinstance(value, str):
+                value = [value]
+            OmegaConf.update(typed, name, value)
+    except OmegaConfBaseException as error:
+        raise InputError(f"{name} cannot be {value!r}: {first_line(error)}.") from None
+    try:
+        config = cast(Config, OmegaConf.to_object(typed))
+    except OmegaConfBaseException as error:
+        raise InputError(f"{error.full_key} has no usable value: {first_line(error)}.") from None
+    check_config(config)
+    return config
+
+
+def _find(source: str) -> Path:
+    path = Path(source).expanduser()
+    if path.is_file():
+        return path
+    recipes = {recipe.stem: recipe for recipe in sorted(RECIPES.glob("*.yaml"))}
+    if recipe := recipes.get(source.removesuffix(".yaml")):
+        return recipe
+    raise InputError(
+        f"No config file or recipe is called {source}.{did_you_mean(path.stem, recipes)} "
+        f"The recipes are: {', '.join(recipes)}."
+    )
+
+
+def _compose(path: Path) -> Mapping[Any, Any]:
+    """Resolves `defaults:` against the file's own folder first, then the packaged recipes."""
+    try:
+        node = OmegaConf.load(path)
+        if not isinstance(node, DictConfig):
+            raise InputError(f"{path} must hold sections such as `model:` and `data:`, not a list.")
+        # Going through the store lets the file have any name; Hydra itself opens only *.yaml.
+        ConfigStore.instance().store(name="rlmega_primary", node=node)
+        with warnings.catch_warnings(), initialize_config_dir(str(path.resolve().parent), version_base="1.3"):
+            warnings.simplefilter("ignore")  # about a missing `_self_`, which then comes last, as users expect
+            composed = compose("rlmega_primary", [f"hydra.searchpath=['file://{RECIPES}']"])
+    except RecursionError:
+        raise InputError(f"The `defaults:` list of {path} leads back to itself. Rename the file.") from None
+    except yaml.YAMLError as error:
+        raise InputError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    except (HydraException, OmegaConfBaseException, OSError, ValueError) as error:
+        raise InputError(f"Cannot read {path}: {first_line(error).replace('rlmega_primary', path.name)}") from None
+    return cast(Mapping[Any, Any], OmegaConf.to_container(composed))
+
+
+def _parse(override: str) -> tuple[str, Any]:
+    if "=" not in override or override.startswith("~"):
+        raise InputError(f"Cannot read the override {override!r}. Write it as key=value.")
+    try:
+        (parsed,) = OverridesParser.create().parse_overrides([override])
+    except HydraException:
+        name, _, text = override.partition("=")
+        if isinstance(_DEFAULTS.get(name), str | list | None) and not text.startswith(("[", "{", "'", '"')):
+            return name, text  # a path with characters that Hydra's grammar reserves
+        raise InputError(f"Cannot read the override {override!r}. Check its brackets and quotes.") from None
+    if parsed.is_sweep_override():
+        raise InputError(f"The override {override!r} has several values. Write a list as key=[a,b].")
+    return parsed.key_or_group, parsed.value()
+
+
+def _flatten(node: Mapping[Any, Any], prefix: str, origin: str) -> Iterator[tuple[str, Any]]:
+    for part, value in node.items():
+        name = f"{prefix}{part}"
+        if name in _DEFAULTS or isinstance(_DEFAULTS.get(name.rpartition(".")[0]), dict):
+            yield name, value
+        elif any(known.startswith(f"{name}.") for known in _DEFAULTS):
+            if not isinstance(value, Mapping | None):
+                raise InputError(f"{name} in {origin} is a section. Set the keys under it, not {value!r}.")
+            yield from _flatten(value or {}, f"{name}.", origin)
+        elif isinstance(value, Mapping) and value:
+            yield from _flatten(value, f"{name}.", origin)  # fails at a leaf, whose full name gives a better hint
+        else:
+            hint = did_you_mean(name, _DEFAULTS) or " docs/configuration.md lists the keys."
+            raise InputError(f"Unknown key {name} in {origin}.{hint}")

@@ -1,0 +1,29 @@
+"""Prints the key tables of docs/configuration.md: `python -m rlmega.config.reference`."""
+
+import json
+from dataclasses import fields
+
+from rlmega.config.schema import Config, leaves
+
+
+def reference() -> str:
+    config, lines = Config(), []
+    actor = {name: value for name, _, value in leaves(config.actor)}
+    for section in fields(config):
+        lines += [f"### {section.name}", ""]
+        if section.name == "critic":
+            lines += ["The critic takes all of the actor's keys. These are new, or have another default:", ""]
+        lines += ["| Key | Default | Meaning |", "|---|---|---|"]
+        for name, spec, value in leaves(getattr(config, section.name)):
+            if section.name == "critic" and name in actor and actor[name] == value:
+                continue
+            choices = ", ".join(f"`{choice}`" for choice in spec.metadata.get("choices", ()))
+            meaning = spec.metadata["doc"] + (f" Values: {choices}." if choices else "")
+            default = value if isinstance(value, str) and value else json.dumps(value)
+            lines.append(f"| `{name}` | `{default}` | {meaning} |")
+        lines.append("")
+    return "\n".join(lines)
+
+
+if __name__ == "__main__":
+    print(reference(), end="")

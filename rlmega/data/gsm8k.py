@@ -1,0 +1,57 @@
+"""Writes GSM8K (Cobbe et al., 2021) as parquet rows in verl's format."""
+
+from pathlib import Path
+from typing import Any
+
+from rlmega.data.files import read_rows
+from rlmega.errors import InputError
+
+SOURCE = "openai/gsm8k"
+INSTRUCTION = 'Work through the problem step by step. End with a line that holds "#### " and the final number.'
+
+
+def prepare(output_dir: Path, local_dir: Path | None = None) -> dict[Path, int]:
+    """Reads train.jsonl and test.jsonl in `local_dir`, or the hub's copy. Returns the rows in each written file."""
+    import pyarrow
+    import pyarrow.parquet
+
+    tables = {}
+    for split in ("train", "test"):
+        source = str(local_dir / f"{split}.jsonl") if local_dir else _download(split)
+        rows = [_row(place, raw, split, index) for index, (place, raw) in enumerate(read_rows(source))]
+        if not rows:
+            raise InputError(f"{source} has no rows.")
+        tables[output_dir / f"{split}.parquet"] = pyarrow.Table.from_pylist(rows)
+    try:
+        output_dir.mkdir(parents=True, exist_ok=True)
+        for path, table in tables.items():
+            pyarrow.parquet.write_table(table, partial := path.with_suffix(".partial"))
+            partial.replace(path)
+    except OSError as error:
+        raise InputError(f"Cannot write to {output_dir}: {error}") from None
+    return {path: len(table) for path, table in tables.items()}
+
+
+def _download(split: str) -> str:
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return hf_hub_download(SOURCE, f"main/{split}-00000-of-00001.parquet", repo_type="dataset")
+    except Exception as error:  # the hub's errors and its HTTP client's share no base
+        raise InputError(
+            f"The Hugging Face hub did not supply {SOURCE} ({type(error).__name__}). Check your connection, or pass "
+            "--local-dir with train.jsonl and test.jsonl from github.com/openai/grade-school-math."
+        ) from None
+
+
+def _row(place: str, raw: dict[str, Any], split: str, index: int) -> dict[str, Any]:
+    question, answer = raw.get("question"), raw.get("answer")
+    if not isinstance(question, str) or not isinstance(answer, str) or "####" not in answer:
+        raise InputError(f'{place} needs a "question", and an "answer" that ends in "#### <number>".')
+    return {
+        "data_source": SOURCE,
+        "prompt": [{"role": "user", "content": f"{question}\n{INSTRUCTION}"}],
+        "ability": "math",
+        "reward_model": {"style": "rule", "ground_truth": answer.rpartition("####")[2].strip().replace(",", "")},
+        "extra_info": {"split": split, "index": index, "question": question, "answer": answer},
+    }

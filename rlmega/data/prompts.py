@@ -1,0 +1,96 @@
+"""Rows become token ids, once, and steps draw from them."""
+
+import functools
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rlmega.config.schema import DataConfig
+from rlmega.data.rows import Row
+from rlmega.errors import InputError, first_line
+
+
+@dataclass
+class Prompt:
+    ids: list[int]
+    row: Row
+
+
+def encode_prompts(rows: Sequence[Row], tokenizer: Any, config: DataConfig) -> list[Prompt]:
+    """Leaves out overlong prompts if the config says to drop them."""
+    template = _read_template(config.chat_template) if config.chat_template else None
+    templated = bool(template or tokenizer.chat_template)
+    prompts = []
+    for start in range(0, len(rows), 1024):
+        batch = rows[start : start + 1024]
+        texts = [_render(row, tokenizer, template, config) if templated else _plain(row) for row in batch]
+        # A template writes its own BOS, so the tokenizer must not add another.
+        for row, ids in zip(batch, tokenizer(texts, add_special_tokens=not templated)["input_ids"], strict=True):
+            if not ids:
+                raise InputError(f"{row.place}: the prompt comes out with no tokens. Check the chat template.")
+            if len(ids) <= config.max_prompt_tokens:
+                prompts.append(Prompt(ids, row))
+            elif config.overlong == "error":
+                raise InputError(
+                    f"{row.place}: the prompt has {len(ids)} tokens, and data.max_prompt_tokens is "
+                    f"{config.max_prompt_tokens}. Raise that, or set data.overlong=drop."
+                )
+    return prompts
+
+
+def _plain(row: Row) -> str:
+    if not isinstance(row.prompt, str):
+        raise InputError(f"{row.place} holds messages, but the model has no chat template. Set data.chat_template.")
+    return _encodable(row, row.prompt)
+
+
+def _render(row: Row, tokenizer: Any, template: str | None, config: DataConfig) -> str:
+    messages = [{"role": "user", "content": row.prompt}] if isinstance(row.prompt, str) else row.prompt
+    try:
+        text = tokenizer.apply_chat_template(
+            messages, chat_template=template, add_generation_prompt=True, tokenize=False, **config.chat_template_kwargs
+        )
+    except Exception as error:  # a template can raise anything
+        raise InputError(f"{row.place}: the chat template fails on this prompt: {first_line(error)}") from None
+    return _encodable(row, text)
+
+
+def _encodable(row: Row, text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InputError(f"{row.place}: the prompt has half a character, {text[error.start]!a}. Remove it.") from None
+    return text
+
+
+def _read_template(name: str) -> str:
+    try:
+        return Path(name).expanduser().read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        raise InputError(f"data.chat_template must name a Jinja file in UTF-8: {first_line(error):.200}") from None
+
+
+class PromptStream:
+    """Passes over the data, back to back. A step may span two, so no prompt is ever left out.
+
+    What a step gets depends on the seed and its number alone.
+    """
+
+    def __init__(self, prompts: Sequence[Prompt], config: DataConfig, seed: int) -> None:
+        self.prompts, self._config, self._seed = prompts, config, seed
+        self._order = functools.lru_cache(maxsize=2)(self._order_of_pass)
+
+    def batch(self, step: int) -> list[Prompt]:
+        """Steps count from 1."""
+        size = self._config.prompts_per_step
+        places = itertools.islice(itertools.count((step - 1) * size), size)
+        return [self.prompts[self._order(p // len(self.prompts))[p % len(self.prompts)]] for p in places]
+
+    def _order_of_pass(self, number: int) -> np.ndarray:
+        if not self._config.shuffle:
+            return np.arange(len(self.prompts))
+        return np.random.default_rng([self._seed, number]).permutation(len(self.prompts))

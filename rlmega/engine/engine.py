@@ -1,0 +1,150 @@
+"""One engine for three roles: the actor, the critic (another head) and the reference (no optimizer)."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from megatron.core.pipeline_parallel import get_forward_backward_func
+from torch import Tensor
+
+from rlmega.batch.microbatch import bundle, fit, spread
+from rlmega.batch.pack import Pack, pack
+from rlmega.batch.shard import Shard
+from rlmega.config.checks import microbatch_capacity
+from rlmega.config.schema import RoleConfig
+from rlmega.engine.mesh import Mesh
+from rlmega.engine.offload import Stash
+from rlmega.engine.optimizer import Optimizer
+from rlmega.kernels.attention import Runs
+from rlmega.models.gpt import build_chunks, transformer_config
+from rlmega.models.layers import TokenLayout
+from rlmega.models.rope import Rotary
+from rlmega.models.source import ModelSource
+from rlmega.models.weights import Weights
+
+# From a head's outputs at some slots, and those slots, to their share of the update's loss.
+Loss = Callable[[Tensor, Tensor], Tensor]
+
+
+@dataclass
+class UpdateResult:
+    outputs: Tensor  # as from `forward`, taken before the step; zero outside the update's own slots
+    grad_norm: float  # before clipping; if it is not finite, the step was skipped
+    tokens: int  # that this replica really ran
+    flops: float  # likewise, forward and backward
+
+
+@dataclass
+class _MicroBatch:
+    ids: Tensor
+    layout: TokenLayout
+    rows: Tensor
+    labels: Tensor
+    slots: Tensor
+
+
+class Engine:
+    """Each method brings back to the device what it needs. All ranks must call the same methods together."""
+
+    def __init__(
+        self,
+        kind: Literal["actor", "critic", "reference"],
+        source: ModelSource,
+        role: RoleConfig,
+        mesh: Mesh,
+        dtype: torch.dtype,
+    ) -> None:
+        self.kind, self.source, self.role, self.mesh = kind, source, role, mesh
+        config = transformer_config(source.family, mesh.parallel, role, dtype)
+        self.chunks = build_chunks(config, source.family, critic=kind == "critic")
+        self._weights = Weights(self.chunks, source, critic=kind == "critic")
+        self._weights.load()
+        self._rotary = Rotary(source.family, mesh.device)
+        self.optimizer = optimizer = None if kind == "reference" else Optimizer(self.chunks, role)
+
+        self._parameters = Stash(lambda: (p for chunk in self.chunks for p in chunk.parameters()))
+        self._gradients = Stash(optimizer.gradients if optimizer else list, keep=False)
+        self._state = Stash(optimizer.state if optimizer else list)
+
+    @torch.no_grad()
+    def forward(self, shard: Shard, temperature: float = 1.0) -> Tensor:
+        """[2, slots] log-probs and entropies, or the critic's [1, slots] values, on every rank of the replica."""
+        self._parameters.restore()
+        # The update's own micro-batches, so that its first log-probs equal these to the bit.
+        packs = [item for update in range(len(shard.updates)) for item in self._packs(shard, update)]
+        return self._run(packs, shard.size, temperature, None)
+
+    def update(self, shard: Shard, update: int, loss: Loss, lr: float, temperature: float = 1.0) -> UpdateResult:
+        """One optimizer step on the sum of `loss` over all micro-batches and replicas."""
+        assert self.optimizer, "the reference does not train"
+        for stash in (self._parameters, self._gradients, self._state):
+            stash.restore()
+            stash.changed = True
+        packs = self._packs(shard, update)
+        self.optimizer.zero_grad()
+        outputs = self._run(packs, shard.size, temperature, loss)
+        tokens, slots = sum(item.tokens for item in packs), shard.slots(update)
+        flops = self.source.family.flops().of(tokens, sum(item.pairs for item in packs), slots.stop - slots.start)
+        return UpdateResult(outputs, self.optimizer.step(lr), tokens, 3 * flops)
+
+    def hf_weights(self) -> Iterator[tuple[str, Tensor]]:
+        """The whole model under its checkpoint names, a tensor at a time."""
+        self._parameters.restore()
+        return self._weights.export()
+
+    def offload_optimizer(self) -> None:
+        self._gradients.offload()
+        self._state.offload()
+
+    def offload(self) -> None:
+        self.offload_optimizer()
+        self._parameters.offload()
+
+    def _packs(self, shard: Shard, update: int) -> list[Pack]:
+        mesh, parallel = self.mesh, self.mesh.parallel
+        capacity = microbatch_capacity(self.role.tokens_per_microbatch, parallel.tp, parallel.cp)
+        bundles = bundle(shard.samples, shard.updates[update], capacity, self.role.share_prompts)
+        count = int(mesh.largest(torch.tensor(len(fit(bundles, capacity)), device=mesh.device)))
+        if parallel.vpp:  # the interleaved schedule runs micro-batches in rounds of PP
+            count += -count % parallel.pp
+        return [
+            pack(shard.samples, shard.first_slots, batch, parallel.cp, mesh.cp_rank, align=parallel.tp)
+            for batch in spread(bundles, capacity, count)
+        ]
+
+    def _upload(self, item: Pack) -> _MicroBatch:
+        device = self.mesh.device
+        ids, positions, rows, labels, slots = (
+            torch.from_numpy(array).to(device)
+            for array in (item.ids, item.positions, item.rows, item.labels, item.slots)
+        )
+        key_index = None if item.key_index is None else torch.from_numpy(item.key_index)
+        runs = Runs.on(device, item.query_lengths, item.key_lengths, key_index)
+        return _MicroBatch(ids[None], TokenLayout(runs, *self._rotary(positions)), rows, labels, slots)
+
+    def _run(self, packs: Sequence[Pack], size: int, temperature: float, loss: Loss | None) -> Tensor:
+        outputs = torch.zeros(1 if self.kind == "critic" else 2, size, device=self.mesh.device)
+
+        def forward_step(batches: Iterator[_MicroBatch], model: Any) -> tuple[Tensor, Callable[[Tensor], Any]]:
+            batch = next(batches)
+
+            def finish(hidden: Tensor) -> tuple[Tensor, int, dict[str, Any]]:
+                results = self.chunks[-1].head(hidden, batch.rows, batch.labels, temperature)
+                outputs[:, batch.slots] = results.detach()
+                return (loss(results, batch.slots) if loss else results.new_zeros(())), 0, {}
+
+            return model(batch.ids, None, None, packed_seq_params=batch.layout), finish
+
+        # Uploading first keeps the host from waiting on a copy between micro-batches.
+        batches = [self._upload(item) for item in packs]
+        get_forward_backward_func()(
+            forward_step_func=forward_step,
+            data_iterator=[iter(batches) for _ in self.chunks],
+            model=self.optimizer.models if self.optimizer else self.chunks,
+            num_microbatches=len(batches),
+            seq_length=self.role.tokens_per_microbatch,  # only a hint: stages exchange their real shapes
+            micro_batch_size=1,
+            forward_only=loss is None,
+        )
+        return self.mesh.assemble(outputs)

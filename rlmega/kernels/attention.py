@@ -1,0 +1,90 @@
+"""Causal attention over a packed run of tokens.
+
+Queries come in runs. Each run has its own list of keys, and its last query is its last key, so the causal mask is
+aligned to the lower right. That one rule covers whole sequences, responses that continue a shared prompt, and the
+pieces of either that a context-parallel rank holds. No tokens x tokens mask is built on a GPU.
+"""
+
+import inspect
+import itertools
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention.bias import causal_lower_right
+from torch.nn.attention.varlen import varlen_attn
+
+# torch 2.11 groups query heads unasked; later versions want to be told.
+_GROUPED: dict[str, Any] = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
+
+
+@dataclass
+class Runs:
+    query_lengths: list[int]
+    key_lengths: list[int]
+    key_index: Tensor | None  # the keys of every run, back to back; None if they already lie that way
+    query_offsets: Tensor
+    key_offsets: Tensor
+
+    @classmethod
+    def on(cls, device: torch.device, queries: list[int], keys: list[int], key_index: Tensor | None) -> "Runs":
+        offsets = torch.tensor([[0, *itertools.accumulate(n)] for n in (queries, keys)], dtype=torch.int32).to(device)
+        return cls(queries, keys, None if key_index is None else key_index.to(device), offsets[0], offsets[1])
+
+
+def packed_attention(query: Tensor, key: Tensor, value: Tensor, runs: Runs, scale: float | None = None) -> Tensor:
+    """query: [tokens, heads, dim]; key and value: [keys, kv heads, dim]. Returns [tokens, heads, dim]."""
+    if runs.key_index is not None:
+        key, value = (repeat_rows(tensor, runs.key_index) for tensor in (key, value))
+    if query.is_cuda and query.dtype != torch.float32:
+        longest = max(runs.query_lengths), max(runs.key_lengths)
+        out = varlen_attn(
+            query,
+            key,
+            value,
+            runs.query_offsets,
+            runs.key_offsets,
+            *longest,
+            scale=scale,
+            window_size=(-1, 0),
+            **_GROUPED,
+        )
+        assert isinstance(out, Tensor)
+        return out
+
+    if query.is_cuda:  # the one fused kernel that takes fp32 does not group heads
+        key, value = (tensor.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for tensor in (key, value))
+    queries, keys, values = (
+        tensor.transpose(0, 1)[None].split(lengths, dim=2)
+        for tensor, lengths in ((query, runs.query_lengths), (key, runs.key_lengths), (value, runs.key_lengths))
+    )
+    outs = []
+    for q, k, v in zip(queries, keys, values, strict=True):
+        rows, columns = q.shape[2], k.shape[2]
+        if q.is_cuda:
+            mask: Tensor = causal_lower_right(rows, columns)
+        else:
+            mask = torch.ones(rows, columns, dtype=torch.bool).tril(columns - rows)
+        out = F.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=not q.is_cuda)
+        outs.append(out[0].transpose(0, 1))
+    return torch.cat(outs)
+
+
+def repeat_rows(rows: Tensor, index: Tensor) -> Tensor:
+    """rows[index], whose gradient is summed in fp32: a shared prompt's row is taken once for every response."""
+    return _RepeatRows.apply(rows, index)
+
+
+class _RepeatRows(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, index: Tensor) -> Tensor:
+        ctx.save_for_backward(index)
+        ctx.shape = rows.shape
+        return rows.index_select(0, index)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        total = gradient.new_zeros(ctx.shape, dtype=torch.float32)
+        return total.index_add_(0, ctx.saved_tensors[0], gradient.float()).to(gradient.dtype), None

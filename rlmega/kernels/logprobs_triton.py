@@ -1,0 +1,227 @@
+"""The blocks of `linear_logprobs` in Triton. logprobs.py defines the quantities.
+
+Each kernel is a matrix product whose epilogue reads the fp32 accumulators, so logits are never rounded or stored.
+Tiles come through tensor descriptors (TMA on Hopper), which read zeros past an edge and take 64-bit offsets.
+"""
+
+import functools
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+INTERPRETED = bool(triton.knobs.runtime.interpret)
+BLOCK_TOKENS = 16384
+_TILES_PER_PART = 4  # vocabulary tiles that one program folds into one summary
+_LOG2E = tl.constexpr(1.4426950408889634)
+
+
+class _Tiling(NamedTuple):
+    tokens: int
+    words: int
+    depth: int
+    warps: int
+    stages: int
+
+
+@functools.cache
+def _tiling(device: torch.device, dtype: torch.dtype) -> _Tiling:
+    """Fixed, so that nothing is tuned or compiled again when the token count changes."""
+    if device.type != "cuda" or dtype == torch.float32:
+        return _Tiling(64, 64, 32, 4, 2)
+    if torch.cuda.get_device_capability(device)[0] == 9:
+        return _Tiling(128, 256, 64, 8, 3)
+    return _Tiling(128, 128, 32, 4, 3)  # fits the shared memory of any card with bf16
+
+
+def block_words(tokens: int) -> int:
+    """Vocabulary rows in a block of 2**27 logit gradients: 256 MiB in bf16."""
+    return 2**27 // tokens // 256 * 256
+
+
+def summarise(hidden: Tensor, weight: Tensor, labels: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+    """[3, parts, tokens] summaries, and each label's logit (0 where the label is not in `weight`)."""
+    tile = _tiling(hidden.device, hidden.dtype)
+    hidden, weight = _aligned(hidden), _aligned(weight)
+    (tokens, width), words = hidden.shape, len(weight)
+    count = triton.cdiv(words, tile.words * _TILES_PER_PART)
+    parts = hidden.new_empty(3, count, tokens, dtype=torch.float32)
+    picked = hidden.new_empty(tokens, dtype=torch.float32)
+    with torch.cuda.device_of(hidden):
+        _summarise[(triton.cdiv(tokens, tile.tokens) * count,)](
+            *_descriptors(hidden, weight, tile),
+            parts,
+            tokens,
+            words,
+            width,
+            scale,
+            _TILES_PER_PART,
+            *tile[:3],
+            num_warps=tile.warps,
+            num_stages=tile.stages,
+        )
+        _pick[(triton.cdiv(tokens, 8),)](hidden, weight, labels, picked, tokens, words, width, scale, 8, 256)
+    return parts, picked
+
+
+def logit_gradients(hidden: Tensor, weight: Tensor, labels: Tensor, scale: float, terms: Tensor) -> Tensor:
+    tile = _tiling(hidden.device, hidden.dtype)
+    hidden, weight = _aligned(hidden), _aligned(weight)
+    (tokens, width), words = hidden.shape, len(weight)
+    columns = triton.cdiv(words, tile.words)
+    gradients = hidden.new_empty(tokens, columns * tile.words)
+    with torch.cuda.device_of(hidden):
+        _logit_gradients[(triton.cdiv(tokens, tile.tokens) * columns,)](
+            *_descriptors(hidden, weight, tile),
+            TensorDescriptor.from_tensor(gradients, [tile.tokens, tile.words]),
+            labels,
+            terms,
+            tokens,
+            words,
+            width,
+            scale,
+            *tile[:3],
+            num_warps=tile.warps,
+            num_stages=tile.stages,
+        )
+    return gradients[:, :words]
+
+
+def _aligned(matrix: Tensor) -> Tensor:
+    """Descriptors need dense rows that start on 16 bytes. Columns of zeros change no product."""
+    if excess := matrix.shape[1] % 8:
+        return torch.nn.functional.pad(matrix, (0, 8 - excess)).contiguous()
+    if matrix.stride() == (matrix.shape[1], 1) and matrix.data_ptr() % 16 == 0:
+        return matrix
+    return matrix.clone(memory_format=torch.contiguous_format)
+
+
+def _descriptors(hidden: Tensor, weight: Tensor, tile: _Tiling) -> tuple[TensorDescriptor, TensorDescriptor]:
+    return (
+        TensorDescriptor.from_tensor(hidden, [tile.tokens, tile.depth]),
+        TensorDescriptor.from_tensor(weight, [tile.words, tile.depth]),
+    )
+
+
+@triton.jit
+def _place(rows: tl.tensor, columns: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """This program's row and column. Programs sweep bands of 16 rows, so those that run together share L2."""
+    band, offset = tl.program_id(0) // (16 * columns), tl.program_id(0) % (16 * columns)
+    height = tl.minimum(rows - band * 16, 16)
+    return band * 16 + offset % height, offset // height
+
+
+@triton.jit
+def _product(
+    hidden: tl.tensor_descriptor,
+    weight: tl.tensor_descriptor,
+    token: tl.tensor,
+    word: tl.tensor,
+    width: tl.tensor,
+    TOKENS: tl.constexpr,
+    WORDS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> tl.tensor:
+    total = tl.zeros([TOKENS, WORDS], tl.float32)
+    for start in range(0, width, DEPTH):
+        total = tl.dot(hidden.load([token, start]), weight.load([word, start]).T, total, input_precision="ieee")
+    return total
+
+
+@triton.jit(do_not_specialize=["tokens", "words"])
+def _summarise(
+    hidden: tl.tensor_descriptor,
+    weight: tl.tensor_descriptor,
+    parts: tl.tensor,
+    tokens: tl.tensor,
+    words: tl.tensor,
+    width: tl.tensor,
+    scale: tl.tensor,
+    TILES: tl.constexpr,
+    TOKENS: tl.constexpr,
+    WORDS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
+    count = tl.cdiv(words, WORDS * TILES)
+    row, part = _place(tl.cdiv(tokens, TOKENS), count)
+    # Kept in bits until the end, because the hardware's exponential is base 2.
+    peak = tl.full([TOKENS], -1e30, tl.float32)
+    mass = tl.zeros([TOKENS], tl.float32)
+    moment = tl.zeros([TOKENS], tl.float32)
+    for tile in tl.range(0, TILES, flatten=True):
+        word = (part * TILES + tile) * WORDS
+        logits = _product(hidden, weight, row * TOKENS, word, width, TOKENS, WORDS, DEPTH) * (scale * _LOG2E)
+        logits = tl.where(tl.arange(0, WORDS)[None, :] < words - word, logits, -1e30)
+        higher = tl.maximum(peak, tl.max(logits, 1))
+        logits -= higher[:, None]
+        share = tl.exp2(logits)
+        fade = tl.exp2(peak - higher)
+        moment = fade * (moment + (peak - higher) * mass) + tl.sum(share * logits, 1)
+        mass = fade * mass + tl.sum(share, 1)
+        peak = higher
+
+    token = row * TOKENS + tl.arange(0, TOKENS)
+    out = parts + part * tokens + token
+    tl.store(out, peak / _LOG2E, token < tokens)
+    tl.store(out + count * tokens, mass, token < tokens)
+    tl.store(out + 2 * count * tokens, moment / _LOG2E, token < tokens)
+
+
+@triton.jit(do_not_specialize=["labels", "tokens", "words"])
+def _pick(
+    hidden: tl.tensor,
+    weight: tl.tensor,
+    labels: tl.tensor,
+    picked: tl.tensor,
+    tokens: tl.tensor,
+    words: tl.tensor,
+    width: tl.tensor,
+    scale: tl.tensor,
+    TOKENS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
+    """One dot product a token, which is far cheaper than searching every tile for the label."""
+    token = (tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)).to(tl.int64)
+    label = tl.load(labels + token, token < tokens, -1)
+    here = (label >= 0) & (label < words)
+    total = tl.zeros([TOKENS, DEPTH], tl.float32)
+    for start in range(0, width, DEPTH):
+        column = start + tl.arange(0, DEPTH)[None, :]
+        wanted = here[:, None] & (column < width)
+        state = tl.load(hidden + token[:, None] * width + column, wanted, 0.0)
+        total += state.to(tl.float32) * tl.load(weight + label[:, None] * width + column, wanted, 0.0).to(tl.float32)
+    tl.store(picked + token, tl.sum(total, 1) * scale, token < tokens)
+
+
+@triton.jit(do_not_specialize=["tokens", "words"])
+def _logit_gradients(
+    hidden: tl.tensor_descriptor,
+    weight: tl.tensor_descriptor,
+    gradients: tl.tensor_descriptor,
+    labels: tl.tensor,
+    terms: tl.tensor,
+    tokens: tl.tensor,
+    words: tl.tensor,
+    width: tl.tensor,
+    scale: tl.tensor,
+    TOKENS: tl.constexpr,
+    WORDS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
+    """Columns past `words` come out as garbage, which the caller cuts off."""
+    row, column = _place(tl.cdiv(tokens, TOKENS), tl.cdiv(words, WORDS))
+    token = row * TOKENS + tl.arange(0, TOKENS)
+    real = token < tokens
+    label = (tl.load(labels + token, real, -1) - column * WORDS).to(tl.int32)[:, None]
+    peak = tl.load(terms + 4 * token, real, 0.0)[:, None]
+    at_label = tl.load(terms + 4 * token + 1, real, 0.0)[:, None]
+    constant = tl.load(terms + 4 * token + 2, real, 0.0)[:, None]
+    slope = tl.load(terms + 4 * token + 3, real, 0.0)[:, None]
+
+    logits = _product(hidden, weight, row * TOKENS, column * WORDS, width, TOKENS, WORDS, DEPTH) * scale - peak
+    spread = tl.exp2(tl.minimum(logits, 1.0) * _LOG2E) * (constant + slope * logits)
+    result = tl.where(tl.arange(0, WORDS)[None, :] == label, at_label, 0.0) - spread
+    gradients.store([row * TOKENS, column * WORDS], result.to(gradients.dtype))

@@ -1,0 +1,106 @@
+"""The one place that builds Megatron's GPTModel. It returns hidden states; a head then runs on the targets alone."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from megatron.core import parallel_state
+from megatron.core.models.gpt import GPTModel
+from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
+from megatron.core.transformer import TransformerConfig
+from torch import Tensor
+
+from rlmega.config.schema import ParallelConfig, RoleConfig
+from rlmega.kernels import linear_logprobs
+from rlmega.kernels.attention import repeat_rows
+from rlmega.models.families import Family
+from rlmega.models.layers import block_spec
+
+
+def transformer_config(
+    family: Family, parallel: ParallelConfig, role: RoleConfig, dtype: torch.dtype
+) -> TransformerConfig:
+    recompute = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
+    return TransformerConfig(
+        **family.architecture(),
+        **(recompute if role.recompute else {}),
+        normalization="RMSNorm",
+        gated_linear_unit=True,
+        activation_func=F.silu,
+        add_bias_linear=False,
+        # Megatron's default is 0.1. Any dropout makes the first update's ratio differ from 1.
+        hidden_dropout=0.0,
+        attention_dropout=0.0,
+        params_dtype=dtype,
+        pipeline_dtype=dtype,
+        bf16=dtype == torch.bfloat16,
+        # Real weights are loaded over these. Skipping initialisation would also skip marking a weight as TP-sharded.
+        init_method=torch.nn.init.zeros_,
+        output_layer_init_method=torch.nn.init.zeros_,
+        tensor_model_parallel_size=parallel.tp,
+        sequence_parallel=parallel.tp > 1,
+        context_parallel_size=parallel.cp,
+        pipeline_model_parallel_size=parallel.pp,
+        virtual_pipeline_model_parallel_size=parallel.vpp,
+        variable_seq_lengths=True,
+        moe_token_dispatcher_type="alltoall",  # variable_seq_lengths refuses the default, even for a dense model
+        batch_p2p_comm=False,
+        overlap_p2p_comm=parallel.vpp is not None,
+        calculate_per_token_loss=True,  # gradients are summed, never averaged: the loss has its own denominators
+    )
+
+
+class ValueHead(torch.nn.Module):
+    """The same on every TP rank. It starts at zero, so a new critic is the same under every layout."""
+
+    def __init__(self, config: TransformerConfig) -> None:
+        super().__init__()
+        options: dict[str, Any] = {"dtype": config.params_dtype, "device": torch.cuda.current_device()}
+        self.weight = torch.nn.Parameter(torch.zeros(1, config.hidden_size, **options))
+        self.bias = torch.nn.Parameter(torch.zeros(1, **options))
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return F.linear(hidden.float(), self.weight.float(), self.bias.float())[:, 0]
+
+
+class Chunk(GPTModel):
+    """One pipeline stage of a model, or one of a stage's interleaved chunks."""
+
+    def __init__(self, config: TransformerConfig, family: Family, critic: bool, vp_stage: int | None) -> None:
+        # Equal shards that start on a multiple of 128 rows; the kernel leaves the padding out.
+        multiple = 128 * config.tensor_model_parallel_size
+        super().__init__(
+            config,
+            block_spec(config, vp_stage),
+            vocab_size=-(-family.hf.vocab_size // multiple) * multiple,
+            max_sequence_length=family.hf.max_position_embeddings,
+            pre_process=parallel_state.is_pipeline_first_stage(ignore_virtual=False, vp_stage=vp_stage),
+            post_process=parallel_state.is_pipeline_last_stage(ignore_virtual=False, vp_stage=vp_stage),
+            share_embeddings_and_output_weights=family.hf.tie_word_embeddings and not critic,
+            position_embedding_type="none",  # PackedAttention applies RoPE
+            vp_stage=vp_stage,
+        )
+        self.true_vocab_size = family.hf.vocab_size
+        if critic and self.post_process:
+            self.output_layer = ValueHead(config)
+
+    def _postprocess(self, hidden_states: Tensor, **_: Any) -> Tensor:
+        return hidden_states
+
+    def head(self, hidden: Tensor, rows: Tensor, labels: Tensor, temperature: float) -> Tensor:
+        """[2, targets] log-probs and entropies, or [1, targets] values; the same on every TP rank."""
+        group = self.pg_collection.tp
+        if self.config.sequence_parallel:  # either head returns the whole gradient on every rank, so none is summed
+            hidden = gather_from_sequence_parallel_region(hidden, tensor_parallel_output_grad=False, group=group)
+        hidden = repeat_rows(hidden[:, 0], rows)
+        if isinstance(self.output_layer, ValueHead):
+            return self.output_layer(hidden)[None]
+        tied = self.share_embeddings_and_output_weights
+        weight = self.shared_embedding_or_output_weight() if tied else self.output_layer.weight
+        return torch.stack(linear_logprobs(hidden, weight, labels, temperature, group, self.true_vocab_size))
+
+
+def build_chunks(config: TransformerConfig, family: Family, critic: bool) -> list[Chunk]:
+    """This rank's chunks, with weights not yet set."""
+    interleaved = config.virtual_pipeline_model_parallel_size
+    return [Chunk(config, family, critic, stage) for stage in (range(interleaved) if interleaved else [None])]

@@ -1,0 +1,89 @@
+"""Megatron's transformer layer in plain torch, under Transformer Engine's parameter names."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
+from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear, gather_from_sequence_parallel_region
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.attention import SelfAttention, SelfAttentionSubmodules
+from megatron.core.transformer.enums import AttnMaskType
+from megatron.core.transformer.mlp import MLP, MLPSubmodules
+from megatron.core.transformer.spec_utils import ModuleSpec
+from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
+from megatron.core.transformer.transformer_layer import TransformerLayer, TransformerLayerSubmodules
+from torch import Tensor
+
+from rlmega.kernels.attention import Runs, packed_attention
+from rlmega.models.rope import rotate
+
+
+@dataclass
+class TokenLayout:
+    """Travels to every layer in the place of Megatron's PackedSeqParams, which cannot describe a shared prompt."""
+
+    runs: Runs
+    cos: Tensor
+    sin: Tensor
+    qkv_format: str = "thd"  # the one field that Megatron's attention reads: there is no batch axis
+
+
+def _norm_weight(config: TransformerConfig, size: int) -> torch.nn.Parameter:
+    weight = torch.nn.Parameter(torch.ones(size, dtype=config.params_dtype, device=torch.cuda.current_device()))
+    # Each TP rank sees only its own tokens here, and this tells Megatron to sum the gradient over them.
+    weight.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
+    return weight
+
+
+class RMSNorm(torch.nn.Module):
+    def __init__(self, config: TransformerConfig, hidden_size: int, eps: float) -> None:
+        super().__init__()
+        self.weight, self.eps = _norm_weight(config, hidden_size), eps
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return F.rms_norm(hidden, self.weight.shape, self.weight, self.eps)
+
+
+class NormedColumnLinear(ColumnParallelLinear):
+    def __init__(self, input_size: int, output_size: int, *, config: TransformerConfig, **options: Any) -> None:
+        super().__init__(input_size, output_size, config=config, **options)
+        self.layer_norm_weight = _norm_weight(config, input_size)
+
+    def forward(self, hidden: Tensor) -> tuple[Tensor, Tensor | None]:
+        weight = self.layer_norm_weight
+        return super().forward(F.rms_norm(hidden, weight.shape, weight, self.config.layernorm_epsilon))
+
+
+class PackedAttention(torch.nn.Module):
+    """RoPE and attention. Under CP each rank keeps its queries and gathers all keys, so any head count works."""
+
+    def __init__(self, *, pg_collection: Any, softmax_scale: float | None = None, **_: Any) -> None:
+        super().__init__()
+        self.cp_group, self.scale = pg_collection.cp, softmax_scale
+
+    def forward(
+        self, query: Tensor, key: Tensor, value: Tensor, _mask: None, *, packed_seq_params: TokenLayout, **_: Any
+    ) -> Tensor:
+        layout = packed_seq_params
+        query, key = rotate(query, layout.cos, layout.sin), rotate(key, layout.cos, layout.sin)
+        if self.cp_group.size() > 1:  # its backward is a reduce-scatter, which returns each key's gradient to its owner
+            both = gather_from_sequence_parallel_region(torch.cat([key, value], dim=-1), group=self.cp_group)
+            key, value = both.split([key.shape[-1], value.shape[-1]], dim=-1)
+        return packed_attention(query, key, value, layout.runs, self.scale)
+
+
+def block_spec(config: TransformerConfig, vp_stage: int | None) -> TransformerBlockSubmodules:
+    """The layers of one model chunk."""
+    attention = SelfAttentionSubmodules(
+        linear_qkv=NormedColumnLinear, core_attention=PackedAttention, linear_proj=RowParallelLinear
+    )
+    layer = TransformerLayerSubmodules(
+        self_attention=ModuleSpec(SelfAttention, params={"attn_mask_type": AttnMaskType.causal}, submodules=attention),
+        self_attn_bda=get_bias_dropout_add,
+        mlp=ModuleSpec(MLP, submodules=MLPSubmodules(linear_fc1=NormedColumnLinear, linear_fc2=RowParallelLinear)),
+        mlp_bda=get_bias_dropout_add,
+    )
+    count = get_num_layers_to_build(config, vp_stage=vp_stage)
+    return TransformerBlockSubmodules([ModuleSpec(TransformerLayer, submodules=layer)] * count, layer_norm=RMSNorm)

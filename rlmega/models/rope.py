@@ -1,0 +1,31 @@
+"""Rotary position embeddings from each token's own position."""
+
+import torch
+from torch import Tensor
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+from rlmega.models.families import Family
+
+
+class Rotary:
+    """The frequencies are transformers' own, so no scaling setting can be lost in translation."""
+
+    def __init__(self, family: Family, device: torch.device) -> None:
+        settings, size = family.hf.rope_parameters, family.head_dim
+        if settings["rope_type"] == "default":
+            frequencies, self.gain = 1 / settings["rope_theta"] ** (torch.arange(0, size, 2) / size), 1.0
+        else:
+            frequencies, self.gain = ROPE_INIT_FUNCTIONS[settings["rope_type"]](family.hf)
+        self.frequencies: Tensor = frequencies.to(device)
+
+    def __call__(self, positions: Tensor) -> tuple[Tensor, Tensor]:
+        """Cosines and sines, [tokens, head_dim / 2] in fp32. Every layer of a micro-batch uses the same."""
+        angles = positions[:, None] * self.frequencies
+        return angles.cos() * self.gain, angles.sin() * self.gain
+
+
+def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """heads: [tokens, heads, head_dim], whose two halves pair up."""
+    first, second = heads.chunk(2, dim=-1)
+    cos, sin = cos[:, None], sin[:, None]
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(heads.dtype)

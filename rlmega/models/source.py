@@ -1,0 +1,108 @@
+"""Finds a Hugging Face model, on disk or on the hub, and refuses one that cannot be trained."""
+
+import functools
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import snapshot_download
+from safetensors import SafetensorError, safe_open
+
+from rlmega.errors import InputError, first_line
+from rlmega.models.families import FAMILIES, Family
+
+_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py"]
+
+
+class ModelSource:
+    """Opening one fetches its config and tokenizer. The weights are fetched on first use of `tensors`."""
+
+    def __init__(self, name: str, key: str = "model.path") -> None:
+        self.name, self.key = name, key
+        self.folder = self._fetch(_SMALL_FILES)
+        if not (self.folder / "config.json").is_file():
+            raise InputError(f"{key}: {name} has no config.json. Give the folder that save_pretrained wrote.")
+        model_type = self._json("config.json").get("model_type")
+        if model_type not in FAMILIES:
+            raise InputError(
+                f"{key}: {name} has the architecture {model_type!r}, which rlmega does not support. "
+                f"Use one of: {', '.join(FAMILIES)}."
+            )
+        from transformers import AutoConfig  # seconds to import, so after the checks that need none of it
+
+        try:
+            self.hf = AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
+        except Exception as error:  # transformers' validators raise many kinds
+            raise InputError(
+                f"{key}: transformers rejects {name}'s config.json: {' '.join(str(error).split())}"
+            ) from None
+        self.family: Family = FAMILIES[model_type](self.hf)
+
+    def check_supported(self, longest: int) -> None:
+        if problems := list(self.family.unsupported(longest)):
+            raise InputError(f"{self.key}: {self.name} asks for {'; '.join(problems)}, which rlmega does not compute.")
+
+    def tokenizer(self, trust_remote_code: bool) -> Any:
+        from transformers import AutoTokenizer
+
+        # Given only config.json, transformers builds an empty tokenizer without complaint.
+        if not any((self.folder / name).is_file() for name in ("tokenizer.json", "tokenizer_config.json")):
+            raise InputError(f"{self.key}: {self.name} has no tokenizer. Save one there with save_pretrained.")
+        try:
+            return AutoTokenizer.from_pretrained(self.folder, trust_remote_code=trust_remote_code)
+        except Exception as error:  # the tokenizers library raises bare Exceptions
+            hint = " Set model.trust_remote_code=true to allow that." if "trust_remote_code" in str(error) else ""
+            raise InputError(
+                f"{self.key}: cannot load the tokenizer of {self.name}: {first_line(error)}{hint}"
+            ) from None
+
+    def stop_ids(self, tokenizer: Any) -> tuple[int, ...]:
+        """Every id that ends a response. Nothing else in generation_config.json is used."""
+        found = self.hf.eos_token_id, self._json("generation_config.json").get("eos_token_id"), tokenizer.eos_token_id
+        ids = {token for entry in found for token in (entry if isinstance(entry, list) else [entry])}
+        return tuple(sorted(ids - {None}))
+
+    @functools.cached_property
+    def tensors(self) -> dict[str, Path]:
+        """The file that holds each tensor."""
+        listed = sorted(set(self._json("model.safetensors.index.json").get("weight_map", {}).values()))
+        names = listed or ["model.safetensors"]
+        self._fetch(names)
+        tensors = {}
+        for path in (self.folder / name for name in names):
+            try:
+                with safe_open(path, "numpy") as file:
+                    tensors |= dict.fromkeys(file.keys(), path)
+            except (OSError, SafetensorError) as error:
+                raise InputError(
+                    f"{self.key}: cannot read {path.name} of {self.name}: {first_line(error)}. "
+                    "rlmega needs the whole model in safetensors format."
+                ) from None
+        return tensors
+
+    def policy_tensors(self) -> set[str]:
+        """The names that a rollout engine must receive."""
+        tied = {"lm_head.weight"} if self.hf.tie_word_embeddings else set()
+        return {name for name in self.tensors if not name.endswith("rotary_emb.inv_freq")} - tied
+
+    def _fetch(self, patterns: Sequence[str]) -> Path:
+        path = Path(self.name).expanduser()
+        if path.is_dir():
+            return path
+        if path.exists() or self.name.startswith(("/", ".", "~")) or self.name.count("/") > 1:
+            raise InputError(f"{self.key}: {self.name} is not a folder. Give a model's folder or its hub name.")
+        try:
+            return Path(snapshot_download(self.name, allow_patterns=list(patterns)))
+        except Exception as error:  # the hub's errors and its HTTP client's share no base
+            raise InputError(
+                f"{self.key}: {self.name} is not a folder, and the Hugging Face hub did not supply it "
+                f"({type(error).__name__}). Check the name, your connection and, for a gated model, `hf auth login`."
+            ) from None
+
+    def _json(self, name: str) -> dict[str, Any]:
+        path = self.folder / name
+        try:
+            return dict(json.loads(path.read_bytes())) if path.is_file() else {}
+        except (ValueError, TypeError) as error:
+            raise InputError(f"{self.key}: {path} is not a JSON object: {error}") from None

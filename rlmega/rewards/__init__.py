@@ -1,0 +1,1 @@
+"""Scorers, and the worker processes that run them."""

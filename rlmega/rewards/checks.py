@@ -1,0 +1,34 @@
+"""Finds rows that the built-in scorers could never score, before training starts."""
+
+import inspect
+from collections.abc import Iterable
+
+from rlmega.config.schema import RewardConfig
+from rlmega.data.rows import Row
+from rlmega.errors import InputError, did_you_mean
+from rlmega.rewards import scorers
+
+
+def check_scorable(rows: Iterable[Row], config: RewardConfig) -> None:
+    if config.function:
+        return
+    used = set()
+    for row in rows:
+        scorer = scorers.SCORERS.get(row.data_source)
+        if scorer is None:
+            raise InputError(
+                f"{row.place}: no built-in scorer has the data_source {row.data_source!r}."
+                f"{did_you_mean(row.data_source, scorers.SCORERS)} "
+                f"Set reward.function=file.py:name, or use one of: {', '.join(scorers.SCORERS)}."
+            )
+        if row.ground_truth in (None, ""):
+            raise InputError(f"{row.place} has no reward_model.ground_truth, which its scorer needs. Add it.")
+        if scorer is not scorers.math:
+            try:
+                scorers.number(row.ground_truth)
+            except ValueError as error:
+                raise InputError(f"{row.place}: the ground truth {error}. Give the final number alone.") from None
+        used.add(scorer)
+    for name in config.kwargs:
+        if not any(name in inspect.signature(scorer).parameters for scorer in used):
+            raise InputError(f"reward.kwargs.{name} is read by none of this data's scorers. Remove it.")

@@ -1,0 +1,62 @@
+"""The built-in scorers, chosen by a row's data_source."""
+
+import re
+from collections.abc import Callable
+from decimal import Decimal, InvalidOperation
+from typing import Any
+
+_NUMBER = r"-?(?:\d+(?:,\d{3})*(?:\.\d+)?|\.\d+)"
+
+
+def gsm8k(solution_str: str, ground_truth: Any, method: str = "strict", **_: Any) -> dict[str, float]:
+    """`strict` reads the number after the last ####, `flexible` the last number anywhere. Both are logged."""
+    truth = number(ground_truth)
+    marked, anywhere = (re.findall(pattern, solution_str) for pattern in (rf"####\s*\$?({_NUMBER})", _NUMBER))
+    verdicts = {
+        name: float(bool(found) and number(found[-1]) == truth)
+        for name, found in (("strict", marked), ("flexible", anywhere))
+    }
+    if method not in verdicts:
+        raise ValueError(f"method must be strict or flexible, not {method!r}")
+    return {"score": verdicts[method], **verdicts}
+
+
+def math(solution_str: str, ground_truth: Any, **_: Any) -> float:
+    """1 if math-verify finds the response's answer equal to the ground truth, which is LaTeX."""
+    from math_verify import parse, verify
+
+    # Its own time limits are off: they score a slow answer 0, where the worker pool reports a failure.
+    truth = parse(f"\\boxed{{{str(ground_truth).strip().strip('$')}}}", parsing_timeout=None)
+    if not truth:
+        raise ValueError(f"math-verify cannot read the ground truth {ground_truth!r}")
+    return float(verify(truth, parse(solution_str, parsing_timeout=None), timeout_seconds=None))
+
+
+def sums(solution_str: str, ground_truth: Any, **_: Any) -> dict[str, float]:
+    """1 for the right number alone, and half marks if it is the last number among other words."""
+    found = re.findall(_NUMBER, solution_str)
+    correct = bool(found) and number(found[-1]) == number(ground_truth)
+    brief = bool(found) and solution_str.strip().removesuffix(".") == found[-1]
+    return {"score": correct * (1.0 if brief else 0.5), "correct": correct, "brief": brief}
+
+
+def number(text: Any) -> Decimal:
+    try:
+        if (value := Decimal(str(text).replace(",", ""))).is_finite():
+            return value
+    except InvalidOperation:
+        pass
+    raise ValueError(f"{text!r:.80} is not a number")
+
+
+_MATH_SOURCES = ("math", "math_dapo", "lighteval/MATH", "DigitalLearningGmbH/MATH-lighteval", "HuggingFaceH4/MATH-500")
+SCORERS: dict[str, Callable[..., Any]] = {
+    "openai/gsm8k": gsm8k,
+    "gsm8k": gsm8k,
+    "sums": sums,
+    **dict.fromkeys(_MATH_SOURCES, math),
+}
+
+
+def by_data_source(data_source: str, **arguments: Any) -> Any:
+    return SCORERS[data_source](**arguments)

@@ -1,0 +1,1 @@
+"""Where samples come from: SGLang, the embedded engine or replay files, behind one protocol."""

@@ -1,0 +1,124 @@
+"""Generation inside the trainer's process, with transformers, for machines without SGLang. Every rank is an engine."""
+
+import asyncio
+import contextlib
+import copy
+from collections.abc import AsyncIterator, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import AutoModelForCausalLM
+from transformers.initialization import no_init_weights
+
+from rlmega.errors import RunError
+from rlmega.rollout.live import Completion, LiveRollout, Task
+from rlmega.rollout.protocol import Sampling
+from rlmega.rollout.sampling import draw
+from rlmega.world import World
+
+
+@dataclass
+class _Request:
+    prompt: tuple[int, ...]
+    sampling: Sampling
+    random: np.random.Generator
+    done: asyncio.Future[Completion]
+    reply: Completion = field(default_factory=lambda: Completion([], []))
+
+
+class EmbeddedRollout(LiveRollout):
+    def __init__(self, hf_config: Any, dtype: torch.dtype, batch: int, task: Task, world: World) -> None:
+        super().__init__(task, world.rank, world.size)
+        self._batch, self._device = batch, world.device
+        with world.device, no_init_weights():
+            self._model = AutoModelForCausalLM.from_config(copy.deepcopy(hf_config), dtype=dtype).eval()
+        self._model.tie_weights()
+        self._parameters = dict(self._model.requires_grad_(False).named_parameters())
+        self.sleep()
+
+    def wake_weights(self) -> None:
+        for parameter in self._parameters.values():
+            parameter.untyped_storage().resize_(parameter.nbytes)
+
+    def load_weights(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
+        for name, tensor in tensors:
+            if name not in self._parameters:
+                raise RunError(f"The trainer sent the tensor {name}, which the embedded engine's model does not have.")
+            self._parameters[name].copy_(tensor)
+
+    def wake_cache(self) -> None:
+        """The KV cache lives only as long as its batch."""
+
+    def logprobs(self, ids: list[int]) -> list[float]:
+        tokens = torch.tensor(ids, device=self._device)
+        logits = self._model(tokens[None, :-1], use_cache=False).logits[0]
+        return logits.float().log_softmax(-1).gather(1, tokens[1:, None])[:, 0].tolist()
+
+    def sleep(self) -> None:
+        for parameter in self._parameters.values():
+            parameter.untyped_storage().resize_(0)
+
+    def close(self) -> None:
+        """There is no process to end."""
+
+    async def generate(self, ids: list[int], sampling: Sampling, seed: tuple[int, ...]) -> Completion:
+        request = _Request(tuple(ids), sampling, np.random.default_rng(seed), asyncio.Future())
+        self._waiting.append(request)
+        self._arrival.set()
+        return await request.done
+
+    @contextlib.asynccontextmanager
+    async def serving(self, tasks: asyncio.TaskGroup) -> AsyncIterator[None]:
+        self._waiting: list[_Request] = []
+        self._arrival = asyncio.Event()
+        server = tasks.create_task(self._serve())
+        yield
+        server.cancel()
+
+    async def _serve(self) -> None:
+        while True:
+            await self._arrival.wait()
+            sampling = self._waiting[0].sampling
+            batch = [request for request in self._waiting if request.sampling == sampling][: self._batch]
+            taken = set(map(id, batch))
+            self._waiting = [request for request in self._waiting if id(request) not in taken]
+            if not self._waiting:
+                self._arrival.clear()
+            for _ in self._decode(batch, sampling):
+                await asyncio.sleep(0)  # lets the responses that have ended go off to be scored
+
+    def _decode(self, batch: list[_Request], sampling: Sampling) -> Iterator[None]:
+        """Yields after each token. Each distinct prompt is read once, and a response that ends leaves the batch."""
+        prompts = {prompt: row for row, prompt in enumerate(dict.fromkeys(request.prompt for request in batch))}
+        width = max(map(len, prompts))
+        ids = self._tensor([(0,) * (width - len(prompt)) + prompt for prompt in prompts])
+        mask = self._tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts])
+        output = self._model(ids, mask, (mask.cumsum(1) - 1).clamp(min=0), use_cache=True, logits_to_keep=1)
+        cache, rows = output.past_key_values, self._tensor([prompts[request.prompt] for request in batch])
+        cache.batch_select_indices(rows)
+        logits, mask = output.logits[rows, -1], mask[rows]
+
+        while True:
+            uniform = self._tensor([request.random.random() for request in batch], torch.float64)
+            tokens, logprobs = draw(logits, sampling, uniform)
+            for request, token, logprob in zip(batch, tokens.tolist(), logprobs.tolist(), strict=True):
+                request.reply.ids.append(token)
+                request.reply.logprobs.append(logprob)
+                if token in self.task.stop_ids or len(request.reply.ids) == sampling.max_tokens:
+                    request.done.set_result(request.reply)
+            alive = [row for row, request in enumerate(batch) if not request.done.done()]
+            yield
+            if not alive:
+                return
+            if len(alive) < len(batch):
+                batch, rows = [batch[row] for row in alive], self._tensor(alive)
+                cache.batch_select_indices(rows)
+                tokens, mask = tokens[rows], mask[rows]
+            positions, mask = mask.sum(1, keepdim=True), torch.nn.functional.pad(mask, (0, 1), value=1)
+            logits = self._model(tokens[:, None], mask, positions, past_key_values=cache, use_cache=True).logits[:, -1]
+
+    def _tensor(self, values: list[Any], dtype: torch.dtype = torch.long) -> Tensor:
+        return torch.tensor(values, dtype=dtype, device=self._device)

@@ -1,0 +1,85 @@
+"""What the generating backends share: every sample is generated and then scored by a task of its own."""
+
+import abc
+import asyncio
+import contextlib
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any
+
+from rlmega.batch.sample import Sample
+from rlmega.data.rows import Row
+from rlmega.rewards.worker import Score
+from rlmega.rollout.protocol import Harvest, Order, Sampling
+
+
+@dataclass
+class Completion:
+    ids: list[int]  # the stop token included
+    logprobs: list[float]  # after temperature, before top-k and top-p
+
+
+@dataclass
+class Task:
+    """What turns token ids into a scored sample."""
+
+    tokenizer: Any
+    stop_ids: tuple[int, ...]
+    score: Callable[[Row, str], Future[Score]]
+    seed: int
+
+
+class LiveRollout(abc.ABC):
+    needs_weights = True
+
+    def __init__(self, task: Task, engine: int | None, engines: int) -> None:
+        """`engine` is the one that this rank drives, if any."""
+        self.task, self._engine, self._engines = task, engine, engines
+
+    @abc.abstractmethod
+    async def generate(self, ids: list[int], sampling: Sampling, seed: tuple[int, ...]) -> Completion:
+        """One response. Many calls run at once, and the backend batches them. No two get the same `seed`."""
+
+    @abc.abstractmethod
+    def serving(self, tasks: asyncio.TaskGroup) -> contextlib.AbstractAsyncContextManager[None]:
+        """Whatever must run in the background, as part of `tasks`, for `generate` to return."""
+
+    def collect(self, order: Order) -> Harvest:
+        if self._engine is None:
+            return Harvest([])
+        try:
+            return asyncio.run(self._collect(order, range(self._engine, len(order.prompts), self._engines)))
+        except BaseExceptionGroup as errors:  # one dead server fails every request in the same way
+            raise errors.exceptions[0] from None
+
+    async def _collect(self, order: Order, groups: range) -> Harvest:
+        last_token = time.perf_counter()
+
+        async def sample(group: int, index: int) -> Sample:
+            nonlocal last_token
+            prompt, task = order.prompts[group], self.task
+            reply = await self.generate(
+                prompt.ids, order.sampling, (task.seed, order.validation, order.step, group, index)
+            )
+            last_token = time.perf_counter()
+            stopped = reply.ids[-1] in task.stop_ids
+            text = task.tokenizer.decode(reply.ids[:-1] if stopped else reply.ids, skip_special_tokens=True)
+            score = await asyncio.wrap_future(task.score(prompt.row, text))
+            return Sample(
+                group,
+                prompt.ids,
+                reply.ids,
+                score.value,
+                logprobs=reply.logprobs,
+                truncated=not stopped,
+                response=text,
+                extras=score.extras,
+                error=score.error and f"{score.error} ({prompt.row.place})",
+            )
+
+        async with asyncio.TaskGroup() as tasks, self.serving(tasks):
+            pending = [tasks.create_task(sample(g, index)) for g in groups for index in range(order.samples_per_prompt)]
+            samples = [await item for item in pending]
+        return Harvest(samples, time.perf_counter() - last_token)

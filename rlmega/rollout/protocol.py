@@ -1,0 +1,64 @@
+"""What the trainer knows of a rollout backend."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch import Tensor
+
+from rlmega.batch.sample import Sample
+from rlmega.data.prompts import Prompt
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """The whole distribution: nothing is taken from the model's generation_config.json."""
+
+    max_tokens: int
+    temperature: float = 1.0  # 0 is greedy
+    top_p: float = 1.0
+    top_k: int = -1
+
+
+@dataclass(frozen=True)
+class Order:
+    """What to generate, over the whole job. Prompt i becomes group i."""
+
+    step: int
+    prompts: Sequence[Prompt]
+    samples_per_prompt: int
+    sampling: Sampling
+    validation: bool = False
+
+
+@dataclass
+class Harvest:
+    samples: list[Sample]  # this rank's part, in whole groups
+    reward_wait: float = 0.0  # seconds of scoring that generation did not hide
+
+
+class Rollout(Protocol):
+    """All ranks call every method together. A backend starts asleep, and one cycle runs in this order."""
+
+    needs_weights: bool
+
+    def wake_weights(self) -> None:
+        """Takes memory for the weights. Its contents are garbage until they are loaded."""
+
+    def load_weights(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
+        """Takes every tensor under its checkpoint name, and forgets whatever was cached under the old ones."""
+
+    def wake_cache(self) -> None:
+        """Takes the memory for generating."""
+
+    def logprobs(self, ids: list[int]) -> list[float] | None:
+        """Of ids[1:], at temperature 1. None on a rank that drives no engine."""
+
+    def collect(self, order: Order) -> Harvest:
+        """Scored samples."""
+
+    def sleep(self) -> None:
+        """Gives all memory back."""
+
+    def close(self) -> None:
+        """Ends the backend's processes. Safe in any state, and needs no other rank."""

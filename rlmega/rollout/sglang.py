@@ -1,0 +1,183 @@
+"""Rollouts from SGLang servers that share the trainer's GPUs. The trainer never imports SGLang.
+
+Every `rollout.tp` consecutive ranks form a team, whose first rank runs one server on the team's GPUs.
+"""
+
+import asyncio
+import contextlib
+import os
+import resource
+import time
+from collections.abc import AsyncIterator, Iterable
+from pathlib import Path
+from typing import Any
+
+import aiohttp
+import torch
+from torch import Tensor
+
+from rlmega.config.schema import RolloutConfig
+from rlmega.rollout.buckets import in_buckets, share
+from rlmega.rollout.live import Completion, LiveRollout, Task
+from rlmega.rollout.protocol import Sampling
+from rlmega.rollout.sglang_server import Server
+from rlmega.world import World
+
+_MEMORY = ("kv_cache", "weights", "cuda_graph")
+_CONNECTIONS = 2048  # requests in flight at one server
+
+
+class SGLangRollout(LiveRollout):
+    def __init__(
+        self, config: RolloutConfig, model: Path, dtype: torch.dtype, context: int, task: Task, world: World, logs: Path
+    ) -> None:
+        """Starts the server and returns. It is ready, and asleep, once `sleep` has been called."""
+        self._team, self._bucket_bytes = world.teams(config.tp), config.bucket_mib * 2**20
+        engine = world.rank // config.tp
+        super().__init__(task, None if self._team.rank else engine, world.size // config.tp)
+        # Waking what is awake kills the server, and so does generating while asleep, so the state is kept here.
+        self._awake, self._started = set(_MEMORY), False
+        self._server: Server | None = None
+        gpus = self._team.gather(_visible_name(world.device))
+        if self._team.rank:
+            return
+
+        flags: dict[str, Any] = {
+            "model_path": str(model),
+            "dtype": str(dtype).removeprefix("torch."),
+            "tp_size": config.tp,
+            "context_length": context + 8,  # its scheduler keeps a few places for itself
+            "random_seed": (task.seed * self._engines + engine) % 2**31,
+            # It starts with random weights, so the check after the first sync cannot pass unless the sync worked.
+            "load_format": "dummy",
+            "skip_tokenizer_init": True,
+            "skip_server_warmup": True,
+            "grammar_backend": "none",
+        }
+        env = {"SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN": "1"}
+        if world.device.type == "cuda":
+            # Unless told, the memory saver leaves CUDA graphs on the GPU, and it cannot release those for prefill.
+            flags |= {"mem_fraction_static": config.memory_fraction, "enable_memory_saver": True}
+            flags |= {"disable_prefill_cuda_graph": True}
+            env |= {"CUDA_VISIBLE_DEVICES": ",".join(gpus), "SGLANG_MEMORY_SAVER_CUDA_GRAPH": "1"}
+        else:
+            flags |= {"device": "cpu", "attention_backend": "torch_native", "sampling_backend": "pytorch"}
+            flags |= {
+                "max_total_tokens": max(8192, 4 * context),
+                "disable_overlap_schedule": True,
+                "sleep_on_idle": True,
+            }
+            env |= {"SGLANG_USE_CPU_ENGINE": "1", "OMP_NUM_THREADS": "1"}
+        # Each request is a socket, here and in the server, which inherits the limit. The usual one is 1,024.
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 4 * _CONNECTIONS)), hard))
+        self._server = Server(config.sglang, flags, env, logs / f"sglang_{engine}.log")
+
+    def wake_weights(self) -> None:
+        self._set_awake({"weights"})
+
+    def load_weights(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
+        self._call("begin_weight_update", if_present=True)  # SGLang 1.0 wants it, and 0.5 lacks it
+        for bucket in in_buckets(tensors, self._bucket_bytes):
+            flat, handle = share(bucket, self._team.rank)
+            handles = self._team.gather(handle)  # the server's TP rank r reads the copy on its own GPU
+            self._call(
+                "update_weights_from_tensor",
+                serialized_named_tensors=handles,
+                load_format="flattened_bucket",
+                flush_cache=False,
+            )
+            self._team.barrier()
+            del flat
+        self._call("end_weight_update", if_present=True)
+
+    def wake_cache(self) -> None:
+        self._set_awake(set(_MEMORY))
+        self._call("flush_cache")
+
+    def logprobs(self, ids: list[int]) -> list[float] | None:
+        reply = self._call(
+            "generate", input_ids=ids, sampling_params={"max_new_tokens": 1}, return_logprob=True, logprob_start_len=0
+        )
+        return reply and [entry[0] for entry in reply["meta_info"]["input_token_logprobs"][1:]]
+
+    def sleep(self) -> None:
+        if self._server and not self._started:
+            self._server.wait_until_ready()
+            self._started = True
+        # This waits until the scheduler is idle. It can still hold a finished batch, and releasing then kills it.
+        if "kv_cache" in self._awake:
+            self._call("flush_cache?timeout=60")
+        self._set_awake(set())
+
+    def close(self) -> None:
+        if self._server:
+            self._server.stop()
+
+    async def generate(self, ids: list[int], sampling: Sampling, seed: tuple[int, ...]) -> Completion:
+        """The server draws from one stream of its own, so `seed` is not used."""
+        assert self._server and self._awake == set(_MEMORY), "the server is asleep"
+        settings = {
+            "max_new_tokens": sampling.max_tokens,
+            "temperature": sampling.temperature,
+            "top_p": sampling.top_p,
+            "top_k": sampling.top_k,
+            "stop_token_ids": self.task.stop_ids,
+        }
+        try:
+            body = {"input_ids": ids, "sampling_params": settings, "return_logprob": True}
+            async with self._session.post("/generate", json=body) as response:
+                if not response.ok:
+                    raise self._server.failure(
+                        f"refused a prompt with HTTP {response.status}: {await response.text():.300}"
+                    )
+                meta = (await response.json())["meta_info"]
+        except aiohttp.ClientError as error:
+            raise self._server.failure(f"dropped a request ({type(error).__name__})") from None
+        entries, reason = meta["output_token_logprobs"], meta["finish_reason"]
+        if reason["type"] == "abort" or not entries or any(entry[0] is None for entry in entries):
+            raise self._server.failure(f"gave up on a request, or sampled from logits that are not finite ({reason})")
+        return Completion([entry[1] for entry in entries], [entry[0] for entry in entries])
+
+    @contextlib.asynccontextmanager
+    async def serving(self, tasks: asyncio.TaskGroup) -> AsyncIterator[None]:
+        assert self._server
+        async with aiohttp.ClientSession(
+            f"http://127.0.0.1:{self._server.port}",
+            headers=self._server.headers,
+            # The server closes idle connections, and a request sent down one at that moment would be lost.
+            connector=aiohttp.TCPConnector(limit=_CONNECTIONS, keepalive_timeout=1),
+            timeout=aiohttp.ClientTimeout(total=None),
+        ) as self._session:
+            watcher = tasks.create_task(self._watch(self._server))
+            yield
+            watcher.cancel()
+
+    @staticmethod
+    async def _watch(server: Server) -> None:
+        """A response may take any time, so the server is watched and the requests are not. A scheduler that hangs
+        behind a live front end is ended by SGLang's own watchdog."""
+        last_seen = time.monotonic()
+        async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=5)) as session:
+            while server.running and time.monotonic() - last_seen < server.timeout_s:
+                await asyncio.sleep(1)
+                with contextlib.suppress(aiohttp.ClientError, TimeoutError):
+                    async with session.get(f"http://127.0.0.1:{server.port}/health") as response:
+                        last_seen = time.monotonic() if response.ok else last_seen
+        raise server.failure("stopped answering")
+
+    def _set_awake(self, wanted: set[str]) -> None:
+        for verb, tags in (("release", self._awake - wanted), ("resume", wanted - self._awake)):
+            if tags:
+                self._call(f"{verb}_memory_occupation", tags=sorted(tags))
+        self._awake = wanted
+        self._team.barrier()
+
+    def _call(self, route: str, **arguments: Any) -> Any:
+        return self._server.call(route, **arguments) if self._server else None
+
+
+def _visible_name(device: torch.device) -> str:
+    """How CUDA_VISIBLE_DEVICES names this rank's GPU."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return visible.split(",")[device.index].strip() if visible and device.type == "cuda" else str(device.index)

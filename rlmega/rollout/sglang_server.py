@@ -1,0 +1,129 @@
+"""Starts, watches and stops one SGLang server process, and makes its blocking control calls."""
+
+import contextlib
+import http.client
+import json
+import os
+import secrets
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from rlmega.config.schema import SGLangConfig
+from rlmega.errors import RunError
+
+# With torchrun's variables the server would try to join the trainer's job, and hang.
+_LAUNCHER_PREFIXES = ("TORCHELASTIC_", "MASTER_", "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD", "GROUP_", "ROLE_")
+# Expandable segments would turn its memory saver off.
+_ALLOCATOR_SETTINGS = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
+
+
+class Server:
+    """Construction returns at once; `wait_until_ready` blocks."""
+
+    def __init__(self, config: SGLangConfig, flags: Mapping[str, Any], env: Mapping[str, str], log: Path) -> None:
+        self.timeout_s, self.log, self.port = config.timeout_s, log, _free_port()
+        key = secrets.token_hex(24)
+        self.headers = {"Authorization": f"Bearer {key}", "Content-Type": "application/json"}
+        self._scratch = tempfile.TemporaryDirectory(prefix="rlmega-sglang-")
+        inherited = {k: v for k, v in os.environ.items() if not k.startswith(_LAUNCHER_PREFIXES + _ALLOCATOR_SETTINGS)}
+        private = {
+            "SGLANG_HOST_IP": "127.0.0.1",  # or it probes an outside address to learn its own
+            "GLOO_SOCKET_IFNAME": "lo",
+            "NCCL_SOCKET_IFNAME": "lo",
+            # Its default rendezvous is a TCP store, which listens on every interface.
+            "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{self._scratch.name}/rendezvous",
+            "SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION": "0",  # generating while asleep kills it
+        }
+        # The same key guards the other routes too, because /server_info gives the admin key away. So does the log,
+        # at level info.
+        own = {key.replace("-", "_"): value for key, value in config.args.items()}
+        flags = {"log_level": "warning", "host": "127.0.0.1", **flags, **own}
+        flags |= {"port": self.port, "admin_api_key": key, "api_key": key}
+        python = shutil.which(os.path.expanduser(config.python)) if config.python else sys.executable
+        with log.open("ab") as output:
+            self._process = subprocess.Popen(
+                [str(python), "-P", str(Path(__file__).with_name("sglang_main.py"))],
+                env=inherited | private | dict(env),
+                stdin=subprocess.PIPE,
+                stdout=output,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
+        assert self._process.stdin
+        self._process.stdin.write(json.dumps(_arguments(flags)).encode() + b"\n")
+        self._process.stdin.flush()
+
+    @property
+    def running(self) -> bool:
+        return self._process.poll() is None
+
+    def wait_until_ready(self) -> None:
+        deadline = time.monotonic() + self.timeout_s
+        while self.running and time.monotonic() < deadline:
+            with contextlib.suppress(OSError, http.client.HTTPException):
+                if self._request("GET", "health", None, timeout=5)[0] == 200:
+                    return
+            time.sleep(0.2)
+        raise self.failure(
+            f"did not start in {self.timeout_s:g} s (rollout.sglang.timeout_s)" if self.running else "did not start"
+        )
+
+    def call(self, route: str, *, if_present: bool = False, **body: Any) -> Any:
+        """With `if_present`, a route that this version of SGLang lacks is no error."""
+        try:
+            status, text = self._request("POST", route, json.dumps(body), self.timeout_s)
+        except (OSError, http.client.HTTPException) as error:
+            raise self.failure(f"did not answer /{route} ({type(error).__name__})") from None
+        if status != 200 and not (if_present and status == 404):
+            raise self.failure(f"refused /{route} with HTTP {status}: {text[:300]}")
+        return json.loads(text) if text.startswith("{") else None
+
+    def failure(self, what: str) -> RunError:
+        """An error that quotes the server's own last words."""
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            what += f" and exited with code {self._process.wait(timeout=2)}"
+        lines = self.log.read_bytes()[-20000:].decode(errors="replace").strip().splitlines()
+        errors = [line for line in lines if "error" in line.lower() and not line.startswith(" ")]
+        quoted = "".join(f"\n  {line[:400]}" for line in (errors or lines)[-3:])
+        return RunError(f"SGLang {what}. Its log is {self.log}.{quoted}")
+
+    def stop(self) -> None:
+        assert self._process.stdin
+        if not self._process.stdin.closed:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+            self._process.wait()
+            self._process.stdin.close()
+            self._scratch.cleanup()
+
+    def _request(self, method: str, route: str, body: str | None, timeout: float) -> tuple[int, str]:
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=timeout)) as connection:
+            connection.request(method, f"/{route}", body, self.headers)
+            reply = connection.getresponse()
+            return reply.status, reply.read().decode(errors="replace")
+
+
+def _arguments(flags: Mapping[str, Any]) -> list[str]:
+    arguments = []
+    for name, value in flags.items():
+        if value is not False and value is not None:
+            values = [] if value is True else value if isinstance(value, list) else [value]
+            arguments += [f"--{name.replace('_', '-')}", *(v if isinstance(v, str) else json.dumps(v) for v in values)]
+    return arguments
+
+
+def _free_port() -> int:
+    """Below the kernel's own range, so that no outgoing connection takes it while the server loads. SGLang also
+    refuses any port above 55535."""
+    while True:
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("127.0.0.1", port := 10000 + secrets.randbelow(19000)))
+            return port

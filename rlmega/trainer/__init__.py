@@ -1,0 +1,1 @@
+"""The training loop, the memory handoff and the metrics."""

@@ -1,0 +1,81 @@
+"""The terminal: one line a step and a progress bar. Everything that libraries print goes to a log file."""
+
+import contextlib
+import datetime
+import os
+import sys
+from collections import deque
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+
+_COLUMNS = (
+    ("reward", "critic/score/mean", ".3f"),
+    ("length", "response_length/mean", ".0f"),
+    ("entropy", "actor/entropy", ".2f"),
+    ("kl", "actor/kl_loss", ".4f"),
+    ("grad", "actor/grad_norm", ".3g"),
+    ("value loss", "critic/vf_loss", ".3f"),
+)
+
+
+class Display:
+    """Does nothing on any rank but the first."""
+
+    def __init__(self, console: Console, steps: int) -> None:
+        self._console, self._steps = console, steps
+        self._durations: deque[float] = deque(maxlen=20)
+        self.progress = Progress(
+            SpinnerColumn(),
+            BarColumn(),
+            MofNCompleteColumn(),
+            TimeElapsedColumn(),
+            TextColumn("{task.description}"),
+            console=console,
+            transient=True,
+            redirect_stdout=False,
+            redirect_stderr=False,
+            disable=not console.is_terminal or console.quiet,
+        )
+        self._bar = self.progress.add_task("starting", total=steps)
+
+    def say(self, text: str) -> None:
+        self._console.print(text, markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+    def doing(self, activity: str) -> None:
+        self.progress.update(self._bar, description=activity)
+
+    def report(self, step: int, metrics: Mapping[str, float]) -> None:
+        if "timing_s/step" in metrics:
+            self._durations.append(metrics["timing_s/step"])
+            left = round((self._steps - step) * sum(self._durations) / len(self._durations))
+            cells = [f"{label} {metrics[name]:{style}}" for label, name, style in _COLUMNS if name in metrics]
+            cells += [f"{metrics['timing_s/step']:.1f} s", f"ETA {datetime.timedelta(seconds=left)}"]
+            self.say(f"step {step:>{len(str(self._steps))}}/{self._steps}  " + "  ".join(cells))
+            self.progress.update(self._bar, completed=step)
+        scores = [f"{name[9:]} {value:.3f}" for name, value in metrics.items() if name.startswith("val-core/")]
+        if scores:
+            self.say(f"validation {f'after step {step}' if step else 'before training'}: {', '.join(scores)}")
+
+
+@contextlib.contextmanager
+def open_display(log: Path, rank: int, steps: int) -> Iterator[Display]:
+    """Sends this process's stdout and stderr, and so those of C code and children, to `log`."""
+    log.parent.mkdir(parents=True, exist_ok=True)
+    with open(os.dup(1), "w", errors="replace") as terminal, open(os.dup(2), "w") as errors, log.open("ab") as file:
+        _point_output(file.fileno(), file.fileno())
+        try:
+            display = Display(Console(file=terminal, quiet=rank != 0), steps)
+            with contextlib.nullcontext() if display.progress.disable else display.progress:
+                yield display
+        finally:
+            _point_output(terminal.fileno(), errors.fileno())
+
+
+def _point_output(stdout: int, stderr: int) -> None:
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os.dup2(stdout, 1)
+    os.dup2(stderr, 2)

@@ -1,0 +1,105 @@
+"""The GPUs change hands between the trainer and the rollout engine, in stages, so that both never peak together."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from rlmega.batch.balance import plan_updates
+from rlmega.batch.sample import Sample
+from rlmega.batch.shard import Shard
+from rlmega.data.prompts import Prompt
+from rlmega.engine.engine import Engine
+from rlmega.errors import RunError
+from rlmega.rollout.protocol import Rollout
+from rlmega.trainer.meter import Meter
+
+# The mean log-prob gap that rounding can explain. Wrong weights give whole nats.
+_GAP_LIMIT = {torch.float32: 2e-3, torch.bfloat16: 0.15}
+
+
+def probe_ids(prompts: Sequence[Prompt], length: int) -> list[int]:
+    """Real text to compare the trainer and the engine on."""
+    return list(itertools.islice(itertools.cycle(token for prompt in prompts[:length] for token in prompt.ids), length))
+
+
+class Handoff:
+    """`staged` is false on CPUs, where there is nowhere for memory to go."""
+
+    def __init__(self, actor: Engine, rollout: Rollout, meter: Meter, probe: list[int], staged: bool) -> None:
+        self._actor, self._rollout, self._meter, self._staged = actor, rollout, meter, staged
+        self._probe: list[int] | None = probe  # until the first sync has been checked
+
+    def to_rollout(self) -> None:
+        """The critic and the reference have been parked already."""
+        actor, rollout = self._actor, self._rollout
+        if not rollout.needs_weights:
+            return
+        expected = self._probe and self._trainer_logprobs(self._probe)
+        with self._meter.phase("offload"):
+            if self._staged:
+                actor.offload_optimizer()
+            self._release()
+        with self._meter.phase("update_weights"):
+            rollout.wake_weights()
+            rollout.load_weights(_complete(actor.hf_weights(), actor.source.policy_tensors()))
+        with self._meter.phase("offload"):
+            self.park(actor)
+            self._release()
+        with self._meter.phase("wake"):
+            rollout.wake_cache()
+        if self._probe and expected:
+            self._check(expected, rollout.logprobs(self._probe))
+            self._probe = None
+
+    def to_trainer(self) -> None:
+        """Each model comes back when it is next used."""
+        with self._meter.phase("sleep"):
+            self._rollout.sleep()
+
+    def park(self, engine: Engine) -> None:
+        """Takes a model off the GPU until it is next used."""
+        if self._staged:
+            engine.offload()
+
+    def _release(self) -> None:
+        """Returns what torch has cached to the driver, on every rank, since the engine is another process."""
+        if self._actor.mesh.device.type == "cuda":
+            torch.cuda.synchronize()
+            torch.cuda.ipc_collect()
+            torch.cuda.empty_cache()
+        self._actor.mesh.world.barrier()
+
+    def _trainer_logprobs(self, ids: list[int]) -> list[float]:
+        sample = Sample(0, ids[:1], ids[1:], reward=0.0)
+        plan = plan_updates([sample.summary()], 1, 1, self._actor.source.family.flops(), share_prompts=False)
+        return self._actor.forward(Shard([sample], plan, replica=0))[0].tolist()
+
+    def _check(self, expected: list[float], found: list[float] | None) -> None:
+        gap = 0.0
+        if found is not None:  # a server writes null for a log-prob that is not finite
+            theirs = torch.tensor([torch.nan if value is None else value for value in found])
+            gap = (torch.tensor(expected) - theirs).abs().mean().item()
+        limit = _GAP_LIMIT[self._actor.chunks[0].config.params_dtype]
+        for rank, rank_gap in enumerate(self._actor.mesh.world.gather(gap)):
+            if not rank_gap <= limit:
+                raise RunError(
+                    f"After the first weight sync, the engine on rank {rank} disagrees with the trainer: their "
+                    f"log-probs differ by {rank_gap:.3g} on average, and rounding explains at most {limit}. "
+                    "Training on its samples would be wrong. Check rollout.sglang.args and the SGLang version."
+                )
+
+
+def _complete(tensors: Iterable[tuple[str, Tensor]], expected: set[str]) -> Iterator[tuple[str, Tensor]]:
+    """SGLang reports success for a name that it does not know, and generates from whatever was never sent."""
+    missing = set(expected)
+    for name, tensor in tensors:
+        if name not in missing:
+            raise RunError(f"The weight sync sent {name}, which the model's checkpoint lacks or which was sent before.")
+        missing.remove(name)
+        yield name, tensor
+    if missing:
+        raise RunError(
+            f"The weight sync left out {len(missing)} tensor(s) of the model: {', '.join(sorted(missing)[:5])}."
+        )

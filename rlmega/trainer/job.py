@@ -1,0 +1,147 @@
+"""Builds the parts of a run in the order that GPU memory allows, and takes them down again."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state
+
+from rlmega.config import Config
+from rlmega.config.schema import RoleConfig
+from rlmega.engine.engine import Engine
+from rlmega.engine.mesh import Mesh
+from rlmega.launch import Placement
+from rlmega.models.source import ModelSource
+from rlmega.rewards.pool import RewardPool
+from rlmega.rollout.embedded import EmbeddedRollout
+from rlmega.rollout.live import Task
+from rlmega.rollout.protocol import Rollout
+from rlmega.rollout.replay import ReplayRollout
+from rlmega.rollout.sglang import SGLangRollout
+from rlmega.trainer.display import Display
+from rlmega.trainer.folder import describe_run, replay_folder, run_folder
+from rlmega.trainer.handoff import Handoff, probe_ids
+from rlmega.trainer.learner import Learner, Models
+from rlmega.trainer.meter import Meter
+from rlmega.trainer.preflight import Inputs
+from rlmega.trainer.sampler import Sampler
+from rlmega.trainer.trackers import TRACKERS, Tracker
+from rlmega.world import World, join_world, pick_device
+
+
+@dataclass
+class Job:
+    models: Models
+    sampler: Sampler
+    learner: Learner
+    handoff: Handoff
+    meter: Meter
+    display: Display
+    trackers: list[Tracker]
+
+    def log(self, step: int) -> None:
+        metrics = self.meter.take()
+        for tracker in self.trackers:
+            tracker(step, metrics)
+        for role in ("actor", "critic"):
+            if skipped := metrics.get(f"{role}/skipped_updates"):
+                self.display.say(
+                    f"warning: in step {step}, {skipped} {role} update(s) were skipped: the gradient was not finite."
+                )
+        self.display.report(step, metrics)
+
+
+@contextlib.contextmanager
+def open_job(config: Config, inputs: Inputs, placement: Placement, display: Display) -> Iterator[Job]:
+    device = pick_device(placement)
+    bf16 = config.model.dtype == "bf16" or (config.model.dtype == "auto" and device.type == "cuda")
+    dtype = torch.bfloat16 if bf16 else torch.float32
+    world = join_world(placement, device)
+    _introduce(config, inputs, world, dtype, display)
+
+    with contextlib.ExitStack() as stack:
+        trackers = []
+        if world.rank == 0:
+            describe_run(config, inputs.train)
+            names = dict.fromkeys(["jsonl", *config.trainer.loggers])
+            trackers = [stack.enter_context(TRACKERS[name](config)) for name in names]
+
+        display.doing("starting the rollout engine")
+        rollout = _open_rollout(config, inputs, world, dtype, stack)
+        mesh = Mesh(world, config.parallel, config.trainer.seed)
+        rollout.sleep()  # SGLang sizes its cache by the free memory, so the models load only now
+
+        display.doing("loading the models")
+        staged = moves_memory(device)
+
+        def build(kind: Literal["actor", "critic", "reference"], source: ModelSource, role: RoleConfig) -> Engine:
+            engine = Engine(kind, source, role, mesh, dtype)
+            if staged and kind != "actor":
+                engine.offload()
+            return engine
+
+        reference = build("reference", inputs.policy, config.actor) if config.has_reference else None
+        critic = build("critic", inputs.critic, config.critic) if inputs.critic else None
+        models = Models(build("actor", inputs.policy, config.actor), critic, reference)
+
+        meter = Meter(device, display.doing)
+        handoff = Handoff(models.actor, rollout, meter, probe_ids(inputs.train, min(128, _context(config))), staged)
+        learner = Learner(config, inputs.steps, models, meter, handoff.park)
+        yield Job(
+            models, Sampler(config, inputs, rollout, mesh, meter, display), learner, handoff, meter, display, trackers
+        )
+
+    # Not after an error: the other ranks may be inside a collective, and the launcher ends them.
+    world.barrier()
+    parallel_state.destroy_model_parallel()
+    dist.destroy_process_group()
+
+
+def moves_memory(device: torch.device) -> bool:
+    """On a CPU there is nowhere to offload to."""
+    return device.type == "cuda"
+
+
+def _context(config: Config) -> int:
+    return config.data.max_prompt_tokens + config.rollout.max_response_tokens
+
+
+def _open_rollout(
+    config: Config, inputs: Inputs, world: World, dtype: torch.dtype, stack: contextlib.ExitStack
+) -> Rollout:
+    policy, settings = inputs.policy, config.rollout
+    if inputs.backend == "replay":
+        return ReplayRollout(replay_folder(config), policy.hf.vocab_size, world.rank)
+    pool = RewardPool(config.reward)
+    stack.callback(pool.close)
+    task = Task(inputs.tokenizer, policy.stop_ids(inputs.tokenizer), pool.submit, config.trainer.seed)
+    rollout: Rollout
+    if inputs.backend == "sglang":
+        rollout = SGLangRollout(
+            settings, policy.folder, dtype, _context(config), task, world, run_folder(config) / "logs"
+        )
+    else:
+        rollout = EmbeddedRollout(policy.hf, dtype, settings.embedded_batch, task, world)
+    stack.callback(rollout.close)
+    return rollout
+
+
+def _introduce(config: Config, inputs: Inputs, world: World, dtype: torch.dtype, display: Display) -> None:
+    hardware = torch.cuda.get_device_name() if world.device.type == "cuda" else "CPU"
+    layout = "".join(f", {name} {size}" for name, size in vars(config.parallel).items() if size not in (1, None))
+    display.say(
+        f"model    {config.model.path}, {str(dtype).removeprefix('torch.')}, on {world.size} x {hardware}{layout}"
+    )
+    if config.replays:
+        display.say(f"rollouts replay of {config.rollout.replay_dir}")
+    else:
+        dropped = f"; {inputs.dropped} over {config.data.max_prompt_tokens} tokens dropped" if inputs.dropped else ""
+        display.say(f"data     {len(inputs.train)} training and {len(inputs.val)} validation prompts{dropped}")
+        size = f"{config.data.prompts_per_step} prompts x {config.rollout.samples_per_prompt} samples a step"
+        display.say(f"rollouts {inputs.backend}, {size}")
+        if config.algorithm.advantage == "grpo" and config.rollout.samples_per_prompt == 1:
+            display.say("warning: GRPO has no baseline with one sample a prompt. Raise rollout.samples_per_prompt.")
+    display.say(f"output   {run_folder(config)}")

@@ -1,0 +1,172 @@
+"""The learning half of a step: from a replica's scored samples to updated weights."""
+
+import functools
+import math
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from statistics import fmean
+
+import torch
+from torch import Tensor
+
+from rlmega.algorithms.advantages import ADVANTAGES, Episodes, moments, value_targets
+from rlmega.algorithms.kl import kl_estimate, next_kl_coef
+from rlmega.algorithms.losses import POLICY_LOSSES, token_weights, value_loss
+from rlmega.algorithms.schedule import learning_rate
+from rlmega.batch.shard import Shard
+from rlmega.config import Config
+from rlmega.engine.engine import Engine
+from rlmega.trainer.meter import Meter
+from rlmega.trainer.metrics import peak_flops
+
+# From a head's outputs and their slots to per-token losses, one of them named "loss", and per-token statistics.
+Objective = Callable[[Tensor, Tensor | slice], tuple[dict[str, Tensor], dict[str, Tensor]]]
+
+
+@dataclass
+class Models:
+    actor: Engine
+    critic: Engine | None
+    reference: Engine | None
+
+
+class Learner:
+    def __init__(
+        self, config: Config, steps: int, models: Models, meter: Meter, park: Callable[[Engine], None]
+    ) -> None:
+        self._config, self._steps, self._models, self._meter, self._park = config, steps, models, meter, park
+        self._mesh = models.actor.mesh
+        self.kl_coef = config.algorithm.kl_reward_coef
+
+    def learn(self, shard: Shard, step: int) -> None:
+        algorithm, temperature, phase = self._config.algorithm, self._config.rollout.temperature, self._meter.phase
+        actor, critic, reference = self._models.actor, self._models.critic, self._models.reference
+        ref_logprobs = old_logprobs = values = None
+        if reference:
+            with phase("ref"):
+                ref_logprobs = reference.forward(shard, temperature)[0]
+                self._park(reference)
+        # With a single update, the policy that it runs is still the old one.
+        if len(shard.updates) * algorithm.epochs > 1 or algorithm.kl_reward_coef:
+            with phase("old_log_prob"):
+                old_logprobs = actor.forward(shard, temperature)[0]
+        if critic:
+            with phase("values"):
+                values = critic.forward(shard)[0]
+
+        episodes = self._episodes(shard, values, old_logprobs, ref_logprobs)
+        advantages = ADVANTAGES[algorithm.advantage](episodes, algorithm).float()
+
+        if critic and values is not None:
+            returns = value_targets(episodes, algorithm)
+            (_, unexplained), (_, variance) = (moments(x, self._mesh.total) for x in (returns - values, returns))
+            self._meter.add({"critic/vf_explained_var": float(1 - unexplained / (variance + 1e-5))})
+            with phase("update_critic"):
+                self._train(critic, shard, step, functools.partial(self._value_terms, values, returns.float()))
+                self._park(critic)
+        if (actor_step := step - self._config.trainer.critic_warmup) > 0:
+            with phase("update_actor"):
+                objective = functools.partial(self._policy_terms, advantages, old_logprobs, ref_logprobs)
+                logprobs = self._train(actor, shard, actor_step, objective)[0]
+            old_logprobs = logprobs if old_logprobs is None else old_logprobs
+        if old_logprobs is not None:
+            self._measure_engine_gap(shard, old_logprobs)
+
+    def _episodes(self, shard: Shard, values: Tensor | None, old: Tensor | None, ref: Tensor | None) -> Episodes:
+        """In float64, since whitening and long discounted sums magnify rounding."""
+        device, algorithm = self._mesh.device, self._config.algorithm
+        lengths = torch.tensor(shard.lengths, dtype=torch.long, device=device)
+        groups = torch.tensor([sample.group for sample in shard.samples], dtype=torch.long, device=device)
+        rewards = torch.zeros(shard.size, dtype=torch.float64, device=device)
+        rewards[lengths.cumsum(0) - 1] = rewards.new_tensor([sample.reward for sample in shard.samples])
+        episodes = Episodes(rewards, lengths, groups, None if values is None else values.double(), self._mesh.total)
+        if algorithm.kl_reward_coef:
+            assert old is not None and ref is not None
+            kl = kl_estimate(algorithm.kl_reward_estimator, old.double(), ref.double())
+            rewards -= self.kl_coef * kl
+            samples = sum(update.samples for update in shard.plan)
+            mean = float(self._mesh.total((episodes.per_sample(kl) / lengths).sum())) / samples
+            self._meter.add({"actor/reward_kl_penalty": mean, "actor/reward_kl_penalty_coeff": self.kl_coef})
+            if math.isfinite(mean):
+                self.kl_coef = next_kl_coef(self.kl_coef, mean, samples, algorithm)
+        return episodes
+
+    def _policy_terms(
+        self, advantages: Tensor, old: Tensor | None, ref: Tensor | None, outputs: Tensor, slots: Tensor | slice
+    ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        algorithm, (logprobs, entropy) = self._config.algorithm, outputs
+        old_logprobs = logprobs.detach() if old is None else old[slots]
+        loss, statistics = POLICY_LOSSES[algorithm.loss](logprobs, old_logprobs, advantages[slots], algorithm)
+        losses = {"pg_loss": loss, "entropy": entropy}
+        if algorithm.entropy_coef:
+            loss = loss - algorithm.entropy_coef * entropy
+        if algorithm.kl_loss_coef:
+            assert ref is not None
+            losses["kl_loss"] = kl_estimate(algorithm.kl_loss_estimator, logprobs, ref[slots])
+            loss = loss + algorithm.kl_loss_coef * losses["kl_loss"]
+        return losses | {"loss": loss}, statistics
+
+    def _value_terms(
+        self, old: Tensor, returns: Tensor, outputs: Tensor, slots: Tensor | slice
+    ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        loss, statistics = value_loss(outputs[0], old[slots], returns[slots], self._config.algorithm.value_clip)
+        return {"loss": loss, "vf_loss": loss}, statistics
+
+    def _train(self, engine: Engine, shard: Shard, step: int, objective: Objective) -> Tensor:
+        """Runs every epoch and update, logs their means, and returns the outputs of the last."""
+        config, mesh = self._config, self._mesh
+        steps = self._steps - (config.trainer.critic_warmup if engine.kind == "actor" else 0)
+        lr, weights = learning_rate(engine.role, step, steps), self._token_weights(shard)
+
+        def loss(outputs: Tensor, slots: Tensor) -> Tensor:
+            return (objective(outputs, slots)[0]["loss"] * weights[slots]).sum()
+
+        history, work, start = defaultdict(list), torch.zeros(2, dtype=torch.float64), self._meter.clock()
+        for update in list(range(len(shard.updates))) * config.algorithm.epochs:
+            result, slots = engine.update(shard, update, loss, lr, config.rollout.temperature), shard.slots(update)
+            losses, statistics = objective(result.outputs[:, slots], slots)
+            sums = {name: (term * weights[slots]).sum() for name, term in losses.items()}
+            sums |= {name: term.sum() / shard.plan[update].loss_tokens for name, term in statistics.items()}
+            for name, value in zip(sums, mesh.total(torch.stack(list(sums.values()))).tolist(), strict=True):
+                history[name].append(value)
+            history["grad_norm"].append(result.grad_norm)
+            work += work.new_tensor([result.tokens, result.flops])
+
+        metrics = {name: fmean(values) for name, values in history.items()}
+        metrics |= {"lr": lr, "skipped_updates": sum(not math.isfinite(norm) for norm in history["grad_norm"])}
+        self._meter.add({f"{engine.kind}/{name}": value for name, value in metrics.items()})
+        tokens, flops = mesh.total(work.to(mesh.device)).tolist()
+        if engine.kind == "actor":
+            self._meter.add({"perf/computed_tokens": tokens})
+        if peak := peak_flops(mesh.device):
+            self._meter.add({f"perf/mfu/{engine.kind}": flops / (self._meter.clock() - start) / peak / mesh.world.size})
+        return result.outputs
+
+    def _token_weights(self, shard: Shard) -> Tensor:
+        lengths = torch.tensor(shard.lengths, dtype=torch.long)
+        aggregation, horizon = self._config.algorithm.aggregation, self._config.rollout.max_response_tokens
+        weights = [
+            token_weights(aggregation, lengths[span.start : span.stop], update.samples, update.loss_tokens, horizon)
+            for span, update in zip(shard.updates, shard.plan, strict=True)
+        ]
+        return torch.cat(weights).float().to(self._mesh.device)
+
+    def _measure_engine_gap(self, shard: Shard, logprobs: Tensor) -> None:
+        """How far the distribution that was sampled from lies from the one that is trained."""
+        sampled = logprobs.new_tensor([value for sample in shard.samples for value in sample.loss_logprobs()])
+        known = ~sampled.isnan()
+        ours, theirs = logprobs[known], sampled[known]
+        gaps = (ours - theirs).abs()
+        count, of_probs, of_logs = self._mesh.total(
+            torch.stack([known.sum(), (ours.exp() - theirs.exp()).abs().sum(), gaps.sum()])
+        )
+        worst = self._mesh.largest(torch.cat([gaps, gaps.new_zeros(1)]).max())
+        if count:
+            self._meter.add(
+                {
+                    "training/rollout_probs_diff_mean": float(of_probs / count),
+                    "training/rollout_logprobs_diff_mean": float(of_logs / count),
+                    "training/rollout_logprobs_diff_max": float(worst),
+                }
+            )

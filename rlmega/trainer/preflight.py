@@ -1,0 +1,148 @@
+"""Reads and checks everything that a run needs, cheapest first, before any process group or model exists."""
+
+import dataclasses
+import importlib.util
+import os
+import shutil
+import subprocess
+import sys
+from dataclasses import dataclass, field
+from typing import Any
+
+from rlmega.config import Config
+from rlmega.config.checks import check_fits, require
+from rlmega.config.layout import check_engines, check_layout
+from rlmega.data.prompts import Prompt, encode_prompts
+from rlmega.data.rows import Row, load_rows
+from rlmega.launch import Placement
+from rlmega.models.source import ModelSource
+from rlmega.rewards.checks import check_scorable
+from rlmega.rewards.pool import RewardPool
+from rlmega.rollout.dumps import count_steps, read_step, step_file
+from rlmega.trainer.folder import check_folder, replay_folder
+
+
+@dataclass
+class Inputs:
+    policy: ModelSource
+    critic: ModelSource | None
+    backend: str = "replay"
+    steps: int = 0
+    tokenizer: Any = None
+    train: list[Prompt] = field(default_factory=list)
+    val: list[Prompt] = field(default_factory=list)
+    dropped: int = 0  # overlong prompts
+
+
+def preflight(config: Config, placement: Placement) -> Inputs:
+    """Raises InputError."""
+    check_layout(config.parallel, placement.ranks)
+    check_folder(config)
+    inputs = _for_replay(config, placement) if config.replays else _for_generation(config, placement)
+    for source in filter(None, (inputs.policy, inputs.critic)):
+        require(bool(source.tensors), f"{source.key}: {source.name} holds no weights.")
+    return inputs
+
+
+def _for_generation(config: Config, placement: Placement) -> Inputs:
+    data = config.data
+    train_rows, val_rows = load_rows(data.train_files, data.prompt_key), load_rows(data.val_files, data.prompt_key)
+    _check_enough(config, train_rows, "rows")
+    check_scorable(train_rows + val_rows, config.reward)
+    if config.reward.function:
+        RewardPool(dataclasses.replace(config.reward, workers=1)).close()
+    if config.rollout.backend == "sglang" or (config.rollout.backend == "auto" and config.rollout.sglang.python):
+        _check_sglang(config.rollout.sglang.python)
+
+    inputs = _open_models(config, placement)
+    _check_length(inputs, data.max_prompt_tokens + config.rollout.max_response_tokens)
+    inputs.backend = _pick_backend(config)
+    if inputs.backend == "sglang":
+        check_engines(config.rollout.tp, placement.local_ranks, inputs.policy.family.divisible())
+    else:
+        require(
+            config.rollout.tp == 1, "The embedded engine has no tensor parallelism. Set rollout.tp=1, or use SGLang."
+        )
+
+    inputs.tokenizer = inputs.policy.tokenizer(config.model.trust_remote_code)
+    inputs.train, inputs.val = (encode_prompts(rows, inputs.tokenizer, data) for rows in (train_rows, val_rows))
+    inputs.dropped = len(train_rows) + len(val_rows) - len(inputs.train) - len(inputs.val)
+    _check_enough(config, inputs.train, f"prompts within data.max_prompt_tokens ({data.max_prompt_tokens})")
+    require(
+        bool(inputs.val) or not val_rows,
+        f"Every prompt in data.val_files is over data.max_prompt_tokens ({data.max_prompt_tokens}). Raise that.",
+    )
+    for prompt in inputs.train + inputs.val:
+        require(
+            max(prompt.ids) < inputs.policy.hf.vocab_size,
+            f"{prompt.row.place} has a token that lies outside the model's vocabulary. Use the model's own tokenizer.",
+        )
+    inputs.steps = config.trainer.steps or data.epochs * len(inputs.train) // data.prompts_per_step
+    return inputs
+
+
+def _for_replay(config: Config, placement: Placement) -> Inputs:
+    folder = replay_folder(config)
+    available = count_steps(folder)
+    steps = config.trainer.steps or available
+    require(steps <= available, f"trainer.steps is {steps}, but {folder} holds only {available}. Lower it.")
+    inputs = _open_models(config, placement)
+    inputs.steps = steps
+    for step in range(1, steps + 1):
+        samples, file = read_step(folder, step, inputs.policy.hf.vocab_size), step_file(folder, step)
+        longest = max(len(sample.prompt_ids) + len(sample.response_ids) for sample in samples)
+        check_fits(config, longest, f"The longest sample in {file}")
+        _check_length(inputs, longest)
+        groups = len({sample.group for sample in samples})
+        require(
+            config.algorithm.updates_per_step <= groups,
+            f"{file} has {groups} group(s), and each update needs one. Lower algorithm.updates_per_step.",
+        )
+    return inputs
+
+
+def _open_models(config: Config, placement: Placement) -> Inputs:
+    policy = ModelSource(config.model.path)
+    critic = None
+    if config.has_critic:
+        critic = ModelSource(config.critic.path, "critic.path") if config.critic.path else policy
+        require(
+            critic.hf.vocab_size >= policy.hf.vocab_size,
+            f"critic.path: {critic.name} knows {critic.hf.vocab_size} tokens and the actor {policy.hf.vocab_size}. "
+            "The critic reads the actor's token ids, so choose one with the same tokenizer.",
+        )
+    check_layout(config.parallel, placement.ranks, [source.family.divisible() for source in (policy, critic) if source])
+    return Inputs(policy, critic)
+
+
+def _check_length(inputs: Inputs, longest: int) -> None:
+    for source in filter(None, (inputs.policy, inputs.critic)):
+        source.check_supported(longest)
+
+
+def _check_enough(config: Config, found: list[Row] | list[Prompt], what: str) -> None:
+    require(
+        len(found) >= config.data.prompts_per_step,
+        f"data.train_files ({', '.join(config.data.train_files)}) hold {len(found)} {what}, fewer than "
+        f"data.prompts_per_step ({config.data.prompts_per_step}). Lower that, or add data.",
+    )
+
+
+def _pick_backend(config: Config) -> str:
+    import torch
+
+    if config.rollout.backend != "auto":
+        return config.rollout.backend
+    at_hand = config.rollout.sglang.python or (torch.cuda.is_available() and importlib.util.find_spec("sglang"))
+    return "sglang" if at_hand else "embedded"
+
+
+def _check_sglang(python: str | None) -> None:
+    program = shutil.which(os.path.expanduser(python)) if python else sys.executable
+    require(program is not None, f"rollout.sglang.python: {python} is not a program. Give an environment's bin/python.")
+    look = "import importlib.util as u; raise SystemExit(u.find_spec('sglang') is None)"
+    require(
+        subprocess.run([str(program), "-P", "-c", look], capture_output=True).returncode == 0,
+        f"SGLang is not installed for {program}. Install the `sglang` extra, point rollout.sglang.python at an "
+        "environment that has it, or set rollout.backend=embedded.",
+    )
