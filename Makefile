@@ -1,0 +1,26 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: setup demo test lint
+
+setup: .venv/.installed
+
+demo: setup
+	$(BIN)/torchrun launch/ppo.py --config configs/quickstart.yaml trainer.output_dir=outputs/demo-$$(date +%Y%m%d-%H%M%S)
+
+test: setup .venv-sglang/.installed
+	$(BIN)/pytest $(ARGS)
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+.venv/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+.venv-sglang/.installed: scripts/install_sglang_cpu.sh constraints.txt
+	PYTHON=$(PYTHON) scripts/install_sglang_cpu.sh .venv-sglang
+	touch $@
