@@ -40,7 +40,7 @@ class Mesh:
         return self._reduce(tensor, parallel_state.get_data_parallel_group(), dist.ReduceOp.MAX)
 
     def assemble(self, tensor: Tensor) -> Tensor:
-        """Each slot is set on one CP rank of the last stage and is zero elsewhere. Gives the whole replica all slots."""
+        """Each slot is set on one CP rank of the last stage and is zero elsewhere. Gives every rank all slots."""
         for group in (parallel_state.get_context_parallel_group(), parallel_state.get_pipeline_model_parallel_group()):
             tensor = self._reduce(tensor, group, dist.ReduceOp.SUM)
         return tensor

@@ -40,8 +40,10 @@ class Optimizer:
         self.megatron = get_megatron_optimizer(settings, self.models)
         self._clip = role.grad_clip
         for adam in self._adams():
-            if isinstance(adam, torch.optim.AdamW):  # Megatron's choice without Transformer Engine or apex
-                for group in adam.param_groups:
+            for group in adam.param_groups:
+                # Megatron only marks norms and biases as exempt. Its scheduler, which we don't use, would apply that.
+                group["weight_decay"] = role.weight_decay * group["wd_mult"]
+                if isinstance(adam, torch.optim.AdamW):  # Megatron's choice without Transformer Engine or apex
                     group["fused"] = True
 
         no_sync = [model.no_sync for model in self.models]

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import snapshot_download
+from huggingface_hub.utils import tqdm
 from safetensors import SafetensorError, safe_open
 
 from rlmega.errors import InputError, first_line
@@ -61,7 +62,7 @@ class ModelSource:
         """Every id that ends a response. Nothing else in generation_config.json is used."""
         found = self.hf.eos_token_id, self._json("generation_config.json").get("eos_token_id"), tokenizer.eos_token_id
         ids = {token for entry in found for token in (entry if isinstance(entry, list) else [entry])}
-        return tuple(sorted(ids - {None}))
+        return tuple(sorted(token for token in ids if token is not None))
 
     @functools.cached_property
     def tensors(self) -> dict[str, Path]:
@@ -69,7 +70,7 @@ class ModelSource:
         listed = sorted(set(self._json("model.safetensors.index.json").get("weight_map", {}).values()))
         names = listed or ["model.safetensors"]
         self._fetch(names)
-        tensors = {}
+        tensors: dict[str, Path] = {}
         for path in (self.folder / name for name in names):
             try:
                 with safe_open(path, "numpy") as file:
@@ -93,7 +94,9 @@ class ModelSource:
         if path.exists() or self.name.startswith(("/", ".", "~")) or self.name.count("/") > 1:
             raise InputError(f"{self.key}: {self.name} is not a folder. Give a model's folder or its hub name.")
         try:
-            return Path(snapshot_download(self.name, allow_patterns=list(patterns)))
+            # A bar that appears after a while: a download shows one, and a look into the cache does not.
+            late_bar = type("LateBar", (tqdm,), {"__init__": functools.partialmethod(tqdm.__init__, delay=2)})
+            return Path(snapshot_download(self.name, allow_patterns=list(patterns), tqdm_class=late_bar))
         except Exception as error:  # the hub's errors and its HTTP client's share no base
             raise InputError(
                 f"{self.key}: {self.name} is not a folder, and the Hugging Face hub did not supply it "

@@ -54,8 +54,8 @@ SCORERS: dict[str, Callable[..., Any]] = {
     "openai/gsm8k": gsm8k,
     "gsm8k": gsm8k,
     "sums": sums,
-    **dict.fromkeys(_MATH_SOURCES, math),
 }
+SCORERS.update(dict.fromkeys(_MATH_SOURCES, math))
 
 
 def by_data_source(data_source: str, **arguments: Any) -> Any:

@@ -14,7 +14,7 @@ import threading
 
 def end_with_trainer(lifeline: int) -> None:
     os.read(lifeline, 1)
-    os.killpg(0, signal.SIGKILL)
+    os.killpg(os.getpid(), signal.SIGKILL)  # this process leads its group
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """A run's folder."""
 
+import contextlib
 import hashlib
 import importlib.metadata
 import json
@@ -47,7 +48,8 @@ def describe_run(config: Config, prompts: Sequence[Prompt]) -> None:
     (folder / "config.yaml").write_text(yaml.safe_dump(asdict(config), sort_keys=False), encoding="utf-8")
     versions = {"python": platform.python_version(), "rlmega": rlmega.__version__}
     for name in _LIBRARIES:
-        versions |= {name: found.version for found in list(importlib.metadata.distributions(name=name))[:1]}
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions[name] = importlib.metadata.version(name)
     digest = hashlib.sha256()
     for prompt in prompts:
         digest.update(

@@ -1,0 +1,29 @@
+import os
+
+os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+os.environ.setdefault("WANDB_MODE", "offline")
+
+import pytest
+import torch
+from hypothesis import settings
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is first imported
+
+pytest.register_assert_rewrite("plain")
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    from tiny import write_model
+
+    return write_model(tmp_path_factory.mktemp("llama"), "llama", tie_word_embeddings=True)
+
+
+@pytest.fixture(scope="session")
+def qwen2(tmp_path_factory):
+    from tiny import write_model
+
+    return write_model(tmp_path_factory.mktemp("qwen2"), "qwen2", tie_word_embeddings=False)

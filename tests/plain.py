@@ -1,0 +1,205 @@
+"""GRPO and PPO as a textbook has them: one process, transformers, one sequence at a time, and none of rlmega's maths.
+
+rlmega is compared with this through its public files alone. The rows that it replays carry this trainer's log-probs,
+so the gap that it logs to "the engine" is its distance from transformers.
+"""
+
+import copy
+import itertools
+import math
+from collections import defaultdict
+from statistics import fmean, stdev
+
+import numpy as np
+import pytest
+import torch
+from ranks import configure, run_job
+from tiny import write_steps
+from transformers import AutoModel, AutoModelForCausalLM
+
+TOLERANCE = 1e-4
+
+
+def assert_trains_like_transformers(folder, steps, settings, ranks=1, before=None):
+    """Returns rlmega's metrics."""
+    settings = {"actor.lr": 3e-4, "critic.lr": 3e-4, "rollout.replay_dir": folder / "replay"} | settings
+    steps = copy.deepcopy(steps)
+    trainer = PlainTrainer(configure(folder / "run", settings), len(steps))
+    expected = [trainer.step(rows) for rows in steps]
+    write_steps(folder / "replay", steps)
+    found = run_job(folder / "run", settings, ranks, before)
+    assert_same_metrics(found, expected)
+    return found
+
+
+def assert_same_metrics(found, expected):
+    assert len(found) == len(expected)
+    for ours, theirs in zip(found, expected, strict=True):
+        if "actor/grad_norm" in theirs:
+            assert ours["training/rollout_logprobs_diff_max"] < TOLERANCE
+        for name, value in theirs.items():
+            margin = 0 if name.endswith(("grad_norm", "lr")) else TOLERANCE
+            assert ours[name] == pytest.approx(value, rel=TOLERANCE, abs=margin), f"{name} in step {ours['step']}"
+
+
+class Critic(torch.nn.Module):
+    def __init__(self, path):
+        super().__init__()
+        self.body = AutoModel.from_pretrained(path, dtype=torch.float32, attn_implementation="eager")
+        self.score = torch.nn.Linear(self.body.config.hidden_size, 1)
+        torch.nn.init.zeros_(self.score.weight)
+        torch.nn.init.zeros_(self.score.bias)
+
+    def forward(self, row):
+        return _at_loss_tokens(self.score(self.body(_ids(row)).last_hidden_state)[0, :, 0], row)
+
+
+class PlainTrainer:
+    def __init__(self, config, steps):
+        self.config, self.steps, self.done = config, steps, 0
+        self.actor = AutoModelForCausalLM.from_pretrained(
+            config.model.path, dtype=torch.float32, attn_implementation="eager"
+        )
+        self.reference = copy.deepcopy(self.actor)
+        self.optimizers = {"actor": _adamw(self.actor, config.actor)}
+        self.critic = None
+        if config.algorithm.advantage == "gae":
+            self.critic = Critic(config.critic.path or config.model.path)
+            self.optimizers["critic"] = _adamw(self.critic, config.critic)
+        self.kl_coef = config.algorithm.kl_reward_coef
+
+    def distribution(self, model, row):
+        """The log-prob of every response token, and the entropy there."""
+        logits = model(_ids(row)).logits[0, len(row["prompt_ids"]) - 1 :] / self.config.rollout.temperature
+        policy = torch.distributions.Categorical(logits=logits)
+        return policy.log_prob(torch.tensor(row["response_ids"])), policy.entropy()
+
+    def step(self, rows):
+        """Writes its log-probs into the rows, and returns the metrics."""
+        algorithm, metrics = self.config.algorithm, {}
+        self.done += 1
+        order, samples = sorted({row["group"] for row in rows}), []
+        with torch.no_grad():
+            for row in rows:
+                old = self.distribution(self.actor, row)[0]
+                row["logprobs"] = old.tolist()
+                if row["reward"] is not None and _mask(row).any():
+                    ref = self.distribution(self.reference, row)[0]
+                    samples.append(row | {"old": old[_mask(row)], "ref": ref[_mask(row)]})
+                    samples[-1]["values"] = self.critic(row) if self.critic else None
+
+        penalties = [_kl(algorithm.kl_reward_estimator, sample["old"], sample["ref"]).double() for sample in samples]
+        for sample, penalty in zip(samples, penalties, strict=True):
+            sample["rewards"] = -self.kl_coef * penalty
+            sample["rewards"][-1] += sample["reward"]
+        if algorithm.kl_reward_coef:
+            kl = fmean(penalty.mean().item() for penalty in penalties)
+            metrics |= {"actor/reward_kl_penalty": kl, "actor/reward_kl_penalty_coeff": self.kl_coef}
+            if algorithm.kl_target:
+                error = np.clip(kl / algorithm.kl_target - 1, -0.2, 0.2).item()
+                self.kl_coef *= 1 + error * len(samples) / algorithm.kl_horizon
+
+        parts = np.array_split(order, algorithm.updates_per_step)
+        batches = [[sample for sample in samples if sample["group"] in part] for part in parts] * algorithm.epochs
+        if self.critic:
+            metrics["critic/vf_explained_var"] = self._gae(samples)
+            metrics |= self._train("critic", self.done, self.steps, batches, self._value_losses)
+        else:
+            self._grpo(samples)
+        warmup = self.config.trainer.critic_warmup
+        if self.done > warmup:
+            metrics |= self._train("actor", self.done - warmup, self.steps - warmup, batches, self._policy_losses)
+        return metrics
+
+    def _grpo(self, samples):
+        for sample in samples:
+            scores = [other["rewards"].sum().item() for other in samples if other["group"] == sample["group"]]
+            advantage = sample["rewards"].sum().item()
+            if len(scores) > 1:
+                advantage -= fmean(scores)
+                advantage /= stdev(scores) + 1e-6 if self.config.algorithm.normalize_std else 1
+            sample["advantages"] = torch.full_like(sample["old"], advantage)
+
+    def _gae(self, samples):
+        gamma, lam = self.config.algorithm.gamma, self.config.algorithm.lam
+        for sample in samples:
+            values, advantages = [*sample["values"].tolist(), 0.0], [0.0]
+            for t in reversed(range(len(values) - 1)):
+                surprise = sample["rewards"][t].item() + gamma * values[t + 1] - values[t]
+                advantages.insert(0, surprise + gamma * lam * advantages[0])
+            sample["advantages"] = torch.tensor(advantages[:-1])
+            sample["returns"] = sample["advantages"] + sample["values"]
+        raw, returns = (torch.cat([sample[name] for sample in samples]) for name in ("advantages", "returns"))
+        for sample in samples:
+            sample["advantages"] = (sample["advantages"] - raw.mean()) / (raw.var() + 1e-8).sqrt()
+        return (1 - raw.var() / (returns.var() + 1e-5)).item()
+
+    def _policy_losses(self, sample):
+        algorithm, advantages = self.config.algorithm, sample["advantages"]
+        logprobs, entropy = (tensor[_mask(sample)] for tensor in self.distribution(self.actor, sample))
+        ratio = (logprobs - sample["old"]).exp()
+        gain = torch.min(ratio * advantages, ratio.clamp(1 - algorithm.clip_low, 1 + algorithm.clip_high) * advantages)
+        gain = torch.where(advantages < 0, torch.max(gain, algorithm.dual_clip * advantages), gain)
+        kl = _kl(algorithm.kl_loss_estimator, logprobs, sample["ref"])
+        losses = {"pg_loss": -gain, "entropy": entropy} | ({"kl_loss": kl} if algorithm.kl_loss_coef else {})
+        return losses | {"loss": -gain - algorithm.entropy_coef * entropy + algorithm.kl_loss_coef * kl}
+
+    def _value_losses(self, sample):
+        values, clip = self.critic(sample), self.config.algorithm.value_clip
+        held = sample["values"] + (values - sample["values"]).clamp(-clip, clip)
+        loss = torch.max((values - sample["returns"]) ** 2, (held - sample["returns"]) ** 2) / 2
+        return {"vf_loss": loss, "loss": loss}
+
+    def _train(self, name, step, steps, batches, losses_of):
+        role, optimizer, history = getattr(self.config, name), self.optimizers[name], defaultdict(list)
+        lr = role.lr
+        if step <= role.lr_warmup_steps:
+            lr *= step / role.lr_warmup_steps
+        elif role.lr_schedule == "cosine":
+            angle = math.pi * (step - role.lr_warmup_steps - 1) / (steps - role.lr_warmup_steps)
+            lr = role.min_lr + (lr - role.min_lr) * math.cos(angle / 2) ** 2
+        for batch in filter(None, batches):
+            terms = [losses_of(sample) for sample in batch]
+            losses = {key: self._aggregate([term[key] for term in terms]) for key in terms[0]}
+            optimizer.zero_grad()
+            losses["loss"].backward()
+            parameters = list(itertools.chain(*(group["params"] for group in optimizer.param_groups)))
+            losses["grad_norm"] = torch.nn.utils.clip_grad_norm_(parameters, role.grad_clip or math.inf)
+            for group in optimizer.param_groups:
+                group["lr"] = lr
+            optimizer.step()
+            for key, value in losses.items():
+                history[key].append(value.item())
+        return {f"{name}/{key}": fmean(values) for key, values in history.items()} | {f"{name}/lr": lr}
+
+    def _aggregate(self, sequences):
+        sums = torch.stack([sequence.sum() for sequence in sequences])
+        return {
+            "token-mean": torch.cat(sequences).mean(),
+            "seq-mean-token-sum": sums.mean(),
+            "seq-mean-token-mean": torch.stack([sequence.mean() for sequence in sequences]).mean(),
+            "seq-mean-token-sum-norm": sums.mean() / self.config.rollout.max_response_tokens,
+        }[self.config.algorithm.aggregation]
+
+
+def _adamw(model, role):
+    matrices, vectors = ([p for p in model.parameters() if (p.dim() > 1) == wanted] for wanted in (True, False))
+    groups = [{"params": matrices, "weight_decay": role.weight_decay}, {"params": vectors, "weight_decay": 0}]
+    return torch.optim.AdamW(groups, betas=(role.adam_beta1, role.adam_beta2), eps=role.adam_eps)
+
+
+def _kl(estimator, logprobs, ref):
+    gap = logprobs - ref
+    return {"k1": gap, "abs": gap.abs(), "k2": gap**2 / 2, "k3": (-gap).exp() + gap - 1}[estimator]
+
+
+def _ids(row):
+    return torch.tensor([row["prompt_ids"] + row["response_ids"][:-1]])
+
+
+def _mask(row):
+    return torch.tensor(row.get("loss_mask") or [1] * len(row["response_ids"]), dtype=torch.bool)
+
+
+def _at_loss_tokens(tensor, row):
+    return tensor[len(row["prompt_ids"]) - 1 :][_mask(row)]

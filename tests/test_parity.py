@@ -1,0 +1,94 @@
+"""Three steps of the whole job equal a plain transformers trainer in fp32."""
+
+import pytest
+from plain import assert_trains_like_transformers
+from tiny import uneven_steps
+
+GRPO = {
+    "algorithm.kl_loss_coef": 0.1,
+    "algorithm.entropy_coef": 0.01,
+    "rollout.temperature": 0.7,
+    "actor.tokens_per_microbatch": 64,
+}
+PPO = {
+    "algorithm.advantage": "gae",
+    "algorithm.gamma": 0.99,
+    "algorithm.lam": 0.95,
+    "algorithm.kl_reward_coef": 0.05,
+    "actor.tokens_per_microbatch": 64,
+    "critic.tokens_per_microbatch": 96,
+}
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("recipe", [GRPO, PPO], ids=["grpo", "ppo"])
+@pytest.mark.parametrize("model", ["llama", "qwen2"])
+def test_three_steps(request, tmp_path, model, recipe, ranks):
+    settings = recipe | {"model.path": request.getfixturevalue(model)}
+    assert_trains_like_transformers(tmp_path, uneven_steps(), settings, ranks)
+
+
+def test_off_policy_updates_with_every_clip_biting(tmp_path, qwen2):
+    settings = GRPO | {
+        "model.path": qwen2,
+        "algorithm.updates_per_step": 2,
+        "algorithm.epochs": 2,
+        "algorithm.clip_low": 0.05,
+        "algorithm.clip_high": 0.1,
+        "algorithm.dual_clip": 1.05,
+        "algorithm.normalize_std": False,
+        "algorithm.kl_loss_estimator": "k2",
+        "actor.lr_warmup_steps": 1,
+        "actor.lr_schedule": "cosine",
+        "actor.min_lr": 1e-5,
+        "actor.weight_decay": 1.0,
+        "actor.adam_beta1": 0.8,
+        "actor.adam_beta2": 0.95,
+        "actor.adam_eps": 1e-6,
+        "actor.grad_clip": 0.1,
+        "actor.recompute": True,
+    }
+    metrics = assert_trains_like_transformers(tmp_path, uneven_steps(), settings, ranks=2)
+    assert all(step["actor/pg_clipfrac"] > 0 and step["actor/pg_clipfrac_lower"] > 0 for step in metrics)
+
+
+def test_ppo_with_warm_up_adaptive_kl_and_a_critic_of_another_family(tmp_path, llama, qwen2):
+    settings = PPO | {
+        "model.path": llama,
+        "critic.path": qwen2,
+        "trainer.critic_warmup": 1,
+        "algorithm.updates_per_step": 2,
+        "algorithm.value_clip": 0.002,
+        "algorithm.kl_reward_estimator": "abs",
+        "algorithm.kl_target": 0.01,
+        "algorithm.kl_horizon": 20,
+        "critic.lr_warmup_steps": 2,
+        "actor.lr_schedule": "cosine",
+    }
+    metrics = assert_trains_like_transformers(tmp_path, uneven_steps(steps=4), settings)
+    assert "actor/grad_norm" not in metrics[0]
+    assert max(step["critic/vf_clipfrac"] for step in metrics) > 0
+    assert len({step["actor/reward_kl_penalty_coeff"] for step in metrics}) == 4
+
+
+def test_sharing_prompts_changes_the_work_and_not_the_result(tmp_path, llama):
+    computed = {}
+    for share in (True, False):
+        settings = {"model.path": llama, "actor.share_prompts": share}
+        metrics = assert_trains_like_transformers(tmp_path / str(share), steps := uneven_steps(), settings)
+        computed[share] = metrics[0]["perf/computed_tokens"]
+    prompts = {row["group"]: len(row["prompt_ids"]) for row in steps[0]}
+    responses = sum(len(row["response_ids"]) - 1 for row in steps[0])
+    assert computed[True] == responses + sum(prompts.values())
+    assert computed[False] == responses + sum(prompts[row["group"]] for row in steps[0])
+
+
+def test_failed_and_fully_masked_samples_do_not_train(tmp_path, llama):
+    steps = uneven_steps(groups=3)
+    for rows in steps:
+        rows[0]["reward"] = None
+        for row in rows:
+            if row["group"] == 1:
+                row["loss_mask"] = [0] * len(row["response_ids"])
+    metrics = assert_trains_like_transformers(tmp_path, steps, {"model.path": llama}, ranks=3)
+    assert [step["reward/failed"] for step in metrics] == [1, 1, 1]

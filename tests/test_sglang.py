@@ -1,0 +1,119 @@
+"""Training against a real SGLang server on the CPU. `make test` installs it in an environment of its own."""
+
+import itertools
+import json
+import os
+import shutil
+from pathlib import Path
+
+import psutil
+import pytest
+from ranks import run_job
+from tiny import prompt_rows, read_jsonl, write_jsonl
+
+from rlmega.errors import RunError
+
+PYTHON = Path(os.environ.get("RLMEGA_TEST_SGLANG_PYTHON") or Path(__file__).parents[1] / ".venv-sglang/bin/python")
+SCORER = """
+def score(solution_str, **_):
+    return sum(map(ord, solution_str)) % 7 / 7
+"""
+
+
+@pytest.fixture
+def settings(tmp_path, qwen2):
+    assert PYTHON.exists(), "run `make test`, or name SGLang's interpreter in RLMEGA_TEST_SGLANG_PYTHON"
+    (tmp_path / "reward.py").write_text(SCORER)
+    return {
+        "model.path": qwen2,
+        "data.train_files": write_jsonl(tmp_path / "train.jsonl", prompt_rows(2)),
+        "data.prompts_per_step": 2,
+        "data.max_prompt_tokens": 48,
+        "rollout.sglang.python": PYTHON,
+        "rollout.samples_per_prompt": 8,
+        "rollout.max_response_tokens": 8,
+        "rollout.dump": True,
+        "reward.function": f"{tmp_path}/reward.py:score",
+        "reward.workers": 1,
+        "actor.lr": 1e-2,
+        "trainer.steps": 3,
+    }
+
+
+def servers_of(folder):
+    """The processes that write to a run's SGLang logs."""
+    found = []
+    for process in psutil.process_iter(["open_files"]):
+        if any(file.path.startswith(str(folder / "logs/sglang_")) for file in process.info["open_files"] or []):
+            found.append(process)
+    return found
+
+
+def watch_the_server():
+    """Runs the staged handoff that a GPU gets, and looks at the server from outside whenever it has woken."""
+    import http.client
+
+    from rlmega.rollout.sglang import SGLangRollout
+    from rlmega.trainer import job
+
+    job.moves_memory = lambda device: True
+    wake = SGLangRollout.wake_cache
+
+    def wake_and_look(self):
+        wake(self)
+        leader = psutil.Process(self._server._process.pid)
+        sockets = [socket for process in [leader, *leader.children(True)] for socket in process.net_connections()]
+        assert {socket.laddr.ip for socket in sockets if socket.status == "LISTEN"} == {"127.0.0.1"}
+        key = self._server.headers["Authorization"].split()[1]
+        assert key not in " ".join(leader.cmdline()) and key not in self._server.log.read_text()
+        stranger = http.client.HTTPConnection("127.0.0.1", self._server.port)
+        stranger.request("POST", "/flush_cache")
+        assert stranger.getresponse().status in (401, 403)
+
+    SGLangRollout.wake_cache = wake_and_look
+
+
+def test_two_engines_follow_the_trainer_through_large_steps(tmp_path, settings, qwen2):
+    model = shutil.copytree(qwen2, tmp_path / "model")
+    wishes = {"eos_token_id": [1, *range(900, 1000)], "do_sample": True, "top_k": 2, "repetition_penalty": 1.5}
+    (model / "generation_config.json").write_text(json.dumps(wishes))
+    settings |= {
+        "model.path": model,
+        "rollout.temperature": 0.7,
+        "rollout.bucket_mib": 1,
+        "algorithm.kl_loss_coef": 0.001,
+        "data.val_files": write_jsonl(tmp_path / "val.jsonl", prompt_rows(3)),
+        "data.train_files": write_jsonl(tmp_path / "same.jsonl", prompt_rows(1) * 2),
+    }
+    before, *steps = run_job(tmp_path / "run", settings, ranks=2, before=watch_the_server)
+
+    # The prompt is the same in every step, so stale weights and a stale prefix cache would both show.
+    assert [step["training/rollout_logprobs_diff_max"] < 1e-4 for step in steps] == [True] * 3
+    assert steps[-1]["actor/kl_loss"] > 0.05
+    assert before["val-aux/sums/scored"] == steps[-1]["val-aux/sums/scored"] == 3
+
+    rows = list(itertools.chain(*map(read_jsonl, (tmp_path / "run/rollouts").glob("step_*.jsonl"))))
+    assert len({tuple(row["response_ids"]) for row in rows}) > 0.9 * len(rows) == 0.9 * 48
+    assert {row["truncated"] for row in rows} == {True, False}
+    for row in rows:
+        stops = [token in wishes["eos_token_id"] for token in row["response_ids"]]
+        assert stops == [False] * 8 if row["truncated"] else stops.index(True) == len(stops) - 1
+    assert not servers_of(tmp_path / "run")
+
+
+def send_one_tensor_wrong():
+    from rlmega.engine.engine import Engine
+
+    export = Engine.hf_weights
+    Engine.hf_weights = lambda self: ((n, t * 0 if "2.mlp.down" in n else t) for n, t in export(self))
+
+
+def test_a_first_sync_that_went_wrong_stops_the_run(tmp_path, settings):
+    with pytest.raises(RunError, match="engine on rank 0 disagrees with the trainer"):
+        run_job(tmp_path / "run", settings, before=send_one_tensor_wrong)
+    assert not servers_of(tmp_path / "run")
+
+
+def test_a_server_that_cannot_start_is_quoted(tmp_path, settings):
+    with pytest.raises(RunError, match=r"(?s)SGLang did not start and exited.*--no-such-flag"):
+        run_job(tmp_path / "run", settings | {"rollout.sglang.args.no_such_flag": 1})

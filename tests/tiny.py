@@ -1,0 +1,108 @@
+"""Small random models of the real transformers classes, with a real tokenizer, and data for them."""
+
+import json
+import random
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+VOCABULARY = 1003  # odd, so that every layout pads it
+BOS, EOS, END = "<s>", "</s>", "<|end|>"
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}{{ m.role }}: {{ m.content }}<|end|>{% endfor %}"
+    "{% if add_generation_prompt %}assistant:{% endif %}"
+)
+SHAPE = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 1024,
+    "initializer_range": 0.08,
+    "bos_token_id": 0,
+    "eos_token_id": 1,
+    "pad_token_id": None,
+}
+
+
+def tokenizer():
+    """Byte-level BPE. Its pairs of letters give many id sequences that decoding and encoding would change."""
+    letters = "abcdefghijklmnopqrstuvwxyz0123456789"
+    tokens = [BOS, EOS, END, *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    merges = [(a, b) for a in letters for b in letters][: VOCABULARY - len(tokens)]
+    vocabulary = {token: index for index, token in enumerate(tokens + [a + b for a, b in merges])}
+    core = Tokenizer(models.BPE(vocabulary, merges))
+    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    core.post_processor = processors.TemplateProcessing(single=f"{BOS} $A", special_tokens=[(BOS, 0)])
+    return PreTrainedTokenizerFast(
+        tokenizer_object=core,
+        bos_token=BOS,
+        eos_token=EOS,
+        pad_token=EOS,
+        additional_special_tokens=[END],
+        chat_template=TEMPLATE,
+    )
+
+
+def write_model(folder, model_type="llama", **settings):
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **SHAPE | settings), dtype=torch.float32)
+    for tensor in model.state_dict().values():
+        if tensor.dim() == 1:  # norms and biases start constant, which would hide a mix-up among them
+            tensor += 0.1 * torch.randn_like(tensor)
+    model.save_pretrained(folder)
+    tokenizer().save_pretrained(folder)
+    return folder
+
+
+def write_jsonl(path, rows):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def read_jsonl(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def prompt_rows(count, source="sums"):
+    return [
+        {
+            "prompt": [{"role": "user", "content": f"What is {index} + {7 * index}?"}],
+            "data_source": source,
+            "reward_model": {"ground_truth": str(8 * index)},
+            "extra_info": {"index": index},
+        }
+        for index in range(count)
+    ]
+
+
+def uneven_steps(steps=3, groups=5, lengths=(1, 2, 7, 13, 30), seed=0):
+    """Rollout rows in groups of different sizes, with holes in some masks, shuffled within each step."""
+    rng = random.Random(seed)
+
+    def ids(count):
+        return [rng.randrange(VOCABULARY) for _ in range(count)]
+
+    def step():
+        rows = []
+        for group in range(groups):
+            prompt = ids(rng.choice((1, 4, 9, 17)))
+            for _ in range(rng.choice((2, 3, 4))):
+                response = ids(rng.choice(lengths))
+                rows.append({"group": group, "prompt_ids": prompt, "response_ids": response, "reward": rng.random()})
+                if rng.random() < 0.3:
+                    rows[-1]["loss_mask"] = [int(rng.random() < 0.6) for _ in response[1:]] + [1]
+        rng.shuffle(rows)
+        return rows
+
+    return [step() for _ in range(steps)]
+
+
+def write_steps(folder, steps):
+    for number, rows in enumerate(steps, 1):
+        write_jsonl(folder / f"step_{number}.jsonl", rows)
+    return folder
