@@ -16,6 +16,6 @@ actor:
   lr: 1e-5
   tokens_per_microbatch: 1024
 trainer:
-  steps: 20
+  steps: 10
   validate_every: 5
   output_dir: outputs/quickstart

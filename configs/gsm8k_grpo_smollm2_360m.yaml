@@ -1,0 +1,22 @@
+# The GRPO run of docs/benchmarks.md: a few minutes on one H100.
+defaults:
+  - gsm8k_grpo_qwen25_05b
+  - _self_
+model:
+  path: HuggingFaceTB/SmolLM2-360M-Instruct
+data:
+  prompts_per_step: 64
+rollout:
+  samples_per_prompt: 8
+  max_response_tokens: 256
+  temperature: 0.7
+reward:
+  kwargs: {method: flexible}  # a model this small almost never writes "####"
+algorithm:
+  updates_per_step: 1
+actor:
+  lr: 5e-6
+trainer:
+  steps: 30
+  validate_every: 0
+  output_dir: outputs/gsm8k_grpo_smollm2_360m
