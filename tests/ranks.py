@@ -68,7 +68,8 @@ def configure(folder, settings):
     """A config from dotted keys, through the loader that users go through."""
     folder.mkdir(parents=True, exist_ok=True)
     file = folder.with_name(f"{folder.name}.yaml")
-    file.write_text(json.dumps({"trainer.output_dir": folder, "trainer.loggers": [], **settings}, default=str))
+    quiet = {"trainer.output_dir": folder, "trainer.loggers": [], "trainer.save_every": None}
+    file.write_text(json.dumps(quiet | settings, default=str))
     return load_config(file)
 
 

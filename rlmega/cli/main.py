@@ -1,6 +1,8 @@
 """The `rlmega` command. Each subcommand imports what it needs only when it runs, so that --help is instant."""
 
 import argparse
+import importlib
+import pkgutil
 import signal
 import sys
 import time
@@ -8,19 +10,18 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import rlmega
-from rlmega.cli import data, ppo
+from rlmega import cli
 from rlmega.errors import InputError, RlmegaError
 from rlmega.launch import Placement
-
-COMMANDS = (ppo, data)
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     parser = argparse.ArgumentParser(prog="rlmega", description=rlmega.__doc__)
     parser.add_argument("--version", action="version", version=rlmega.__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in COMMANDS:
-        command.register(commands)
+    for module in pkgutil.iter_modules(cli.__path__):  # every other module here is a command
+        if module.name != "main":
+            importlib.import_module(f"rlmega.cli.{module.name}").register(commands)
     options, rest = parser.parse_known_args(arguments)
     # argparse takes one unbroken run of positionals; this lets overrides stand on both sides of a flag.
     if rest and (not hasattr(options, "overrides") or any(word.startswith("-") for word in rest)):

@@ -48,6 +48,7 @@ class SGLangConfig:
     python: str | None = key(None, "The interpreter that has SGLang, if it is not the trainer's.")
     args: dict[str, Any] = key({}, "More server flags, such as `{attention_backend: triton}`.")
     timeout_s: float = key(900.0, "How long the server may take to start, or stay unresponsive.", above=0)
+    restarts: int = key(3, "How often in one step a failed server is started again before the run stops.", least=0)
 
 
 @dataclass
@@ -141,6 +142,10 @@ class TrainerConfig:
     steps: int | None = key(None, "Steps to run. Null runs `data.epochs` passes, or every replay file.", least=1)
     output_dir: str = key("outputs/run", "The run's folder.")
     validate_every: int = key(0, "Steps between validations, besides those before and after training.", least=0)
+    save_every: int | None = key(50, "Steps between checkpoints; 0 saves only at the end, and null never.", least=0)
+    keep_checkpoints: int = key(2, "How many of the latest checkpoints stay on disk.", least=1)
+    keep_best: bool = key(True, "Also keep the checkpoint with the best validation reward.")
+    save_hf: bool = key(False, "Each save also writes the actor as a Hugging Face model.")
     critic_warmup: int = key(0, "Steps at the start in which only the critic trains.", least=0)
     seed: int = key(0, "Seeds the data order and the sampling.", least=0, below=2**31)
     loggers: list[str] = key(["tensorboard"], "Besides metrics.jsonl.", choices=("tensorboard", "wandb"))
