@@ -16,6 +16,10 @@ class RunError(RlmegaError):
     """Something failed while the job ran."""
 
 
+class RolloutError(RunError):
+    """The rollout engine failed. The trainer's own state is whole."""
+
+
 def did_you_mean(name: str, known: Iterable[str]) -> str:
     """A sentence to append to a message, or nothing if no known name is close."""
     close = difflib.get_close_matches(name, list(known), n=1)
