@@ -147,25 +147,24 @@ def _summarise(
 ) -> None:
     count = tl.cdiv(words, WORDS * TILES)
     row, part = _place(tl.cdiv(tokens, TOKENS), count)
-    # Kept in bits until the end, because the hardware's exponential is base 2.
+    to_bits = scale * _LOG2E  # the hardware's exponential is base 2
     peak = tl.full([TOKENS], -1e30, tl.float32)
     mass = tl.zeros([TOKENS], tl.float32)
     moment = tl.zeros([TOKENS], tl.float32)
     for tile in tl.range(0, TILES, flatten=True):
         word = (part * TILES + tile) * WORDS
-        logits = _product(hidden, weight, row * TOKENS, word, width, TOKENS, WORDS, DEPTH) * (scale * _LOG2E)
+        logits = _product(hidden, weight, row * TOKENS, word, width, TOKENS, WORDS, DEPTH)
         logits = tl.where(tl.arange(0, WORDS)[None, :] < words - word, logits, -1e30)
         higher = tl.maximum(peak, tl.max(logits, 1))
-        logits -= higher[:, None]
-        share = tl.exp2(logits)
-        fade = tl.exp2(peak - higher)
-        moment = fade * (moment + (peak - higher) * mass) + tl.sum(share * logits, 1)
+        logits, drop = (logits - higher[:, None]) * to_bits, (peak - higher) * to_bits
+        share, fade = tl.exp2(logits), tl.exp2(drop)
+        moment = fade * (moment + drop * mass) + tl.sum(share * logits, 1)
         mass = fade * mass + tl.sum(share, 1)
         peak = higher
 
     token = row * TOKENS + tl.arange(0, TOKENS)
     out = parts + part * tokens + token
-    tl.store(out, peak / _LOG2E, token < tokens)
+    tl.store(out, peak * scale, token < tokens)
     tl.store(out + count * tokens, mass, token < tokens)
     tl.store(out + 2 * count * tokens, moment / _LOG2E, token < tokens)
 

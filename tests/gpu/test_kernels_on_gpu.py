@@ -1,0 +1,38 @@
+"""What only a GPU can show of the kernels."""
+
+import pytest
+import torch
+from exact import assert_close, exact, problem, with_gradients
+
+from rlmega.kernels import linear_logprobs
+from rlmega.kernels.attention import Runs, packed_attention
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+def test_the_last_rows_of_more_than_2_to_the_31_logits():
+    hidden, weight, labels, upstream = problem(16384 + 77, 896, 151936, torch.bfloat16)
+    for gradient in upstream:
+        gradient[:-256] = 0  # so that the weight's gradient comes from the last rows alone
+    *per_token, d_weight = with_gradients(linear_logprobs, hidden, weight, labels, upstream)
+    expected = exact(hidden[-256:], weight, labels[-256:], [gradient[-256:] for gradient in upstream])
+    assert_close([*(tensor[-256:] for tensor in per_token), d_weight], expected, values=1e-3, gradients=1e-2)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.bfloat16, 2e-2), (torch.float32, 1e-4)])
+def test_attention_with_a_shared_prompt_equals_a_dense_mask(dtype, tolerance):
+    torch.manual_seed(0)
+    prompt, first, second = range(150), range(150, 151), range(151, 400)
+    index = torch.tensor([*prompt, *prompt, *first, *prompt, *second])
+    runs = Runs.on(torch.device("cuda"), [150, 1, 249], [150, 151, 399], index)
+    allowed = torch.ones(400, 400, dtype=torch.bool, device="cuda").tril()
+    allowed[151:, 150] = False
+    inputs = [torch.randn(400, heads, 64, device="cuda", dtype=dtype, requires_grad=True) for heads in (6, 2, 2)]
+    upstream = torch.randn_like(inputs[0])
+
+    query, key, value = (tensor.double().repeat_interleave(6 // tensor.shape[1], 1) for tensor in inputs)
+    scores = torch.einsum("qhd,khd->hqk", query, key).masked_fill(~allowed, -torch.inf) / 8
+    outputs = packed_attention(*inputs, runs), torch.einsum("hqk,khd->qhd", scores.softmax(-1), value)
+    found, expected = ([output, *torch.autograd.grad(output, inputs, upstream.to(output))] for output in outputs)
+    for ours, theirs in zip(found, expected, strict=True):
+        assert (ours - theirs).norm() < tolerance * theirs.norm()

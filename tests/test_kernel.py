@@ -1,0 +1,122 @@
+"""linear_logprobs against float64. Without a GPU, the Triton path runs in Triton's interpreter."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+from exact import DEVICE, assert_close, exact, problem, with_gradients
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from ranks import on_ranks
+
+from rlmega.kernels import linear_logprobs, logprobs_torch, logprobs_triton
+
+backends = pytest.mark.parametrize("backend", ["torch", "triton"])
+on_cpu = pytest.mark.skipif(DEVICE != "cpu", reason="for CPU tensors")
+
+
+@backends
+@settings(max_examples=12)
+@given(st.integers(1, 150), st.integers(1, 70), st.integers(1, 600), st.sampled_from([0.3, 1.0, 2.0]))
+def test_any_shape_and_temperature(backend, tokens, width, words, temperature):
+    inputs = problem(tokens, width, words)
+    found = with_gradients(linear_logprobs, *inputs, temperature, backend=backend)
+    assert_close(found, exact(*inputs, temperature))
+
+
+@backends
+def test_several_blocks_of_tokens_and_of_words(backend, monkeypatch):
+    for module in (logprobs_torch, logprobs_triton):
+        monkeypatch.setattr(module, "BLOCK_TOKENS", 70)
+        monkeypatch.setattr(module, "block_words", lambda tokens: 256)
+    inputs = problem(150, 24, 601)
+    assert_close(with_gradients(linear_logprobs, *inputs, backend=backend), exact(*inputs))
+
+
+@backends
+@pytest.mark.parametrize(("spread", "shift"), [(30, 0), (3, -200), (3, 200)])
+def test_peaked_and_shifted_logits_on_a_partial_tile(backend, spread, shift):
+    hidden, weight, labels, upstream = problem(40, 32, 1003, spread=spread)
+    hidden[:, 0], weight[:, 0], labels[:2] = 1, shift, 1002
+    found = with_gradients(linear_logprobs, hidden, weight, labels, upstream, backend=backend)
+    assert_close(found, exact(hidden, weight, labels, upstream), values=5e-4, gradients=1e-3)  # fp32 near 200
+
+
+@backends
+def test_strided_inputs_and_strided_or_expanded_gradients(backend):
+    hidden, weight, labels, upstream = problem(60, 48, 301)
+    hidden, weight, labels = hidden[::2, ::2], weight[:, 1::2], labels[::2]
+    upstream = upstream[0][::2], upstream[1][0].expand(30)
+    found = with_gradients(linear_logprobs, hidden, weight, labels, upstream, backend=backend)
+    assert_close(found, exact(hidden, weight, labels, upstream))
+
+
+@backends
+def test_padded_rows_get_no_probability_and_no_gradient(backend):
+    hidden, weight, labels, upstream = problem(20, 16, 203)
+    padded = torch.cat([weight, weight.new_full((53, 16), torch.nan)])
+    *found, d_padded = with_gradients(linear_logprobs, hidden, padded, labels, upstream, 1, None, 203, backend)
+    assert_close([*found, d_padded[:203]], exact(hidden, weight, labels, upstream))
+    assert not d_padded[203:].any()
+
+
+@backends
+def test_half_precision_keeps_fp32_statistics(backend):
+    # The interpreter has no bf16 product.
+    inputs = problem(50, 64, 500, torch.float16 if DEVICE == "cpu" and backend == "triton" else torch.bfloat16)
+    assert_close(with_gradients(linear_logprobs, *inputs, backend=backend), exact(*inputs), gradients=1e-2)
+
+
+@backends
+@pytest.mark.parametrize("shape", [(0,), (2, 3), ()])
+def test_outputs_are_shaped_like_the_labels(backend, shape):
+    hidden, weight, labels, _ = problem(torch.Size(shape).numel(), 8, 11)
+    logprobs, entropy = linear_logprobs(hidden.view(*shape, 8), weight, labels.view(shape), backend=backend)
+    assert logprobs.shape == entropy.shape == shape
+    expected = -torch.nn.functional.cross_entropy(hidden @ weight.T, labels, reduction="none")
+    torch.testing.assert_close(logprobs.flatten(), expected)
+
+
+def sharded(placement, backend, words):
+    dist.init_process_group("gloo", placement.rendezvous, rank=placement.rank, world_size=placement.ranks)
+    hidden, weight, labels, upstream = problem(33, 16, words)
+    shard = torch.nn.functional.pad(weight, (0, 0, 0, 3 * 128 - words), value=9.0).chunk(3)[placement.rank]
+    return with_gradients(linear_logprobs, hidden, shard, labels, upstream, 0.7, dist.group.WORLD, words, backend)
+
+
+@on_cpu
+@backends
+@pytest.mark.parametrize("words", [301, 200])  # the last shard is partly padding, or nothing else
+def test_a_vocabulary_sharded_over_three_ranks(backend, words):
+    results = on_ranks(3, sharded, backend, words)
+    d_weight = torch.cat([result[3] for result in results])
+    for result in results:
+        assert_close([*result[:3], d_weight[:words]], exact(*problem(33, 16, words), 0.7))
+    assert not d_weight[words:].any()
+
+
+@on_cpu
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"labels": torch.tensor([0, -100])}, "labels must lie in"),
+        ({"labels": torch.tensor([0, 9]), "vocab_size": 9}, "labels must lie in"),
+        ({"labels": torch.tensor([0])}, "must be shaped"),
+        ({"temperature": 0}, "temperature"),
+        ({"vocab_size": 11}, "has 10 rows"),
+        ({"weight": torch.ones(10, 4).bfloat16()}, "must both be"),
+        ({"backend": "cuda"}, "backend must be"),
+    ],
+)
+def test_bad_arguments_are_named(change, message):
+    arguments = {"hidden": torch.ones(2, 4), "weight": torch.ones(10, 4), "labels": torch.tensor([0, 1])}
+    with pytest.raises(ValueError, match=message):
+        linear_logprobs(**arguments | change)
+
+
+def test_the_kernel_imports_none_of_the_trainers_dependencies():
+    script = "import sys; from rlmega.kernels import linear_logprobs; print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    assert "torch" in modules and not {"megatron", "transformers", "hydra", "omegaconf"} & set(modules)
