@@ -26,6 +26,11 @@ SHAPE = {
     "eos_token_id": 1,
     "pad_token_id": None,
 }
+# Settings for `write_model(folder, model_type, **settings)`.
+FAMILIES = {
+    "llama": {"tie_word_embeddings": True},
+    "qwen2": {"tie_word_embeddings": False},
+}
 
 
 def tokenizer():

@@ -83,6 +83,17 @@ class Chunk(GPTModel):
         self.true_vocab_size = family.hf.vocab_size
         if critic and self.post_process:
             self.output_layer = ValueHead(config)
+        self.register_load_state_dict_pre_hook(_keep_extra_state)
+
+    def sharded_state_dict(
+        self, prefix: str = "", sharded_offsets: tuple[Any, ...] = (), metadata: dict[str, Any] | None = None
+    ) -> dict[str, Any]:
+        """Tensors only, with the same keys under every layout and layer spec. Only vocabulary padding may differ."""
+        state = super().sharded_state_dict(prefix, sharded_offsets, metadata)
+        if self.post_process and isinstance(self.output_layer, ValueHead):
+            for name in ("weight", "bias"):  # or a policy's first vocabulary row would load as a value head
+                state[f"{prefix}output_layer.{name}"].allow_shape_mismatch = False
+        return {name: shard for name, shard in state.items() if not name.endswith("_extra_state")}
 
     def _postprocess(self, hidden_states: Tensor, **_: Any) -> Tensor:
         return hidden_states
@@ -98,6 +109,13 @@ class Chunk(GPTModel):
         tied = self.share_embeddings_and_output_weights
         weight = self.shared_embedding_or_output_weight() if tied else self.output_layer.weight
         return torch.stack(linear_logprobs(hidden, weight, labels, temperature, group, self.true_vocab_size))
+
+
+def _keep_extra_state(chunk: Chunk, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """Transformer Engine keeps FP8 scales there. We use none and save none, but a strict load asks for them."""
+    for name, value in chunk.state_dict(prefix=prefix).items():
+        if name.endswith("_extra_state"):
+            state.setdefault(name, value)
 
 
 def build_chunks(config: TransformerConfig, family: Family, critic: bool) -> list[Chunk]:
