@@ -17,6 +17,6 @@ algorithm:
 actor:
   lr: 5e-6
 trainer:
-  steps: 30
+  steps: 40
   validate_every: 0
   output_dir: outputs/gsm8k_grpo_smollm2_360m

@@ -10,13 +10,15 @@ import time
 import traceback
 from pathlib import Path
 
+import torch
 from tiny import read_jsonl
 
 from rlmega.config import load_config
 from rlmega.errors import RlmegaError
 from rlmega.launch import Placement
 
-_FORKS = multiprocessing.get_context("forkserver")
+# Importing the trainer may start CUDA, which does not survive a fork.
+_FORKS = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
 _FORKS.set_forkserver_preload(["rlmega.trainer.job", "rlmega.trainer.ppo", "torch.utils.tensorboard", "torch._dynamo"])
 
 
@@ -49,8 +51,6 @@ def on_ranks(ranks, function, *arguments, timeout=300):
 
 
 def _rank(connection, environment, function, placement, arguments):
-    import torch
-
     os.environ.clear()
     os.environ.update(environment)
     torch.set_num_threads(1)

@@ -3,6 +3,7 @@
 Only the storage under a tensor is freed and allocated again, so every view of it that Megatron holds stays valid.
 """
 
+import mmap
 import weakref
 from collections.abc import Callable, Iterable
 
@@ -52,9 +53,15 @@ class Stash:
 
 def _host_buffer(size: int, pinned: bool) -> Tensor:
     """Pinned by hand, because torch's own pinned allocator rounds every size up to a power of two."""
-    buffer = torch.empty(size, dtype=torch.uint8)
+    pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)  # pinning takes whole pages, which no other buffer may share
+    buffer = torch.frombuffer(pages, dtype=torch.uint8)
     if pinned:
-        runtime = torch.cuda.cudart()
-        torch.cuda.check_error(int(runtime.cudaHostRegister(buffer.data_ptr(), size, 0)))
-        weakref.finalize(buffer, runtime.cudaHostUnregister, buffer.data_ptr()).atexit = False
+        torch.cuda.check_error(int(torch.cuda.cudart().cudaHostRegister(buffer.data_ptr(), size, 0)))
+        weakref.finalize(buffer, _unpin, buffer.data_ptr(), pages).atexit = False
     return buffer
+
+
+def _unpin(address: int, _pages: mmap.mmap) -> None:
+    """Holds the pages until no copy is in flight."""
+    torch.cuda.synchronize()
+    torch.cuda.cudart().cudaHostUnregister(address)

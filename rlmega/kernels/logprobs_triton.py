@@ -15,7 +15,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 INTERPRETED = bool(triton.knobs.runtime.interpret)
 BLOCK_TOKENS = 16384
-_TILES_PER_PART = 4  # vocabulary tiles that one program folds into one summary
+_TILES_PER_PART = 8  # vocabulary tiles that one program folds into one summary
 _LOG2E = tl.constexpr(1.4426950408889634)
 
 

@@ -11,6 +11,10 @@ import signal
 import sys
 import threading
 
+# SGLang's debugging tools import Megatron if they can, and that import switches the memory saver to a mode that cannot
+# release CUDA graphs. The server's child processes run this file's top level too.
+sys.modules["megatron"] = None  # type: ignore[assignment]
+
 
 def end_with_trainer(lifeline: int) -> None:
     os.read(lifeline, 1)

@@ -1,0 +1,12 @@
+# The PPO run of docs/benchmarks.md.
+defaults:
+  - gsm8k_grpo_smollm2_360m
+  - _self_
+algorithm:
+  advantage: gae
+  kl_loss_coef: 0.0
+  kl_reward_coef: 0.001
+trainer:
+  steps: 12
+  critic_warmup: 2
+  output_dir: outputs/gsm8k_ppo_smollm2_360m
