@@ -1,5 +1,6 @@
 """Small random models of the real transformers classes, with a real tokenizer, and data for them."""
 
+import copy
 import json
 import random
 
@@ -26,10 +27,39 @@ SHAPE = {
     "eos_token_id": 1,
     "pad_token_id": None,
 }
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 # Settings for `write_model(folder, model_type, **settings)`.
 FAMILIES = {
     "llama": {"tie_word_embeddings": True},
+    "mistral": {"head_dim": 24, "sliding_window": 512},
     "qwen2": {"tie_word_embeddings": False},
+    "qwen3": {"head_dim": 32, "tie_word_embeddings": True},
+    "qwen2_moe": EXPERTS | {"shared_expert_intermediate_size": 48, "mlp_only_layers": [1]},
+    "qwen3_moe": EXPERTS | {"head_dim": 32, "norm_topk_prob": True},
+    "mixtral": {"num_local_experts": 4, "intermediate_size": 32},
+    "deepseek_v3": {
+        "num_key_value_heads": 4,
+        "q_lora_rank": 48,
+        "kv_lora_rank": 32,
+        "qk_nope_head_dim": 16,
+        "qk_rope_head_dim": 16,
+        "v_head_dim": 24,
+        "first_k_dense_replace": 1,
+        "moe_intermediate_size": 32,
+        "n_routed_experts": 16,
+        "num_experts_per_tok": 3,
+        "n_group": 4,
+        "topk_group": 2,
+        "rms_norm_eps": 1e-5,
+        "rope_parameters": {
+            "rope_type": "yarn",
+            "rope_theta": 10000.0,
+            "factor": 8.0,
+            "original_max_position_embeddings": 128,
+            "mscale": 1.0,
+            "mscale_all_dim": 0.7,
+        },
+    },
 }
 
 
@@ -54,7 +84,8 @@ def tokenizer():
 
 def write_model(folder, model_type="llama", **settings):
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **SHAPE | settings), dtype=torch.float32)
+    config = AutoConfig.for_model(model_type, **SHAPE | copy.deepcopy(settings))
+    model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
     for tensor in model.state_dict().values():
         if tensor.dim() == 1:  # norms and biases start constant, which would hide a mix-up among them
             tensor += 0.1 * torch.randn_like(tensor)

@@ -7,12 +7,14 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 
 @functools.cache
 def install() -> None:
     """Call before building any Megatron object, and only when training on CPUs."""
     from megatron.core.tensor_parallel import random as megatron_rng
+    from megatron.core.transformer.moe import token_dispatcher
 
     cpu_tensor_type = torch.Tensor.type
 
@@ -38,6 +40,10 @@ def install() -> None:
         (torch.cuda, "get_rng_state", lambda *_, **__: torch.get_rng_state()),
         (megatron_rng, "_get_cuda_rng_state", lambda *_, **__: torch.get_rng_state()),
         (megatron_rng, "_set_cuda_rng_state", lambda state, *_, **__: torch.set_rng_state(state)),
+        # The MoE dispatcher turns its split sizes into numbers only as it copies them from a GPU.
+        (token_dispatcher, "maybe_move_tensor_to_cpu", _host_value),
+        # Expert TP gathers a different number of tokens from each rank, which gloo refuses.
+        (dist, "all_gather", _uneven(dist.all_gather)),
         # Megatron's small fusions go through torch.compile, which on a CPU wants a C++ compiler and many seconds.
         (torch._dynamo.config, "disable", True),
     ]
@@ -59,6 +65,22 @@ class _IdleStream:
 
     def record_event(self) -> "_IdleStream":
         return self
+
+
+def _host_value(value: Any, as_numpy: bool = False, **_: Any) -> Any:
+    return value.numpy() if as_numpy and torch.is_tensor(value) else value
+
+
+def _uneven(all_gather: Callable[..., Any]) -> Callable[..., Any]:
+    def gather(parts: list[torch.Tensor], own: torch.Tensor, group: Any = None, async_op: bool = False) -> Any:
+        if all(part.shape == own.shape for part in parts):
+            return all_gather(parts, own, group, async_op)
+        parts[group.rank()].copy_(own)
+        for rank, part in enumerate(parts):
+            dist.broadcast(part, group=group, group_src=rank)
+        return None
+
+    return gather
 
 
 def _without_cuda(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:

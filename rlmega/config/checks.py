@@ -6,6 +6,7 @@ import operator
 from collections.abc import Mapping
 from typing import Any
 
+from rlmega.config.overrides import check_overrides
 from rlmega.config.schema import Config, leaves
 from rlmega.errors import InputError
 
@@ -51,6 +52,7 @@ def check_config(config: Config) -> None:
     )
     for name, role in config.trained_roles().items():
         require(role.min_lr <= role.lr, f"{name}.min_lr ({role.min_lr}) is above {name}.lr ({role.lr}). Lower it.")
+        check_overrides(name, role, config.parallel)
     if config.replays:
         return
     require(bool(data.train_files), "data.train_files is not set. Give one or more parquet or JSONL files.")

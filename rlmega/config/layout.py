@@ -4,33 +4,40 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
+from typing import Any
 
 from rlmega.config.schema import ParallelConfig
 from rlmega.errors import InputError
 
+_EXPERT_ALIGNMENT = 8  # a grouped matrix product wants rows of a multiple of 16 bytes
+
 
 @dataclass(frozen=True)
 class Divisible:
-    """The sizes of a model that a layout has to divide."""
+    """The sizes of a model that a layout has to divide; 0 for a part that it lacks."""
 
     layers: int
     heads: int
     kv_heads: int
     ffn: int
+    experts: int = 0
+    expert_ffn: int = 0
+    shared_ffn: int = 0
 
 
 def check_layout(parallel: ParallelConfig, ranks: int, models: Sequence[Divisible] = ()) -> None:
     """With no models, checks only what the number of ranks decides."""
     if problem := _problem(parallel, ranks, models):
         fixes = "; or ".join(_changes(parallel, other) for other in _nearest(parallel, ranks, models))
-        raise InputError(f"{problem} On {ranks} rank(s), try {fixes}.")
+        raise InputError(f"{problem} On {ranks} rank(s), try {fixes}." if fixes else problem)
 
 
 def check_engines(rollout_tp: int, ranks_per_node: int, model: Divisible) -> None:
     def works(tp: int) -> bool:
         # SGLang replicates KV heads when there are more ranks than heads.
         kv_fits = model.kv_heads % tp == 0 or tp % model.kv_heads == 0
-        return kv_fits and all(size % tp == 0 for size in (ranks_per_node, model.heads, model.ffn))
+        sizes = ranks_per_node, model.heads, model.ffn, model.expert_ffn, model.shared_ffn
+        return kv_fits and all(size % tp == 0 for size in sizes)
 
     if not works(rollout_tp):
         raise InputError(
@@ -40,31 +47,89 @@ def check_engines(rollout_tp: int, ranks_per_node: int, model: Divisible) -> Non
         )
 
 
+def stage_layers(layout: ParallelConfig, layers: int, embedding: bool = False, loss: bool = False) -> list[int]:
+    """The layers of each of the PP x VPP stages, in the model's order, as even as the pinned ends allow.
+
+    `embedding` and `loss` each count as one layer of their stage. A tie goes to the middle stages, then to the first:
+    the ends have the embedding and the head to run as well.
+    """
+    last = layout.pp * (layout.vpp or 1) - 1
+    pinned = _pinned(layout)
+    counts = [pinned.get(stage, 0) for stage in range(last + 1)]
+    free = [stage for stage in dict.fromkeys([*range(1, last), 0, last]) if stage not in pinned]
+    for _ in range(layers - sum(counts)):
+        counts[min(free, key=lambda s: counts[s] + (embedding and s == 0) + (loss and s == last))] += 1
+    return counts
+
+
+def _pinned(layout: ParallelConfig) -> dict[int, int]:
+    ends = (0, layout.first_stage_layers), (layout.pp * (layout.vpp or 1) - 1, layout.last_stage_layers)
+    return {stage: count for stage, count in ends if count is not None}
+
+
 def _problem(layout: ParallelConfig, ranks: int, models: Sequence[Divisible]) -> str | None:
-    replica = layout.tp * layout.pp * layout.cp
+    replica, expert_replica = layout.tp * layout.pp * layout.cp, (layout.etp or layout.tp) * layout.ep * layout.pp
     if ranks % replica:
         return f"parallel.tp x pp x cp is {replica}, so the job needs a multiple of {replica} ranks."
+    if ranks % expert_replica:
+        return (
+            f"parallel.ep x etp x pp is {expert_replica} (etp defaults to tp), "
+            f"so the job needs a multiple of {expert_replica} ranks."
+        )
     if layout.vpp and layout.pp == 1:
         return "parallel.vpp interleaves pipeline stages, so it needs parallel.pp of 2 or more."
-    stages = layout.pp * (layout.vpp or 1)
-    for model in models:
-        for size, what in ((model.heads, "attention heads"), (model.kv_heads, "KV heads"), (model.ffn, "MLP units")):
-            if size % layout.tp:
-                return f"parallel.tp={layout.tp} does not divide the model's {size} {what}."
-        if model.layers % stages:
-            return f"The model's {model.layers} layers do not split evenly over {stages} pipeline stages."
+    if _pinned(layout) and layout.pp == 1:
+        return "parallel.first_stage_layers and last_stage_layers need parallel.pp of 2 or more."
+    if models and (layout.ep > 1 or layout.etp) and not any(model.experts for model in models):
+        return "parallel.ep and etp split experts, and the model has none."
+    return next(filter(None, (_misfit(layout, model) for model in models)), None)
+
+
+def _misfit(layout: ParallelConfig, model: Divisible) -> str | None:
+    for size, what in (
+        (model.heads, "attention heads"),
+        (model.kv_heads, "KV heads"),
+        (model.ffn, "MLP units"),
+        (model.shared_ffn, "shared-expert units"),
+    ):
+        if size % layout.tp:
+            return f"parallel.tp={layout.tp} does not divide the model's {size} {what}."
+    if model.experts % layout.ep:
+        return f"parallel.ep={layout.ep} does not divide the model's {model.experts} experts."
+    if model.expert_ffn % ((etp := layout.etp or layout.tp) * _EXPERT_ALIGNMENT):
+        return (
+            f"parallel.etp={etp} (it defaults to tp) does not cut an expert's {model.expert_ffn} units into "
+            f"multiples of {_EXPERT_ALIGNMENT}."
+        )
+    stages, pinned = layout.pp * (layout.vpp or 1), _pinned(layout)
+    left = model.layers - sum(pinned.values())
+    if left < stages - 2:  # only the ends can do without a layer
+        taken = ", given parallel.first_stage_layers and last_stage_layers" if pinned else ""
+        return f"The model's {model.layers} layers are too few for {stages} pipeline stages{taken}."
+    if left and len(pinned) == stages:
+        return f"parallel.first_stage_layers and last_stage_layers leave {left} of {model.layers} layers with no stage."
     return None
 
 
 def _nearest(wanted: ParallelConfig, ranks: int, models: Sequence[Divisible]) -> list[ParallelConfig]:
     def distance(layout: ParallelConfig) -> float:
-        pairs = zip(asdict(wanted).values(), asdict(layout).values(), strict=True)
+        pairs = zip(vars(wanted).values(), vars(layout).values(), strict=True)
         return sum(1 + abs(math.log2((a or 1) / (b or 1))) for a, b in pairs if a != b)
 
     sizes = _divisors(ranks)
+    has_experts = wanted.ep > 1 or any(model.experts for model in models)
+    rest: dict[str, list[Any]] = {
+        "vpp": [wanted.vpp, None],
+        "ep": sizes if wanted.ep > 1 else [1],
+        "etp": [wanted.etp, None, 1 if has_experts else None],
+        "first_stage_layers": [wanted.first_stage_layers, None],
+        "last_stage_layers": [wanted.last_stage_layers, None],
+    }
     layouts = (
-        ParallelConfig(tp=tp, pp=pp, vpp=vpp, cp=cp)
-        for tp, pp, cp, vpp in itertools.product(sizes, sizes, sizes, dict.fromkeys([wanted.vpp, None]))
+        ParallelConfig(tp=tp, pp=pp, cp=cp, **dict(zip(rest, others, strict=True)))
+        for tp, pp, cp in itertools.product(sizes, repeat=3)
+        if ranks % (tp * pp * cp) == 0
+        for others in itertools.product(*(dict.fromkeys(values) for values in rest.values()))
     )
     return sorted((layout for layout in layouts if not _problem(layout, ranks, models)), key=distance)[:3]
 

@@ -111,6 +111,10 @@ class ParallelConfig:
     pp: int = key(1, "Pipeline stages.", least=1)
     vpp: int | None = key(None, "Interleaved model chunks on each pipeline stage.", least=2)
     cp: int = key(1, "Context parallelism.", least=1)
+    ep: int = key(1, "Expert parallelism: ranks that share out each layer's experts.", least=1)
+    etp: int | None = key(None, "Tensor parallelism within each expert; null is `tp`.", least=1)
+    first_stage_layers: int | None = key(None, "Layers beside the embedding; null is an even share.", least=0)
+    last_stage_layers: int | None = key(None, "Layers beside the head; null is an even share.", least=0)
 
 
 @dataclass
@@ -129,6 +133,12 @@ class RoleConfig:
     tokens_per_microbatch: int = key(16384, "Token budget of a micro-batch on each CP rank.", least=1)
     recompute: bool = key(False, "Recompute each layer's activations in the backward pass.")
     share_prompts: bool = key(True, "Compute a group's prompt once for all its responses.")
+    layers: str = key(
+        "auto",
+        "Whose linears and norms to use. `auto` is Transformer Engine where it is installed beside a GPU, else torch.",
+        choices=("auto", "te", "torch"),
+    )
+    transformer_overrides: dict[str, Any] = key({}, "Settings for Megatron's TransformerConfig; see parallelism.md.")
 
 
 @dataclass

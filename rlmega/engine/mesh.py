@@ -21,6 +21,8 @@ class Mesh:
             parallel.pp,
             parallel.vpp,
             context_parallel_size=parallel.cp,
+            expert_model_parallel_size=parallel.ep,
+            expert_tensor_parallel_size=parallel.etp,
             distributed_timeout_minutes=TIMEOUT.seconds // 60,
         )
         torch.manual_seed(seed)

@@ -62,7 +62,8 @@ class Optimizer:
         norm = float(self.megatron.get_grad_norm())
         if math.isfinite(norm):
             if self._clip:
-                clip_grad_by_total_norm_fp32(self.megatron.get_parameters(), self._clip, norm)
+                masters = [master for group in self.megatron.param_groups for master in group["params"]]
+                clip_grad_by_total_norm_fp32(masters, self._clip, norm)
             for group in self.megatron.param_groups:
                 group["lr"] = lr
             self.megatron.step_with_ready_grads()

@@ -35,10 +35,16 @@ class Runs:
 
 
 def packed_attention(query: Tensor, key: Tensor, value: Tensor, runs: Runs, scale: float | None = None) -> Tensor:
-    """query: [tokens, heads, dim]; key and value: [keys, kv heads, dim]. Returns [tokens, heads, dim]."""
+    """query: [tokens, heads, dim]; key and value: [keys, kv heads, dim]. Returns [tokens, heads, dim].
+
+    A value's dim may differ from the others', and is then the result's.
+    """
     if runs.key_index is not None:
         key, value = (repeat_rows(tensor, runs.key_index) for tensor in (key, value))
     if query.is_cuda and query.dtype != torch.float32:
+        size, value_size = query.shape[-1], value.shape[-1]
+        if size != value_size:  # the kernel wants one head size, and zeros add nothing to either product
+            query, key, value = (F.pad(x, (0, max(size, value_size) - x.shape[-1])) for x in (query, key, value))
         longest = max(runs.query_lengths), max(runs.key_lengths)
         out = varlen_attn(
             query,
@@ -47,12 +53,12 @@ def packed_attention(query: Tensor, key: Tensor, value: Tensor, runs: Runs, scal
             runs.query_offsets,
             runs.key_offsets,
             *longest,
-            scale=scale,
+            scale=scale or size**-0.5,
             window_size=(-1, 0),
             **_GROUPED,
         )
         assert isinstance(out, Tensor)
-        return out
+        return out if size == value_size else out[..., :value_size]
 
     if query.is_cuda:  # the one fused kernel that takes fp32 does not group heads
         key, value = (tensor.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for tensor in (key, value))

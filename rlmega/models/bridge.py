@@ -4,6 +4,8 @@ Its model building, loading and exporting are not used. They need Transformer En
 Llama's head wrongly, and spend several object collectives on every tensor.
 """
 
+import re
+from types import SimpleNamespace
 from typing import Any
 
 from mbridge.core.bridge import _MODEL_REGISTRY
@@ -13,24 +15,40 @@ from torch import Tensor
 from rlmega.models.families import Family
 
 EMBEDDING, HEAD = "embedding.word_embeddings.weight", "output_layer.weight"
+# A layer's experts as one [experts, out, in] tensor. A distributed checkpoint's key says "experts" twice.
+_STACK = re.compile(r"(.*\.mlp\.experts\.)(?:experts\.)?(linear_fc\d\.weight)")
+
+
+def is_expert_stack(name: str) -> bool:
+    return _STACK.fullmatch(name) is not None
+
+
+def expert_name(stack: str, expert: int) -> str:
+    """The name of one expert's matrix, counted over all EP ranks."""
+    return _STACK.sub(r"\1\2", stack) + str(expert)
 
 
 class _NamesOnly:
-    def _build_config(self) -> None:
-        """The base class would build a TransformerConfig of its own."""
+    def _build_config(self) -> Any:
+        """The base class would build a TransformerConfig of its own. DeepSeek's names read this of it."""
+        return SimpleNamespace(mtp_num_layers=None)
 
     def _adjust_mapping_for_shared_weights(self) -> None:
         """Qwen2's writes to a class attribute, so one tied model would corrupt the names of every later one."""
 
 
 class Bridge:
-    """Converts whole tensors. Megatron names count layers over the whole model."""
+    """Converts whole tensors, with no process group. Megatron names count layers over the whole model."""
 
     def __init__(self, family: Family, critic: bool) -> None:
-        base = _MODEL_REGISTRY[family.bridge]
+        hf, base = family.hf, _MODEL_REGISTRY[family.bridge]
+        # Its Qwen MoE tables lack the layers that have a plain MLP.
+        plain = {k: v for k, v in _MODEL_REGISTRY["deepseek_v3"]._MLP_MAPPING.items() if k.startswith("mlp.linear_")}
+        names = type(base.__name__, (_NamesOnly, base), {"_MLP_MAPPING": base._MLP_MAPPING | plain})
+        shape = {key: getattr(hf, key) for key in ("hidden_size", "num_attention_heads", "num_key_value_heads")}
         # With no dtype, it converts none.
-        self._bridge: Any = type(base.__name__, (_NamesOnly, base), {})(family.hf, None, ParallelStates())
-        self._own = {HEAD: "model.embed_tokens.weight" if family.hf.tie_word_embeddings else "lm_head.weight"}
+        self._bridge: Any = names(SimpleNamespace(**shape, head_dim=family.head_dim), None, ParallelStates())
+        self._own = {HEAD: "model.embed_tokens.weight" if hf.tie_word_embeddings else "lm_head.weight"}
         if critic:
             self._own = {HEAD: "score.weight", "output_layer.bias": "score.bias"}
 
@@ -41,6 +59,11 @@ class Bridge:
         return self._bridge._weight_to_mcore_format(name, tensors)
 
     def to_hf(self, name: str, tensor: Tensor) -> list[tuple[str, Tensor]]:
+        """Takes a stack of all of a layer's experts too, and gives them one by one."""
         if name in self._own:
             return [(self._own[name], tensor)]
+        if is_expert_stack(name):
+            return [
+                pair for index, matrix in enumerate(tensor) for pair in self.to_hf(expert_name(name, index), matrix)
+            ]
         return list(zip(*self._bridge._weight_to_hf_format(name, tensor), strict=True))

@@ -10,20 +10,34 @@ from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor
 
+from rlmega.config.layout import stage_layers
+from rlmega.config.overrides import EMBEDDING_SPLIT, LOSS_SPLIT, megatron_settings
 from rlmega.config.schema import ParallelConfig, RoleConfig
+from rlmega.errors import InputError
 from rlmega.kernels import linear_logprobs
 from rlmega.kernels.attention import repeat_rows
 from rlmega.models.families import Family
-from rlmega.models.layers import block_spec
+from rlmega.models.spec import block_spec, transformer_impl
 
 
 def transformer_config(
     family: Family, parallel: ParallelConfig, role: RoleConfig, dtype: torch.dtype
 ) -> TransformerConfig:
-    recompute = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
+    settings = megatron_settings(role)
+    # Megatron honours these two only where the stages come out even. A layout gives the same there, and works anywhere.
+    ends = settings.pop(EMBEDDING_SPLIT, False), settings.pop(LOSS_SPLIT, False)
+    stages = "|".join("t" * count for count in stage_layers(parallel, family.hf.num_hidden_layers, *ends))
+    sequence_parallel = settings.pop("sequence_parallel", True) and parallel.tp > 1
+    if parallel.tp > 1 and not sequence_parallel and (family.experts or family.latent):
+        raise InputError(
+            "transformer_overrides.sequence_parallel is false, but experts and latent attention need it under "
+            "parallel.tp. Drop that override."
+        )
     return TransformerConfig(
         **family.architecture(),
-        **(recompute if role.recompute else {}),
+        **_expert_settings(family, parallel),
+        **settings,
+        transformer_impl=transformer_impl(role.layers),
         normalization="RMSNorm",
         gated_linear_unit=True,
         activation_func=F.silu,
@@ -38,16 +52,35 @@ def transformer_config(
         init_method=torch.nn.init.zeros_,
         output_layer_init_method=torch.nn.init.zeros_,
         tensor_model_parallel_size=parallel.tp,
-        sequence_parallel=parallel.tp > 1,
+        sequence_parallel=sequence_parallel,
         context_parallel_size=parallel.cp,
         pipeline_model_parallel_size=parallel.pp,
         virtual_pipeline_model_parallel_size=parallel.vpp,
+        pipeline_model_parallel_layout=f"E{stages}L",
         variable_seq_lengths=True,
+        cuda_graph_scope=[],  # the default warns that it is deprecated
         moe_token_dispatcher_type="alltoall",  # variable_seq_lengths refuses the default, even for a dense model
         batch_p2p_comm=False,
         overlap_p2p_comm=parallel.vpp is not None,
         calculate_per_token_loss=True,  # gradients are summed, never averaged: the loss has its own denominators
     )
+
+
+def _expert_settings(family: Family, parallel: ParallelConfig) -> dict[str, Any]:
+    """What Megatron's MoE layer reads. How tokens are routed is models/experts.py's affair."""
+    if not (experts := family.experts):
+        return {}
+    return {
+        "num_moe_experts": experts.count,
+        "moe_router_topk": experts.per_token,
+        "moe_router_pre_softmax": True,  # unread, but Megatron insists on it with one expert a token
+        "moe_ffn_hidden_size": experts.width,
+        "moe_layer_freq": [int(layer in experts.layers) for layer in range(family.hf.num_hidden_layers)],
+        "moe_shared_expert_intermediate_size": experts.shared_width or None,
+        "moe_shared_expert_gate": experts.shared_gate,
+        "expert_model_parallel_size": parallel.ep,
+        "expert_tensor_parallel_size": parallel.etp,
+    }
 
 
 class ValueHead(torch.nn.Module):
@@ -71,7 +104,7 @@ class Chunk(GPTModel):
         multiple = 128 * config.tensor_model_parallel_size
         super().__init__(
             config,
-            block_spec(config, vp_stage),
+            block_spec(config, family, vp_stage),
             vocab_size=-(-family.hf.vocab_size // multiple) * multiple,
             max_sequence_length=family.hf.max_position_embeddings,
             pre_process=parallel_state.is_pipeline_first_stage(ignore_virtual=False, vp_stage=vp_stage),
@@ -83,6 +116,7 @@ class Chunk(GPTModel):
         self.true_vocab_size = family.hf.vocab_size
         if critic and self.post_process:
             self.output_layer = ValueHead(config)
+        self.to(torch.cuda.current_device())  # Megatron leaves a shared expert's gate on the host
         self.register_load_state_dict_pre_hook(_keep_extra_state)
 
     def sharded_state_dict(

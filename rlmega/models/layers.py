@@ -1,19 +1,12 @@
-"""Megatron's transformer layer in plain torch, under Transformer Engine's parameter names."""
+"""The parts of a transformer layer in plain torch, under Transformer Engine's parameter names."""
 
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear, gather_from_sequence_parallel_region
 from megatron.core.transformer import TransformerConfig
-from megatron.core.transformer.attention import SelfAttention, SelfAttentionSubmodules
-from megatron.core.transformer.enums import AttnMaskType
-from megatron.core.transformer.mlp import MLP, MLPSubmodules
-from megatron.core.transformer.spec_utils import ModuleSpec
-from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
-from megatron.core.transformer.transformer_layer import TransformerLayer, TransformerLayerSubmodules
 from torch import Tensor
 
 from rlmega.kernels.attention import Runs, packed_attention
@@ -30,8 +23,9 @@ class TokenLayout:
     qkv_format: str = "thd"  # the one field that Megatron's attention reads: there is no batch axis
 
 
-def _norm_weight(config: TransformerConfig, size: int) -> torch.nn.Parameter:
-    weight = torch.nn.Parameter(torch.ones(size, dtype=config.params_dtype, device=torch.cuda.current_device()))
+def replicated(config: TransformerConfig, *shape: int) -> torch.nn.Parameter:
+    """A weight that every TP rank holds whole."""
+    weight = torch.nn.Parameter(torch.ones(shape, dtype=config.params_dtype, device=torch.cuda.current_device()))
     # Each TP rank sees only its own tokens here, and this tells Megatron to sum the gradient over them.
     weight.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
     return weight
@@ -40,7 +34,7 @@ def _norm_weight(config: TransformerConfig, size: int) -> torch.nn.Parameter:
 class RMSNorm(torch.nn.Module):
     def __init__(self, config: TransformerConfig, hidden_size: int, eps: float) -> None:
         super().__init__()
-        self.weight, self.eps = _norm_weight(config, hidden_size), eps
+        self.weight, self.eps = replicated(config, hidden_size), eps
 
     def forward(self, hidden: Tensor) -> Tensor:
         return F.rms_norm(hidden, self.weight.shape, self.weight, self.eps)
@@ -49,11 +43,21 @@ class RMSNorm(torch.nn.Module):
 class NormedColumnLinear(ColumnParallelLinear):
     def __init__(self, input_size: int, output_size: int, *, config: TransformerConfig, **options: Any) -> None:
         super().__init__(input_size, output_size, config=config, **options)
-        self.layer_norm_weight = _norm_weight(config, input_size)
+        self.layer_norm_weight = replicated(config, input_size)
 
     def forward(self, hidden: Tensor) -> tuple[Tensor, Tensor | None]:
         weight = self.layer_norm_weight
         return super().forward(F.rms_norm(hidden, weight.shape, weight, self.config.layernorm_epsilon))
+
+
+@dataclass(frozen=True)
+class Parts:
+    """The classes that a layer spec supplies."""
+
+    norm: type = RMSNorm
+    column: type = ColumnParallelLinear
+    normed_column: type = NormedColumnLinear
+    row: type = RowParallelLinear
 
 
 class PackedAttention(torch.nn.Module):
@@ -68,22 +72,10 @@ class PackedAttention(torch.nn.Module):
     ) -> Tensor:
         layout = packed_seq_params
         query, key = rotate(query, layout.cos, layout.sin), rotate(key, layout.cos, layout.sin)
+        return self.attend(query, key, value, layout.runs)
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, runs: Runs) -> Tensor:
         if self.cp_group.size() > 1:  # its backward is a reduce-scatter, which returns each key's gradient to its owner
             both = gather_from_sequence_parallel_region(torch.cat([key, value], dim=-1), group=self.cp_group)
             key, value = both.split([key.shape[-1], value.shape[-1]], dim=-1)
-        return packed_attention(query, key, value, layout.runs, self.scale)
-
-
-def block_spec(config: TransformerConfig, vp_stage: int | None) -> TransformerBlockSubmodules:
-    """The layers of one model chunk."""
-    attention = SelfAttentionSubmodules(
-        linear_qkv=NormedColumnLinear, core_attention=PackedAttention, linear_proj=RowParallelLinear
-    )
-    layer = TransformerLayerSubmodules(
-        self_attention=ModuleSpec(SelfAttention, params={"attn_mask_type": AttnMaskType.causal}, submodules=attention),
-        self_attn_bda=get_bias_dropout_add,
-        mlp=ModuleSpec(MLP, submodules=MLPSubmodules(linear_fc1=NormedColumnLinear, linear_fc2=RowParallelLinear)),
-        mlp_bda=get_bias_dropout_add,
-    )
-    count = get_num_layers_to_build(config, vp_stage=vp_stage)
-    return TransformerBlockSubmodules([ModuleSpec(TransformerLayer, submodules=layer)] * count, layer_norm=RMSNorm)
+        return packed_attention(query, key, value, runs, self.scale)

@@ -7,19 +7,18 @@ from dataclasses import dataclass
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from megatron.core import parallel_state
 from safetensors import safe_open
 from torch import Tensor
 
 from rlmega.errors import InputError
-from rlmega.models.bridge import EMBEDDING, HEAD, Bridge
+from rlmega.models.bridge import EMBEDDING, HEAD, Bridge, expert_name, is_expert_stack
 from rlmega.models.gpt import Chunk
 from rlmega.models.source import ModelSource
 
 
 @dataclass(frozen=True)
 class _Entry:
-    """A parameter, as one TP rank holds it."""
+    """A parameter, as one rank holds it. For experts that is a stack of matrices, and TP cuts each of those."""
 
     name: str
     shape: torch.Size
@@ -37,7 +36,8 @@ class _Entry:
         return torch.cat([half.chunk(ranks, self.axis)[rank] for half in whole.chunk(self.halves)])
 
     def join(self, shards: Sequence[Tensor]) -> Tensor:
-        assert self.axis is not None
+        if self.axis is None or len(shards) == 1:
+            return shards[0]
         return torch.cat([shard.chunk(self.halves)[half] for half in range(self.halves) for shard in shards], self.axis)
 
 
@@ -45,62 +45,82 @@ class Weights:
     def __init__(self, chunks: Sequence[Chunk], source: ModelSource, critic: bool) -> None:
         self._source, self._critic = source, critic
         self._bridge = Bridge(source.family, critic)
-        self._tp = parallel_state.get_tensor_model_parallel_group()
-        self._pp = parallel_state.get_pipeline_model_parallel_group()
+        self._groups = chunks[0].pg_collection
         self._parameters = {
-            _global_name(chunk, name): parameter for chunk in chunks for name, parameter in chunk.named_parameters()
+            _global_name(chunk, name): tensor
+            for chunk in chunks
+            for name, tensor in chunk.state_dict(keep_vars=True).items()  # the routers' biases are buffers
+            if tensor is not None and not name.endswith("_extra_state")
         }
-        self._stages: list[list[_Entry]] = [[] for _ in range(self._pp.size())]
+        self._stages: list[list[_Entry]] = [[] for _ in range(self._groups.pp.size())]
         entries = [_Entry(name, p.shape, p.dtype, _tp_axis(p)) for name, p in self._parameters.items()]
-        dist.all_gather_object(self._stages, entries, self._pp)
+        dist.all_gather_object(self._stages, entries, self._groups.pp)
 
     @torch.no_grad()
     def load(self) -> None:
         """Every rank reads its own parameters from the files."""
-        source = self._source
-        for entry in self._stages[self._pp.rank()]:
-            names = self._bridge.hf_names(entry.name)
-            if missing := [name for name in names if name not in source.tensors]:
-                if missing[0].startswith("score."):  # a critic that starts from a policy keeps its new head
-                    continue
-                raise InputError(f"{source.key}: the weights of {source.name} lack {missing[0]}. Fetch them again.")
-            try:
-                whole = self._bridge.to_megatron(entry.name, [self._read(name) for name in names])
-                if self._has_vocabulary(entry):
-                    whole = F.pad(whole, (0, 0, 0, entry.shape[0] * self._tp.size() - source.hf.vocab_size))
-                shard = entry.cut(whole, self._tp.rank(), self._tp.size())
-            except RuntimeError:
-                shard = None
-            if shard is None or shard.shape != entry.shape:
-                raise InputError(
-                    f"{source.key}: {names[0]} of {source.name} has the shape {list(self._read(names[0]).shape)}, "
-                    "which does not fit its config.json. Use the config that was saved with these weights."
-                )
-            self._parameters[entry.name].copy_(shard)
+        groups = self._groups
+        for entry in self._stages[groups.pp.rank()]:
+            parameter = self._parameters[entry.name]
+            if is_expert_stack(entry.name):
+                for expert, matrix in enumerate(parameter, groups.ep.rank() * len(parameter)):
+                    self._load(entry, expert_name(entry.name, expert), matrix, groups.expt_tp)
+            else:
+                self._load(entry, entry.name, parameter, groups.tp)
 
     def export(self) -> Iterator[tuple[str, Tensor]]:
         """Yields every tensor whole, under its checkpoint name, on every rank. All ranks must run it together.
 
         A tensor may be a view of the live parameter.
         """
-        device = next(iter(self._parameters.values())).device
+        device, groups = next(iter(self._parameters.values())).device, self._groups
         for stage, entries in enumerate(self._stages):
             for entry in entries:
                 if entry.name == HEAD and self._source.hf.tie_word_embeddings and not self._critic:
                     continue
-                if stage == self._pp.rank():
+                if stage == groups.pp.rank():
                     tensor = self._parameters[entry.name].detach()
                 else:
                     tensor = torch.empty(entry.shape, dtype=entry.dtype, device=device)
-                if self._pp.size() > 1:
-                    dist.broadcast(tensor, group=self._pp, group_src=stage)
-                if entry.axis is not None and self._tp.size() > 1:
-                    shards = [torch.empty_like(tensor) for _ in range(self._tp.size())]
-                    dist.all_gather(shards, tensor, self._tp)
-                    tensor = entry.join(shards)
+                if groups.pp.size() > 1:
+                    dist.broadcast(tensor, group=groups.pp, group_src=stage)
+                if is_expert_stack(entry.name):
+                    yield from self._export_experts(entry, tensor)
+                    continue
+                if entry.axis is not None:
+                    tensor = entry.join(_gather(tensor, groups.tp))
                 if self._has_vocabulary(entry):
                     tensor = tensor[: self._source.hf.vocab_size]
                 yield from self._bridge.to_hf(entry.name, tensor)
+
+    def _export_experts(self, entry: _Entry, stack: Tensor) -> Iterator[tuple[str, Tensor]]:
+        """One expert from each EP rank at a time, so that a whole layer's never lie on one rank."""
+        tp = self._groups.expt_tp.size()
+        for index, matrix in enumerate(stack):
+            shards = _gather(matrix, self._groups.tp_ep)  # expert TP varies fastest
+            for owner in range(self._groups.ep.size()):
+                whole = entry.join(shards[owner * tp : (owner + 1) * tp])
+                yield from self._bridge.to_hf(expert_name(entry.name, owner * len(stack) + index), whole)
+
+    def _load(self, entry: _Entry, name: str, target: Tensor, tp: dist.ProcessGroup) -> None:
+        source, names = self._source, self._bridge.hf_names(name)
+        if missing := [name for name in names if name not in source.tensors]:
+            if missing[0].startswith("score."):  # a critic that starts from a policy keeps its new head
+                return
+            raise InputError(f"{source.key}: the weights of {source.name} lack {missing[0]}. Fetch them again.")
+        try:
+            whole = self._bridge.to_megatron(name, [self._read(name) for name in names])
+            if self._has_vocabulary(entry):
+                whole = F.pad(whole, (0, 0, 0, len(target) * tp.size() - source.hf.vocab_size))
+            shard = entry.cut(whole, tp.rank(), tp.size())
+        except RuntimeError:
+            shard = None
+        if shard is None or shard.shape != target.shape:
+            raise InputError(
+                f"{source.key}: {names[0]} of {source.name} has the shape {list(self._read(names[0]).shape)}, "
+                "which does not fit its config.json. Use the config that was saved with these weights."
+            )
+        target.copy_(shard)
 
     def _has_vocabulary(self, entry: _Entry) -> bool:
         return entry.name == EMBEDDING or (entry.name == HEAD and not self._critic)
@@ -108,6 +128,14 @@ class Weights:
     def _read(self, name: str) -> Tensor:
         with safe_open(self._source.tensors[name], "pt") as file:
             return file.get_tensor(name)
+
+
+def _gather(tensor: Tensor, group: dist.ProcessGroup) -> list[Tensor]:
+    if group.size() == 1:
+        return [tensor]
+    shards = [torch.empty_like(tensor) for _ in range(group.size())]
+    dist.all_gather(shards, tensor, group)
+    return shards
 
 
 def _global_name(chunk: Chunk, name: str) -> str:

@@ -1,6 +1,8 @@
 """What the families share: a decoder with RMSNorm, RoPE, grouped-query attention and SwiGLU."""
 
+import re
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from rlmega.batch.balance import Flops
@@ -10,17 +12,58 @@ from rlmega.config.layout import Divisible
 ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 
 
+@dataclass(frozen=True)
+class Experts:
+    """A mixture of experts, in the place of some layers' MLPs."""
+
+    count: int
+    per_token: int
+    width: int
+    layers: tuple[int, ...]
+    normalize: bool  # the weights of a token's experts add up to 1, before `scale`
+    scale: float = 1.0
+    sigmoid: bool = False  # in the place of softmax, with a fixed bias that steers the choice and not the weights
+    groups: int = 1  # a token chooses within its best `top_groups` groups of experts
+    top_groups: int = 1
+    shared_width: int = 0  # of an expert that every token passes
+    shared_gate: bool = False
+
+
+@dataclass(frozen=True)
+class Latent:
+    """Multi-head latent attention: keys and values, and perhaps queries, come through a narrow projection."""
+
+    query_rank: int | None
+    kv_rank: int
+    plain_dim: int  # of each query and key head, the part without RoPE
+    rope_dim: int
+    value_dim: int
+    interleaved: bool  # RoPE pairs neighbours, not halves
+    scale: float
+    eps: float  # of the norms after the narrow projections
+
+
 class Family:
     """Reads a transformers config."""
 
     bridge: ClassVar[str]  # the name under which mbridge knows the family's weights
+    refused: ClassVar[tuple[str, ...]] = ()  # switches of the config that must be off
 
     def __init__(self, hf: Any) -> None:
         self.hf = hf
 
     @property
     def head_dim(self) -> int:
+        """The part of a head that RoPE turns."""
         return getattr(self.hf, "head_dim", None) or self.hf.hidden_size // self.hf.num_attention_heads
+
+    @property
+    def experts(self) -> Experts | None:
+        return None
+
+    @property
+    def latent(self) -> Latent | None:
+        return None
 
     def architecture(self) -> dict[str, Any]:
         """Arguments of Megatron's TransformerConfig."""
@@ -36,6 +79,7 @@ class Family:
 
     def unsupported(self, longest: int) -> Iterator[str]:
         """What the config asks for and rlmega does not compute, on sequences of up to `longest` tokens."""
+        yield from (f"{name}={str(getattr(self.hf, name)).lower()}" for name in self.refused if getattr(self.hf, name))
         if self.hf.hidden_act not in ("silu", "swish"):
             yield f"hidden_act={self.hf.hidden_act}"
         if (rope := self.hf.rope_parameters["rope_type"]) not in ROPE_TYPES:
@@ -52,12 +96,38 @@ class Family:
         ):
             yield f"sliding_window={window} on sequences of {longest} tokens (keep them within the window)"
 
+    def uses(self, tensor: str) -> bool:
+        """False for a checkpoint's layers beyond the last, such as DeepSeek's multi-token prediction."""
+        layer = re.match(r"model\.layers\.(\d+)\.", tensor)
+        return not layer or int(layer[1]) < self.hf.num_hidden_layers
+
     def divisible(self) -> Divisible:
-        hf = self.hf
-        return Divisible(hf.num_hidden_layers, hf.num_attention_heads, hf.num_key_value_heads, hf.intermediate_size)
+        hf, experts = self.hf, self.experts
+        attention = hf.num_hidden_layers, hf.num_attention_heads, hf.num_key_value_heads
+        if not experts:
+            return Divisible(*attention, hf.intermediate_size)
+        dense = hf.intermediate_size if len(experts.layers) < hf.num_hidden_layers else 0
+        return Divisible(*attention, dense, experts.count, experts.width, experts.shared_width)
 
     def flops(self) -> Flops:
-        hf, width = self.hf, self.hf.num_attention_heads * self.head_dim
-        weights = hf.hidden_size * (2 * width + 2 * hf.num_key_value_heads * self.head_dim + 3 * hf.intermediate_size)
-        layers = hf.num_hidden_layers
-        return Flops(2 * layers * weights, 4 * layers * width, 2 * hf.hidden_size * hf.vocab_size)
+        """Two for each weight that a token meets, and for each number in a query-key and a weight-value product."""
+        hf, layers, experts = self.hf, self.hf.num_hidden_layers, self.experts
+        attention, per_pair = self._attention_size()
+        units = 3 * hf.intermediate_size * layers
+        if experts:
+            active = (
+                3 * (experts.per_token * experts.width + experts.shared_width) + experts.count + experts.shared_gate
+            )
+            units += len(experts.layers) * (active - 3 * hf.intermediate_size)
+        weights = layers * attention + hf.hidden_size * units
+        return Flops(2 * weights, 2 * layers * per_pair, 2 * hf.hidden_size * hf.vocab_size)
+
+    def _attention_size(self) -> tuple[int, int]:
+        """A layer's projection weights, and its products for one query and one key."""
+        hidden, heads, latent = self.hf.hidden_size, self.hf.num_attention_heads, self.latent
+        if not latent:
+            return 2 * hidden * self.head_dim * (heads + self.hf.num_key_value_heads), 2 * heads * self.head_dim
+        queries, values = heads * (latent.plain_dim + latent.rope_dim), heads * latent.value_dim
+        to_queries = latent.query_rank * (hidden + queries) if latent.query_rank else hidden * queries
+        to_keys = hidden * (latent.kv_rank + latent.rope_dim) + latent.kv_rank * (heads * latent.plain_dim + values)
+        return to_queries + to_keys + values * hidden, queries + values
