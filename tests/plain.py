@@ -20,14 +20,14 @@ from transformers import AutoModel, AutoModelForCausalLM
 TOLERANCE = 1e-4
 
 
-def assert_trains_like_transformers(folder, steps, settings, ranks=1, before=None):
+def assert_trains_like_transformers(folder, steps, settings, ranks=1, before=None, timeout=300):
     """Returns rlmega's metrics."""
     settings = {"actor.lr": 3e-4, "critic.lr": 3e-4, "rollout.replay_dir": folder / "replay"} | settings
     steps = copy.deepcopy(steps)
     trainer = PlainTrainer(configure(folder / "run", settings), len(steps))
     expected = [trainer.step(rows) for rows in steps]
     write_steps(folder / "replay", steps)
-    found = run_job(folder / "run", settings, ranks, before)
+    found = run_job(folder / "run", settings, ranks, before, timeout)
     assert_same_metrics(found, expected)
     return found
 

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 from rlmega.config.schema import ParallelConfig
@@ -23,6 +23,7 @@ class Divisible:
     experts: int = 0
     expert_ffn: int = 0
     shared_ffn: int = 0
+    latent: bool = False  # whether its attention is
 
 
 def check_layout(parallel: ParallelConfig, ranks: int, models: Sequence[Divisible] = ()) -> None:
@@ -131,11 +132,21 @@ def _nearest(wanted: ParallelConfig, ranks: int, models: Sequence[Divisible]) ->
         if ranks % (tp * pp * cp) == 0
         for others in itertools.product(*(dict.fromkeys(values) for values in rest.values()))
     )
-    return sorted((layout for layout in layouts if not _problem(layout, ranks, models)), key=distance)[:3]
+    nearest: list[ParallelConfig] = []
+    for layout in sorted(layouts, key=distance):
+        changes = set(_changes(wanted, layout).split())
+        # One that only adds to the changes of a nearer one is no help.
+        if not _problem(layout, ranks, models) and not any(
+            set(_changes(wanted, n).split()) <= changes for n in nearest
+        ):
+            nearest.append(layout)
+            if len(nearest) == 3:
+                break
+    return nearest
 
 
 def _changes(old: ParallelConfig, new: ParallelConfig) -> str:
-    return " ".join(f"parallel.{k}={v or 'null'}" for k, v in asdict(new).items() if v != getattr(old, k))
+    return " ".join(f"parallel.{k}={v or 'null'}" for k, v in vars(new).items() if v != getattr(old, k))
 
 
 def _divisors(number: int) -> list[int]:

@@ -6,7 +6,8 @@ The rest would change the model, add a loss, or drive a part of Megatron that rl
 import importlib.util
 from typing import Any
 
-from rlmega.config.schema import ParallelConfig, RoleConfig
+from rlmega.config.layout import Divisible, stage_layers
+from rlmega.config.schema import CriticConfig, ParallelConfig, RoleConfig
 from rlmega.errors import InputError, did_you_mean
 
 EMBEDDING_SPLIT, LOSS_SPLIT = "account_for_embedding_in_pipeline_split", "account_for_loss_in_pipeline_split"
@@ -18,7 +19,7 @@ SAFE: dict[str, Any] = {
     "recompute_granularity": ("full", "selective"),
     "recompute_method": ("uniform", "block"),
     "recompute_num_layers": int,
-    "recompute_modules": ["core_attn", "layernorm", "mlp", "moe", "shared_experts"],
+    "recompute_modules": ["core_attn", "mlp", "moe", "shared_experts"],
     "bias_activation_fusion": bool,
     "bias_dropout_fusion": bool,
     "deallocate_pipeline_outputs": bool,
@@ -38,7 +39,25 @@ _OWN_KEYS = {
 }
 
 
-def megatron_settings(role: RoleConfig) -> dict[str, Any]:
+def megatron_settings(role: RoleConfig, parallel: ParallelConfig, model: Divisible) -> dict[str, Any]:
+    """The overrides as Megatron takes them, with the pipeline's stages. Refuses those that do not fit the model."""
+    prefix = f"{'critic' if isinstance(role, CriticConfig) else 'actor'}.transformer_overrides"
+    settings = _with_recompute(role)
+    # Megatron honours these two only where the stages come out even. A layout gives the same there, and works anywhere.
+    stages = stage_layers(parallel, model.layers, settings.pop(EMBEDDING_SPLIT, False), settings.pop(LOSS_SPLIT, False))
+    settings["pipeline_model_parallel_layout"] = f"E{'|'.join('t' * count for count in stages)}L"
+    settings["sequence_parallel"] = settings.get("sequence_parallel", True) and parallel.tp > 1
+    if parallel.tp > 1 and not settings["sequence_parallel"] and (model.experts or model.latent):
+        raise InputError(f"{prefix}.sequence_parallel is false, but experts and latent attention need it. Drop that.")
+    if settings.get("recompute_method") == "uniform" and any(n % settings["recompute_num_layers"] for n in stages):
+        raise InputError(
+            f"{prefix}.recompute_num_layers must divide the layers of every pipeline stage "
+            f"({', '.join(map(str, stages))}). Lower it, or set recompute_method=block."
+        )
+    return settings
+
+
+def _with_recompute(role: RoleConfig) -> dict[str, Any]:
     """The overrides, on top of what `recompute` stands for."""
     overrides = role.transformer_overrides
     if overrides.get("recompute_granularity", "full" if role.recompute else None) != "full":
@@ -47,7 +66,8 @@ def megatron_settings(role: RoleConfig) -> dict[str, Any]:
 
 
 def check_overrides(name: str, role: RoleConfig, parallel: ParallelConfig) -> None:
-    prefix, settings = f"{name}.transformer_overrides", megatron_settings(role)
+    """What can be seen without the model."""
+    prefix, settings = f"{name}.transformer_overrides", _with_recompute(role)
     for setting, value in role.transformer_overrides.items():
         if setting in _OWN_KEYS:
             raise InputError(f"{prefix}.{setting} has a key of its own. Set {_OWN_KEYS[setting]}.")

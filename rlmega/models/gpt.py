@@ -10,10 +10,8 @@ from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor
 
-from rlmega.config.layout import stage_layers
-from rlmega.config.overrides import EMBEDDING_SPLIT, LOSS_SPLIT, megatron_settings
+from rlmega.config.overrides import megatron_settings
 from rlmega.config.schema import ParallelConfig, RoleConfig
-from rlmega.errors import InputError
 from rlmega.kernels import linear_logprobs
 from rlmega.kernels.attention import repeat_rows
 from rlmega.models.families import Family
@@ -23,20 +21,10 @@ from rlmega.models.spec import block_spec, transformer_impl
 def transformer_config(
     family: Family, parallel: ParallelConfig, role: RoleConfig, dtype: torch.dtype
 ) -> TransformerConfig:
-    settings = megatron_settings(role)
-    # Megatron honours these two only where the stages come out even. A layout gives the same there, and works anywhere.
-    ends = settings.pop(EMBEDDING_SPLIT, False), settings.pop(LOSS_SPLIT, False)
-    stages = "|".join("t" * count for count in stage_layers(parallel, family.hf.num_hidden_layers, *ends))
-    sequence_parallel = settings.pop("sequence_parallel", True) and parallel.tp > 1
-    if parallel.tp > 1 and not sequence_parallel and (family.experts or family.latent):
-        raise InputError(
-            "transformer_overrides.sequence_parallel is false, but experts and latent attention need it under "
-            "parallel.tp. Drop that override."
-        )
     return TransformerConfig(
         **family.architecture(),
         **_expert_settings(family, parallel),
-        **settings,
+        **megatron_settings(role, parallel, family.divisible()),
         transformer_impl=transformer_impl(role.layers),
         normalization="RMSNorm",
         gated_linear_unit=True,
@@ -52,11 +40,9 @@ def transformer_config(
         init_method=torch.nn.init.zeros_,
         output_layer_init_method=torch.nn.init.zeros_,
         tensor_model_parallel_size=parallel.tp,
-        sequence_parallel=sequence_parallel,
         context_parallel_size=parallel.cp,
         pipeline_model_parallel_size=parallel.pp,
         virtual_pipeline_model_parallel_size=parallel.vpp,
-        pipeline_model_parallel_layout=f"E{stages}L",
         variable_seq_lengths=True,
         cuda_graph_scope=[],  # the default warns that it is deprecated
         moe_token_dispatcher_type="alltoall",  # variable_seq_lengths refuses the default, even for a dense model

@@ -27,8 +27,8 @@ from rlmega.models.layers import PackedAttention, Parts
 
 
 def transformer_impl(layers: str) -> str:
-    """Megatron's word for what `actor.layers` comes to on this machine."""
-    usable = te.HAVE_TE and torch.cuda.is_available()
+    """Megatron's word for what `actor.layers` comes to on this device."""
+    usable = te.HAVE_TE and torch.device(torch.cuda.current_device()).type == "cuda"  # compat/cpu.py makes it the CPU
     if layers == "te" and not usable:
         raise InputError("layers=te needs a GPU and a Transformer Engine that imports. Set actor.layers=torch.")
     return "transformer_engine" if usable and layers != "torch" else "local"

@@ -102,12 +102,12 @@ class Family:
         return not layer or int(layer[1]) < self.hf.num_hidden_layers
 
     def divisible(self) -> Divisible:
-        hf, experts = self.hf, self.experts
+        hf, experts, latent = self.hf, self.experts, self.latent is not None
         attention = hf.num_hidden_layers, hf.num_attention_heads, hf.num_key_value_heads
         if not experts:
-            return Divisible(*attention, hf.intermediate_size)
+            return Divisible(*attention, hf.intermediate_size, latent=latent)
         dense = hf.intermediate_size if len(experts.layers) < hf.num_hidden_layers else 0
-        return Divisible(*attention, dense, experts.count, experts.width, experts.shared_width)
+        return Divisible(*attention, dense, experts.count, experts.width, experts.shared_width, latent)
 
     def flops(self) -> Flops:
         """Two for each weight that a token meets, and for each number in a query-key and a weight-value product."""
