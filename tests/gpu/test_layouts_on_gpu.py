@@ -12,6 +12,7 @@ from ranks import configure, run_job
 from test_layouts import layout, overrides, tiny
 from test_parity import GRPO
 from tiny import uneven_steps, write_steps
+from transformers import AutoModelForCausalLM
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 needs_te = pytest.mark.skipif(not importlib.util.find_spec("transformer_engine"), reason="needs Transformer Engine")
@@ -37,6 +38,16 @@ def share_one_card(layers):
     engine.build_chunks = checked
 
 
+@torch.no_grad()
+def gap_of_transformers_in_bf16(folder, rows):
+    model, gaps = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16), []
+    for row in rows:
+        logits = model(torch.tensor([row["prompt_ids"] + row["response_ids"]])).logits[0].float()
+        logprobs = (logits[len(row["prompt_ids"]) - 1 : -1] / GRPO["rollout.temperature"]).log_softmax(-1)
+        gaps.append(logprobs[range(len(logprobs)), row["response_ids"]] - torch.tensor(row["logprobs"]))
+    return torch.cat(gaps).abs().mean().item()
+
+
 def assert_agrees_with_one_rank(folder, family, ranks, changes):
     """Over three steps, against one rank with torch's layers.
 
@@ -54,13 +65,15 @@ def assert_agrees_with_one_rank(folder, family, ranks, changes):
         run_job(folder / name, chosen, count, functools.partial(share_one_card, chosen["actor.layers"]), TIMEOUT)
         for name, chosen, count in (("ours", settings | changes, ranks), ("alone", settings, 1))
     )
+    rounding = gap_of_transformers_in_bf16(settings["model.path"], steps[0])
+    print(f"{family}: transformers' own log-prob gap from bf16 to fp32 is {rounding:.4f}")
     for step, (found, base) in enumerate(zip(ours, alone, strict=True), 1):
         print(
             f"{family} {changes}, step {step}: log-prob gap to fp32 {found[GAP]:.4f} (one rank {base[GAP]:.4f}), "
             f"gradient norm {found[NORM] / base[NORM] - 1:+.2%} of one rank's"
         )
     for found, base in zip(ours, alone, strict=True):
-        assert base[GAP] < 0.05
+        assert base[GAP] < 2 * rounding
         assert found[GAP] < 1.5 * base[GAP]
         assert found[NORM] == pytest.approx(base[NORM], rel=0.03)
 
