@@ -6,6 +6,7 @@ Invariants, which the tests assert:
 - An update's token and sample counts are global, so loss denominators do not depend on the split.
 """
 
+import bisect
 import heapq
 from collections import defaultdict
 from collections.abc import Sequence
@@ -75,22 +76,49 @@ def plan_updates(
 
 
 def partition(costs: Sequence[float], count: int) -> list[list[int]]:
-    """Splits the indices of `costs` into `count` parts of near-equal sum, by Karmarkar and Karp's differencing.
+    """Splits the indices of `costs` into `count` parts of near-equal sum.
 
-    Each item starts as a partition of its own. The two most lopsided partitions merge, the heaviest part of one with
-    the lightest of the other, until one is left. Empty parts are left out until the end.
+    Items go, the heaviest first, to the lightest part. Then the heaviest part trades with the others while that helps.
     """
-    heap = [(-cost, item, [(cost, [item])]) for item, cost in enumerate(costs)]
-    heapq.heapify(heap)
-    while len(heap) > 1:
-        (_, name, first), (_, _, second) = heapq.heappop(heap), heapq.heappop(heap)
-        overlap = max(len(first) + len(second) - count, 0)
-        for _ in range(overlap):  # parts are sorted heaviest first, so the overlap is the light end of both
-            index = count - len(second)
-            cost, items = second.pop()
-            first[index] = (first[index][0] + cost, first[index][1] + items)
-        merged = sorted(first + second, key=lambda part: -part[0])
-        lightest = merged[-1][0] if len(merged) == count else 0
-        heapq.heappush(heap, (lightest - merged[0][0], name, merged))
-    parts = [sorted(items) for _, items in heap[0][2]] if heap else []
-    return parts + [[] for _ in range(count - len(parts))]
+    parts: list[list[int]] = [[] for _ in range(count)]  # each with its heaviest item first
+    loads = [(0.0, part) for part in range(count)]
+    for item in sorted(range(len(costs)), key=costs.__getitem__, reverse=True):
+        load, part = loads[0]
+        parts[part].append(item)
+        heapq.heapreplace(loads, (load + costs[item], part))
+
+    loads.sort()
+    enough = 1.001 * max(sum(costs) / count, max(costs, default=0))  # no split beats either
+    for _ in range(4 * count):
+        if loads[-1][0] <= enough:
+            break
+        most, heavy = loads.pop()
+        for place, (load, light) in enumerate(loads):
+            if moved := _trade(parts[heavy], parts[light], costs, most - load):
+                del loads[place]
+                bisect.insort(loads, (most - moved, heavy))
+                bisect.insort(loads, (load + moved, light))
+                break
+        else:
+            break
+    return [sorted(part) for part in parts]
+
+
+def _trade(heavy: list[int], light: list[int], costs: Sequence[float], gap: float) -> float:
+    """Swaps the two items that best even out parts whose sums are `gap` apart. Returns the cost moved, or 0."""
+
+    def order(item: int) -> float:
+        return -costs[item]
+
+    best, swap = gap, None
+    for give in heavy:
+        place = bisect.bisect(light, gap / 2 - costs[give], key=order)
+        for take in light[max(place - 1, 0) : place + 1]:
+            if (left := abs(gap - 2 * (costs[give] - costs[take]))) < best:
+                best, swap = left, (give, take)
+    if swap is None:
+        return 0
+    for part, (old, new) in ((heavy, swap), (light, swap[::-1])):
+        part.remove(old)
+        bisect.insort(part, new, key=order)
+    return costs[swap[0]] - costs[swap[1]]
