@@ -4,7 +4,7 @@ import argparse
 from typing import Any
 
 from rlmega.errors import InputError
-from rlmega.launch import Placement, launch_ranks
+from rlmega.launch import Placement, Program, launch_ranks
 
 
 def register(commands: Any) -> None:
@@ -22,7 +22,7 @@ def run(options: argparse.Namespace) -> int:
     if options.nproc < 1 or (options.nproc > 1 and Placement.from_environment().ranks > 1):
         raise InputError("--nproc starts 1 or more ranks by itself. Under torchrun, use its --nproc-per-node.")
     if options.nproc > 1:
-        return launch_ranks(["ppo", "--config", options.config, *options.overrides], options.nproc)
+        return launch_ranks(Program("rlmega.trainer.ppo:train", config), options.nproc)
 
     from rlmega.trainer.ppo import train
 

@@ -1,0 +1,8 @@
+"""python launch/on_ray.py ppo --config FILE --workers N [--address A] [key=value ...]"""
+
+import sys
+
+from rlmega.cli.main import main
+
+if __name__ == "__main__":
+    main(["ray", *sys.argv[1:]])

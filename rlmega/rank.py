@@ -1,0 +1,48 @@
+"""The entry point of a rank that one of our launchers started. Its one argument is a connection to that launcher."""
+
+import os
+import pkgutil
+import signal
+import sys
+import threading
+import traceback
+from multiprocessing.connection import Connection
+
+from rlmega.errors import InputError, RlmegaError
+
+
+def _end_with_launcher(lifeline: int) -> None:
+    """Forks a guard that kills this rank's process group once the launcher is gone, however that died. A thread would
+    not do: it needs the GIL, and Ray may kill the rank alone."""
+    if os.fork() == 0:
+        try:
+            for number in (signal.SIGINT, signal.SIGTERM):
+                signal.signal(number, signal.SIG_IGN)
+            os.read(lifeline, 1)  # the launcher sends nothing more
+        finally:
+            os.killpg(0, signal.SIGKILL)
+
+
+def _run(launcher: Connection) -> None:
+    # Ray's workers block SIGINT and a shell's background jobs ignore it. Children inherit both.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT})
+    function, argument = launcher.recv()
+    _end_with_launcher(launcher.fileno())
+    try:
+        pkgutil.resolve_name(function)(argument)
+        return
+    except RlmegaError as error:
+        report = 2 if isinstance(error, InputError) else 1, str(error)
+    except Exception:
+        report = 1, traceback.format_exc().rstrip()
+    sys.stdout.flush()
+    launcher.send(report)
+    threading.Event().wait()  # leaving would fail the other ranks' collectives, and bury this error under theirs
+
+
+if __name__ == "__main__":
+    try:
+        _run(Connection(int(sys.argv[1])))
+    except (KeyboardInterrupt, EOFError):
+        os._exit(128 + signal.SIGINT)  # a normal exit would wait for peers that may be gone
