@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import os
 import pkgutil
 import signal
 import sys
@@ -13,6 +14,7 @@ import rlmega
 from rlmega import cli
 from rlmega.errors import InputError, RlmegaError
 from rlmega.launch import Placement
+from rlmega.trainer.watch import Aftershock, RankFailure
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
@@ -29,20 +31,26 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     if rest:
         options.overrides += rest
 
+    # Unwinding removes half-written output, and has a launcher pass the signal on to its ranks.
+    handler = signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
     try:
         code = options.run(options)
     except RlmegaError as error:
         _report(error)
         code = 2 if isinstance(error, InputError) else 1
     except KeyboardInterrupt:
-        code = 128 + signal.SIGINT
+        sys.stdout.flush()
+        os._exit(128 + signal.SIGINT)  # Python's own exit would wait for threads and process groups
+    finally:
+        signal.signal(signal.SIGTERM, handler)
     sys.exit(code)
 
 
 def _report(error: RlmegaError) -> None:
     """Bad input fails on every rank alike. The others give a node's first rank time to speak, and the launcher then
-    ends them; a rank that is still here after that had an error of its own."""
-    placement = Placement.from_environment()
-    if placement.local_rank:
+    ends them; a rank that is still here after that had an error of its own. Likewise for a rank that failed first."""
+    placement, named = Placement.from_environment(), isinstance(error, RankFailure | Aftershock)
+    if isinstance(error, Aftershock) or (placement.local_rank and not named):
         time.sleep(10)
-    print(f"rlmega: {f'rank {placement.rank}: ' if placement.rank else ''}{error}", file=sys.stderr, flush=True)
+    rank = f"rank {placement.rank}: " if placement.rank and not named else ""
+    print(f"rlmega: {rank}{error}", file=sys.stderr, flush=True)

@@ -1,7 +1,9 @@
 """One engine for three roles: the actor, the critic (another head) and the reference (no optimizer)."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal
 
 import torch
@@ -11,6 +13,8 @@ from torch import Tensor
 from rlmega.batch.microbatch import bundle, fit, spread
 from rlmega.batch.pack import Pack, pack
 from rlmega.batch.shard import Shard
+from rlmega.checkpoint import state
+from rlmega.compat.checkpoint import Piece, Reader
 from rlmega.config.checks import microbatch_capacity
 from rlmega.config.schema import RoleConfig
 from rlmega.engine.mesh import Mesh
@@ -19,6 +23,7 @@ from rlmega.engine.optimizer import Optimizer
 from rlmega.kernels.attention import Runs
 from rlmega.models.gpt import build_chunks, transformer_config
 from rlmega.models.layers import TokenLayout
+from rlmega.models.manifest import SHARDS
 from rlmega.models.rope import Rotary
 from rlmega.models.source import ModelSource
 from rlmega.models.weights import Weights
@@ -33,6 +38,14 @@ class UpdateResult:
     grad_norm: float  # before clipping; if it is not finite, the step was skipped
     tokens: int  # that this replica really ran
     flops: float  # likewise, forward and backward
+
+
+@dataclass
+class Saved:
+    """One model's part of a training checkpoint."""
+
+    folder: Path
+    updates: int  # optimizer steps taken
 
 
 @dataclass
@@ -54,14 +67,25 @@ class Engine:
         role: RoleConfig,
         mesh: Mesh,
         dtype: torch.dtype,
+        saved: Saved | None = None,
     ) -> None:
-        self.kind, self.source, self.role, self.mesh = kind, source, role, mesh
+        self.kind, self.source, self.role, self.mesh, self.dtype = kind, source, role, mesh, dtype
+        self.updates = saved.updates if saved else 0
         config = transformer_config(source.family, mesh.parallel, role, dtype)
         self.chunks = build_chunks(config, source.family, critic=kind == "critic")
         self._weights = Weights(self.chunks, source, critic=kind == "critic")
-        self._weights.load()
+        reader = Reader(saved.folder / SHARDS) if saved else None
+        if reader:
+            state.load_weights(self.chunks, reader)
+        elif source.saved:
+            new_head = kind == "critic" and not source.saved_weights.is_critic
+            state.load_weights(self.chunks, source.saved_weights.reader, skip="output_layer." if new_head else None)
+        else:
+            self._weights.load()
         self._rotary = Rotary(source.family, mesh.device)
         self.optimizer = optimizer = None if kind == "reference" else Optimizer(self.chunks, role)
+        if optimizer and reader:
+            state.load_optimizer(self.chunks, optimizer.megatron, reader, self.updates)
 
         self._parameters = Stash(lambda: (p for chunk in self.chunks for p in chunk.parameters()))
         self._gradients = Stash(optimizer.gradients if optimizer else list, keep=False)
@@ -86,7 +110,16 @@ class Engine:
         outputs = self._run(packs, shard.size, temperature, loss)
         tokens, slots = sum(item.tokens for item in packs), shard.slots(update)
         flops = self.source.family.flops().of(tokens, sum(item.pairs for item in packs), slots.stop - slots.start)
-        return UpdateResult(outputs, self.optimizer.step(lr), tokens, 3 * flops)
+        grad_norm = self.optimizer.step(lr)
+        self.updates += math.isfinite(grad_norm)
+        return UpdateResult(outputs, grad_norm, tokens, 3 * flops)
+
+    def snapshot(self) -> list[Piece]:
+        """A copy, on the host, of this rank's share of the weights and the optimizer's state."""
+        assert self.optimizer, "the reference does not change"
+        self._parameters.restore()
+        self._state.restore()
+        return state.snapshot(self.chunks, self.optimizer.megatron, self.updates)
 
     def hf_weights(self) -> Iterator[tuple[str, Tensor]]:
         """The whole model under its checkpoint names, a tensor at a time."""

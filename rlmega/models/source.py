@@ -1,10 +1,13 @@
-"""Finds a Hugging Face model, on disk or on the hub, and refuses one that cannot be trained."""
+"""Finds a model, in Hugging Face's form or Megatron's, and refuses one that cannot be trained."""
 
 import functools
+import hashlib
 import json
+import re
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from huggingface_hub import snapshot_download
 from huggingface_hub.utils import tqdm
@@ -12,18 +15,31 @@ from safetensors import SafetensorError, safe_open
 
 from rlmega.errors import InputError, first_line
 from rlmega.models.families import FAMILIES, Family
+from rlmega.models.manifest import HF_FILES, SHARDS, find_saved_model
 
-_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py"]
+if TYPE_CHECKING:
+    from rlmega.models.saved import SavedWeights
+
+SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py"]
 
 
 class ModelSource:
     """Opening one fetches its config and tokenizer. The weights are fetched on first use of `tensors`."""
 
-    def __init__(self, name: str, key: str = "model.path") -> None:
+    def __init__(self, name: str, key: str = "model.path", role: str = "actor") -> None:
+        """`role` chooses between the two models of a training checkpoint."""
         self.name, self.key = name, key
-        self.folder = self._fetch(_SMALL_FILES)
+        root = self._fetch([*SMALL_FILES, f"{SHARDS}/*"])
+        self.saved = find_saved_model(root, role)  # the model's folder, if it is in Megatron's form
+        self.folder = self.saved / HF_FILES if self.saved else root  # holds the config and the tokenizer
         if not (self.folder / "config.json").is_file():
-            raise InputError(f"{key}: {name} has no config.json. Give the folder that save_pretrained wrote.")
+            if self.saved:
+                raise InputError(
+                    f"{key}: {self.folder} has no config.json. Copy the model's config and tokenizer there."
+                )
+            raise InputError(
+                f"{key}: {name} has no config.json. Give the folder that save_pretrained wrote, or a checkpoint's."
+            )
         model_type = self._json("config.json").get("model_type")
         if model_type not in FAMILIES:
             raise InputError(
@@ -65,8 +81,18 @@ class ModelSource:
         return tuple(sorted(token for token in ids if token is not None))
 
     @functools.cached_property
+    def saved_weights(self) -> "SavedWeights":
+        with warnings.catch_warnings(action="ignore"):  # Megatron's, on import, of GPU libraries that are optional
+            from rlmega.models.saved import SavedWeights
+
+        assert self.saved
+        return SavedWeights(self.saved, self.family)
+
+    @functools.cached_property
     def tensors(self) -> dict[str, Path]:
-        """The file that holds each tensor."""
+        """The file that holds each tensor, or for a Megatron checkpoint its folder."""
+        if self.saved:
+            return dict.fromkeys(self.saved_weights.names(), self.saved)
         listed = sorted(set(self._json("model.safetensors.index.json").get("weight_map", {}).values()))
         names = listed or ["model.safetensors"]
         self._fetch(names)
@@ -85,7 +111,23 @@ class ModelSource:
     def policy_tensors(self) -> set[str]:
         """The names that a rollout engine must receive."""
         tied = {"lm_head.weight"} if self.hf.tie_word_embeddings else set()
-        return {name for name in self.tensors if not name.endswith("rotary_emb.inv_freq")} - tied
+        return {name for name in self.tensors if not name.endswith("rotary_emb.inv_freq") and self._trains(name)} - tied
+
+    def fingerprint(self) -> str:
+        """Tells models apart, wherever they lie, by the config and 64 samples of each file of weights."""
+        digest = hashlib.sha256(json.dumps(self._json("config.json"), sort_keys=True).encode())
+        for path in sorted((self.saved / SHARDS).glob("*.distcp") if self.saved else set(self.tensors.values())):
+            with path.open("rb") as file:
+                for sample in range(64):
+                    file.seek(path.stat().st_size * sample // 64)
+                    digest.update(file.read(4096))
+        return digest.hexdigest()
+
+    def _trains(self, name: str) -> bool:
+        """DeepSeek-V3 keeps its multi-token prediction as further layers after the last."""
+        layer = re.match(r"model\.layers\.(\d+)\.", name)
+        last = self.hf.num_hidden_layers
+        return not (layer and last <= int(layer[1]) < last + (getattr(self.hf, "num_nextn_predict_layers", 0) or 0))
 
     def _fetch(self, patterns: Sequence[str]) -> Path:
         path = Path(self.name).expanduser()

@@ -24,7 +24,7 @@ _COLUMNS = (
 class Display:
     """Does nothing on any rank but the first."""
 
-    def __init__(self, console: Console, steps: int) -> None:
+    def __init__(self, console: Console, steps: int, done: int = 0) -> None:
         self._console, self._steps = console, steps
         self._durations: deque[float] = deque(maxlen=20)
         self.progress = Progress(
@@ -39,7 +39,7 @@ class Display:
             redirect_stderr=False,
             disable=not console.is_terminal or console.quiet,
         )
-        self._bar = self.progress.add_task("starting", total=steps)
+        self._bar = self.progress.add_task("starting", total=steps, completed=done)
 
     def say(self, text: str) -> None:
         self._console.print(text, markup=False, emoji=False, highlight=False, soft_wrap=True)
@@ -61,13 +61,13 @@ class Display:
 
 
 @contextlib.contextmanager
-def open_display(log: Path, rank: int, steps: int) -> Iterator[Display]:
-    """Sends this process's stdout and stderr, and so those of C code and children, to `log`."""
-    log.parent.mkdir(parents=True, exist_ok=True)
+def open_display(logs: Path, rank: int, steps: int, done: int = 0) -> Iterator[Display]:
+    """Sends this process's stdout and stderr, and so those of C code and children, to the rank's log."""
+    log = logs / f"rank_{rank}.log"
     with open(os.dup(1), "w", errors="replace") as terminal, open(os.dup(2), "w") as errors, log.open("ab") as file:
         _point_output(file.fileno(), file.fileno())
         try:
-            display = Display(Console(file=terminal, quiet=rank != 0), steps)
+            display = Display(Console(file=terminal, quiet=rank != 0), steps, done)
             with contextlib.nullcontext() if display.progress.disable else display.progress:
                 yield display
         finally:

@@ -1,22 +1,26 @@
 """A run's folder."""
 
 import contextlib
-import hashlib
+import fcntl
 import importlib.metadata
 import json
 import os
 import platform
-from collections.abc import Sequence
+from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import yaml
 
 import rlmega
 from rlmega.config import Config
 from rlmega.config.checks import require
-from rlmega.data.prompts import Prompt
+from rlmega.errors import InputError
+from rlmega.launch import Placement
+from rlmega.models.manifest import write_whole
 
+RUN_FILE = "run.json"
 _LIBRARIES = ("torch", "triton", "megatron-core", "mbridge", "transformers", "sglang")
 
 
@@ -35,24 +39,42 @@ def check_folder(config: Config) -> None:
         nearest.is_dir() and os.access(nearest, os.W_OK),
         f"trainer.output_dir: cannot write to {folder}, since {nearest} is not a writable folder. Choose another.",
     )
-    metrics = folder / "metrics.jsonl"
-    require(
-        not (metrics.exists() and metrics.stat().st_size),
-        f"{folder} already holds a run. Choose another trainer.output_dir, or delete that folder.",
-    )
 
 
-def describe_run(config: Config, prompts: Sequence[Prompt]) -> None:
-    """Writes the resolved config, and beside it the library versions and a hash of the data."""
+@contextlib.contextmanager
+def claim_folder(config: Config, placement: Placement) -> Iterator[None]:
+    """The first rank holds a lock, which the system releases however the process ends."""
     folder = run_folder(config)
-    (folder / "config.yaml").write_text(yaml.safe_dump(asdict(config), sort_keys=False), encoding="utf-8")
+    (folder / "logs").mkdir(parents=True, exist_ok=True)
+    with (folder / ".lock").open("a") as lock:
+        try:
+            if placement.rank == 0:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise InputError(f"Another run is using {folder}. Stop it, or choose another trainer.output_dir.") from None
+        except OSError:
+            pass  # a file system without locks, such as Lustre mounted with noflock
+        yield
+
+
+def read_metrics(folder: Path) -> dict[int, dict[str, Any]]:
+    """The rows by step, without one that a crash cut short."""
+    path, rows = folder / "metrics.jsonl", {}
+    for line in path.read_bytes().splitlines() if path.exists() else []:
+        with contextlib.suppress(ValueError, TypeError, KeyError):
+            row = json.loads(line)
+            rows[int(row["step"])] = row
+    return rows
+
+
+def describe_run(config: Config, identity: dict[str, Any], resumed: int) -> None:
+    """Writes the resolved config and the run's identity, and drops the metrics of steps that will run again."""
+    folder = run_folder(config)
+    write_whole(folder / "config.yaml", yaml.safe_dump(asdict(config), sort_keys=False))
     versions = {"python": platform.python_version(), "rlmega": rlmega.__version__}
     for name in _LIBRARIES:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions[name] = importlib.metadata.version(name)
-    digest = hashlib.sha256()
-    for prompt in prompts:
-        digest.update(
-            repr((prompt.ids, prompt.row.data_source, prompt.row.ground_truth, prompt.row.extra_info)).encode()
-        )
-    (folder / "run.json").write_text(json.dumps({"versions": versions, "data_sha256": digest.hexdigest()}, indent=2))
+    write_whole(folder / RUN_FILE, json.dumps({"versions": versions, **identity}, indent=2))
+    kept = [row for step, row in read_metrics(folder).items() if resumed and step <= resumed]
+    write_whole(folder / "metrics.jsonl", "".join(f"{json.dumps(row)}\n" for row in kept))

@@ -1,6 +1,8 @@
 """Builds the parts of a run in the order that GPU memory allows, and takes them down again."""
 
 import contextlib
+import os
+import signal
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
@@ -9,10 +11,12 @@ import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
 
+from rlmega.checkpoint.writer import remove_leftovers
 from rlmega.config import Config
 from rlmega.config.schema import RoleConfig
-from rlmega.engine.engine import Engine
+from rlmega.engine.engine import Engine, Saved
 from rlmega.engine.mesh import Mesh
+from rlmega.errors import RolloutError
 from rlmega.launch import Placement
 from rlmega.models.source import ModelSource
 from rlmega.rewards.pool import RewardPool
@@ -27,8 +31,11 @@ from rlmega.trainer.handoff import Handoff, probe_ids
 from rlmega.trainer.learner import Learner, Models
 from rlmega.trainer.meter import Meter
 from rlmega.trainer.preflight import Inputs
+from rlmega.trainer.resume import Start
 from rlmega.trainer.sampler import Sampler
+from rlmega.trainer.saver import Saver
 from rlmega.trainer.trackers import TRACKERS, Tracker
+from rlmega.trainer.watch import Terminated, Watch
 from rlmega.world import World, join_world, pick_device
 
 
@@ -41,9 +48,60 @@ class Job:
     meter: Meter
     display: Display
     trackers: list[Tracker]
+    saver: Saver
+    watch: Watch
+    start: Start
+    trained: int  # the step whose update the models hold
+
+    def begin(self) -> bool:
+        """Whether the step that the run starts from is still to be logged."""
+        self.meter.take()  # start-up belongs to no step
+        self.watch.can_save = True
+        if not self.start.logged:
+            self.meter.add(self.start.manifest.get("metrics", {}))
+        return not self.start.logged
+
+    def steps(self, last: int) -> Iterator[int]:
+        for step in range(self.trained + 1, last + 1):
+            if self._terminated():
+                self.handoff.to_trainer()
+                self._stop()
+            self.watch.step = step
+            yield step
+
+    def updated(self, step: int, save: bool) -> None:
+        self.trained = step
+        if save:
+            self.save()
+        self.safe_point()
+
+    def safe_point(self) -> None:
+        """The trainer has the GPUs and no update is under way. Stops here after SIGTERM or a failed write."""
+        self.saver.check()
+        if self._terminated():
+            self._stop()
+
+    def save(self) -> None:
+        self.saver.save(self.trained, dict(self.meter.metrics) if self.watch.step == self.trained else {})
+
+    def save_for_exit(self) -> str:
+        """Returns a sentence on what the user can do next."""
+        self.save()
+        self.saver.wait()
+        if self.saver.step:
+            return f"Step {self.saver.step} is saved, and the same command resumes from it."
+        return "Nothing was saved, since trainer.save_every is null." if self.trained else "No step had finished."
+
+    def _terminated(self) -> bool:
+        return any(self.models.actor.mesh.world.gather(self.watch.terminated))
+
+    def _stop(self) -> None:
+        self.display.say(f"Stopped by SIGTERM. {self.save_for_exit()}")
+        raise Terminated(128 + signal.SIGTERM)
 
     def log(self, step: int) -> None:
-        metrics = self.meter.take()
+        if not (metrics := self.meter.take()) and not step:
+            return
         for tracker in self.trackers:
             tracker(step, metrics)
         for role in ("actor", "critic"):
@@ -55,30 +113,45 @@ class Job:
 
 
 @contextlib.contextmanager
-def open_job(config: Config, inputs: Inputs, placement: Placement, display: Display) -> Iterator[Job]:
+def open_job(
+    config: Config, inputs: Inputs, start: Start, placement: Placement, display: Display, watch: Watch
+) -> Iterator[Job]:
     device = pick_device(placement)
     bf16 = config.model.dtype == "bf16" or (config.model.dtype == "auto" and device.type == "cuda")
     dtype = torch.bfloat16 if bf16 else torch.float32
     world = join_world(placement, device)
+    node = range(placement.rank - placement.local_rank, placement.rank - placement.local_rank + placement.local_ranks)
+    watch.meet({rank: pid for rank, pid in enumerate(world.gather(os.getpid())) if rank in node})
     _introduce(config, inputs, world, dtype, display)
+    if start.checkpoint:
+        display.say(f"resuming from {start.checkpoint}{''.join(f'; {change}' for change in start.changes)}")
 
-    with contextlib.ExitStack() as stack:
+    def announce(phase: str) -> None:
+        watch.phase = phase
+        display.doing(phase)
+
+    stopped = None
+    with contextlib.ExitStack() as stack, watch.blaming():
         trackers = []
         if world.rank == 0:
-            describe_run(config, inputs.train)
+            remove_leftovers(run_folder(config))
+            describe_run(config, start.identity, start.step)
             names = dict.fromkeys(["jsonl", *config.trainer.loggers])
-            trackers = [stack.enter_context(TRACKERS[name](config)) for name in names]
+            trackers = [stack.enter_context(TRACKERS[name](config, start.step + start.logged)) for name in names]
 
-        display.doing("starting the rollout engine")
+        announce("starting the rollout engine")
         rollout = _open_rollout(config, inputs, world, dtype, stack)
         mesh = Mesh(world, config.parallel, config.trainer.seed)
         rollout.sleep()  # SGLang sizes its cache by the free memory, so the models load only now
 
-        display.doing("loading the models")
+        announce("loading the models")
         staged = moves_memory(device)
 
         def build(kind: Literal["actor", "critic", "reference"], source: ModelSource, role: RoleConfig) -> Engine:
-            engine = Engine(kind, source, role, mesh, dtype)
+            saved = None
+            if start.checkpoint and kind != "reference":
+                saved = Saved(start.checkpoint / kind, start.manifest["updates"][kind])
+            engine = Engine(kind, source, role, mesh, dtype, saved)
             if staged and kind != "actor":
                 engine.offload()
             return engine
@@ -87,17 +160,30 @@ def open_job(config: Config, inputs: Inputs, placement: Placement, display: Disp
         critic = build("critic", inputs.critic, config.critic) if inputs.critic else None
         models = Models(build("actor", inputs.policy, config.actor), critic, reference)
 
-        meter = Meter(device, display.doing)
+        meter = Meter(device, announce)
         handoff = Handoff(models.actor, rollout, meter, probe_ids(inputs.train, min(128, _context(config))), staged)
         learner = Learner(config, inputs.steps, models, meter, handoff.park)
-        yield Job(
-            models, Sampler(config, inputs, rollout, mesh, meter, display), learner, handoff, meter, display, trackers
-        )
+        if config.algorithm.kl_target and start.manifest.get("kl_coef"):
+            learner.kl_coef = start.manifest["kl_coef"]
+        sampler = Sampler(config, inputs, rollout, mesh, meter, display)
+        saver = Saver(config, start, models, learner, handoff, meter, display)
+        stack.push(lambda kind, *_: saver.drain() if kind and issubclass(kind, Exception) else None)
+        job = Job(models, sampler, learner, handoff, meter, display, trackers, saver, watch, start, start.step)
+        try:
+            yield job
+        except RolloutError as error:  # on every rank together, with the server stopped
+            raise RolloutError(f"{error}\n{job.save_for_exit()}") from None
+        except Terminated as error:
+            stopped = error
+        saver.finish()
+        watch.part()
 
     # Not after an error: the other ranks may be inside a collective, and the launcher ends them.
     world.barrier()
     parallel_state.destroy_model_parallel()
     dist.destroy_process_group()
+    if stopped:
+        raise stopped
 
 
 def moves_memory(device: torch.device) -> bool:

@@ -41,6 +41,10 @@ def preflight(config: Config, placement: Placement) -> Inputs:
     inputs = _for_replay(config, placement) if config.replays else _for_generation(config, placement)
     for source in filter(None, (inputs.policy, inputs.critic)):
         require(bool(source.tensors), f"{source.key}: {source.name} holds no weights.")
+    require(
+        not (inputs.policy.saved and inputs.policy.saved_weights.is_critic),
+        f"model.path: {inputs.policy.name} is a critic. Give it as critic.path, and an actor here.",
+    )
     return inputs
 
 
@@ -105,7 +109,7 @@ def _open_models(config: Config, placement: Placement) -> Inputs:
     policy = ModelSource(config.model.path)
     critic = None
     if config.has_critic:
-        critic = ModelSource(config.critic.path, "critic.path") if config.critic.path else policy
+        critic = ModelSource(config.critic.path, "critic.path", "critic") if config.critic.path else policy
         require(
             critic.hf.vocab_size >= policy.hf.vocab_size,
             f"critic.path: {critic.name} knows {critic.hf.vocab_size} tokens and the actor {policy.hf.vocab_size}. "

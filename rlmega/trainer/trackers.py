@@ -14,7 +14,7 @@ Tracker = Callable[[int, Mapping[str, float]], None]
 
 
 @contextlib.contextmanager
-def jsonl(config: Config) -> Iterator[Tracker]:
+def jsonl(config: Config, _first_step: int) -> Iterator[Tracker]:
     def write(step: int, metrics: Mapping[str, float]) -> None:
         finite = {name: value if math.isfinite(value) else None for name, value in metrics.items()}  # JSON has no NaN
         print(json.dumps({"step": step, **finite}), file=file, flush=True)
@@ -24,7 +24,7 @@ def jsonl(config: Config) -> Iterator[Tracker]:
 
 
 @contextlib.contextmanager
-def tensorboard(config: Config) -> Iterator[Tracker]:
+def tensorboard(config: Config, first_step: int) -> Iterator[Tracker]:
     from torch.utils.tensorboard import SummaryWriter
 
     def write(step: int, metrics: Mapping[str, float]) -> None:
@@ -32,12 +32,14 @@ def tensorboard(config: Config) -> Iterator[Tracker]:
             writer.add_scalar(name, value, step)
         writer.flush()
 
-    with SummaryWriter(run_folder(config) / "tensorboard") as writer:
+    # TensorBoard then hides what an interrupted run logged from that step on.
+    with SummaryWriter(run_folder(config) / "tensorboard", purge_step=first_step) as writer:
         yield write
 
 
 @contextlib.contextmanager
-def wandb(config: Config) -> Iterator[Tracker]:
+def wandb(config: Config, _first_step: int) -> Iterator[Tracker]:
+    """A resumed run is a new wandb run of the same name, since wandb drops steps that it has seen."""
     import wandb
 
     folder = run_folder(config)

@@ -1,0 +1,127 @@
+"""The converter and the merger. Both run in one process on a CPU, and hold a tensor or an output shard at a time."""
+
+import contextlib
+import os
+import shutil
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import TypeVar
+
+import torch
+from rich.console import Console
+from rich.progress import track
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from rlmega.checkpoint.hf_files import SHARD_BYTES, small_files, write_files, write_weights
+from rlmega.checkpoint.outline import outline
+from rlmega.compat.checkpoint import Piece, write_index, write_shard
+from rlmega.config.checks import require
+from rlmega.errors import InputError, RunError, first_line
+from rlmega.models.bridge import EMBEDDING, Bridge
+from rlmega.models.manifest import HF_FILES, SHARDS, sync, write_manifest
+from rlmega.models.saved import SavedWeights, parameters_of
+from rlmega.models.source import ModelSource
+
+T = TypeVar("T")
+
+
+def convert(source: ModelSource, output: Path, test: bool = False) -> None:
+    """Every tensor keeps its dtype. With `test`, the output appears only if it reads back as the source."""
+    require(not source.saved, f"{source.key}: {source.name} is a Megatron checkpoint already.")
+    critic = "score.weight" in source.tensors
+    bridge, expected = Bridge(source.family, critic), outline(source.family, critic)
+    plan = [(piece, *found) for piece in expected for found in parameters_of(piece.key, piece.shape)]
+    needed = {hf_name for _, name, _ in plan for hf_name in bridge.hf_names(name)}
+    if missing := sorted(needed - source.tensors.keys()):
+        raise InputError(f"{source.key}: the weights of {source.name} lack {missing[0]}. Fetch them again.")
+    if extra := sorted(source.policy_tensors() - needed):
+        raise InputError(f"{source.key}: {source.name} holds {extra[0]}, for which its config.json has no place.")
+
+    def pieces() -> Iterator[Piece]:
+        for piece, name, index in _progress(plan, len(plan), "converting"):
+            shape = (source.hf.vocab_size, *piece.shape[1:]) if piece.padded else piece.shape
+            names, tensor = bridge.hf_names(name), None
+            with contextlib.suppress(RuntimeError):
+                tensor = bridge.to_megatron(name, [_read(source, hf_name) for hf_name in names])
+            if tensor is None or tensor.shape != shape[len(index) :]:
+                raise InputError(
+                    f"{source.key}: {names[0]} of {source.name} has the shape {list(_read(source, names[0]).shape)}, "
+                    "which does not fit its config.json. Use the config that was saved with these weights."
+                )
+            yield Piece.whole(piece.key, shape, index, tensor)
+
+    with _new_folder(output) as folder:
+        write_index(folder / SHARDS, write_shard(folder / SHARDS, 0, pieces()))
+        write_files(folder / HF_FILES, small_files(source, None, critic))
+        write_manifest(folder)
+        if test:
+            compare(SavedWeights(folder, source.family), source)
+
+
+def open_saved(source: ModelSource) -> SavedWeights:
+    """Checks that the checkpoint holds all of the model that its config.json describes, and no more."""
+    if not source.saved:
+        raise InputError(f"{source.key}: {source.name} is a Hugging Face model already, not a Megatron checkpoint.")
+    saved, expected = source.saved_weights, outline(source.family, source.saved_weights.is_critic)
+    for piece in expected:
+        saved.reader.check_shape(piece.key, piece.shape, piece.padded)
+    if extra := sorted(set(saved.keys) - {piece.key for piece in expected}):
+        raise InputError(f"{source.key}: {source.name} holds {extra[0]}, for which its config.json has no place.")
+    return saved
+
+
+def merge(source: ModelSource, target: Path, shard_bytes: int = SHARD_BYTES) -> None:
+    saved = open_saved(source)
+    with _new_folder(target) as folder:
+        write_files(folder, small_files(source, saved.reader.dtype(EMBEDDING), saved.is_critic))
+        write_weights(folder, _progress(saved.tensors(), len(saved.names()), "merging"), shard_bytes)
+
+
+def compare(saved: SavedWeights, reference: ModelSource) -> int:
+    """Returns the number of tensors. They must be equal once ours are cast to the reference's dtype."""
+    require(not reference.saved, f"{reference.key}: {reference.name} is not a Hugging Face model.")
+    names, problems = set(saved.names()), []
+    problems += [f"the checkpoint lacks {name}" for name in sorted(reference.policy_tensors() - names)]
+    for name, ours in _progress(saved.tensors(), len(names), "comparing"):
+        if name not in reference.tensors:
+            problems.append(f"{reference.name} lacks {name}")
+        elif (theirs := _read(reference, name)).shape != ours.shape:
+            problems.append(f"{name} has the shape {list(ours.shape)}, not {list(theirs.shape)}")
+        elif not torch.equal(ours.to(theirs.dtype), theirs):
+            problems.append(f"{name} differs by up to {(ours.float() - theirs.float()).abs().max():.3g}")
+    if problems:
+        raise RunError(
+            f"The checkpoint and {reference.name} differ in {len(problems)} tensor(s): {'; '.join(problems[:5])}."
+        )
+    return len(names)
+
+
+def _read(source: ModelSource, name: str) -> Tensor:
+    with safe_open(source.tensors[name], "pt") as file:
+        return file.get_tensor(name)
+
+
+def _progress(items: Iterable[T], total: int, activity: str) -> Iterable[T]:
+    return track(items, activity, total, console=Console(stderr=True))
+
+
+@contextlib.contextmanager
+def _new_folder(path: Path) -> Iterator[Path]:
+    """Yields a folder beside `path`, which takes its name only when it is whole."""
+    path = path.expanduser().resolve()
+    partial = path.with_name(f"{path.name}.{os.getpid()}.partial")
+    try:
+        require(
+            not path.exists() or (path.is_dir() and not any(path.iterdir())),
+            f"{path} exists and is not an empty folder. Choose another, or delete it.",
+        )
+        partial.mkdir(parents=True)
+        yield partial
+        for file in partial.rglob("*"):
+            sync(file)
+        partial.replace(path)
+    except (OSError, SafetensorError) as error:
+        raise RunError(f"Cannot write {path}: {first_line(error)}.") from None
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)

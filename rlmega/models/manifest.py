@@ -1,0 +1,85 @@
+"""manifest.json: written last, it says that a folder is whole and in which format."""
+
+import json
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from rlmega.errors import InputError, first_line
+
+FORMAT = 1
+MANIFEST = "manifest.json"
+SHARDS, HF_FILES = "dist_ckpt", "huggingface"  # the two folders of a model in Megatron's form
+
+
+def write_manifest(folder: Path, **content: Any) -> None:
+    """Lists every file under `folder`, once all of them are on the disk."""
+    paths = sorted(folder.rglob("*"))
+    for path in paths:
+        sync(path)
+    files = {path.relative_to(folder).as_posix(): path.stat().st_size for path in paths if path.is_file()}
+    write_whole(folder / MANIFEST, json.dumps({"format": FORMAT, **content, "files": files}, indent=2))
+
+
+def read_manifest(folder: Path) -> dict[str, Any]:
+    path = folder / MANIFEST
+    try:
+        manifest = json.loads(path.read_bytes())
+        version = int(manifest["format"])
+    except FileNotFoundError:
+        raise InputError(f"{folder} is not a whole checkpoint: it has no {MANIFEST}.") from None
+    except (OSError, ValueError, TypeError, KeyError) as error:
+        raise InputError(f"{path} is damaged ({type(error).__name__}: {first_line(error)}).") from None
+    if version > FORMAT:
+        raise InputError(
+            f"{folder} has checkpoint format {version}, and this rlmega reads up to format {FORMAT}. Upgrade rlmega."
+        )
+    return manifest
+
+
+def check_files(folder: Path, manifest: dict[str, Any]) -> None:
+    """Megatron's files only: a user may well edit or remove those of Hugging Face."""
+    for name, expected in manifest["files"].items():
+        if SHARDS in Path(name).parts:
+            if not (path := folder / name).is_file():
+                raise InputError(f"The checkpoint file {path} is missing.")
+            if (size := path.stat().st_size) != expected:
+                fault = "truncated" if size < expected else "damaged"
+                raise InputError(f"The checkpoint file {path} is {fault}: it has {size} bytes, not {expected}.")
+
+
+def step_folders(run: Path) -> dict[int, Path]:
+    """A run's checkpoints, oldest first."""
+    matches = (re.fullmatch(r"global_step_([1-9]\d*)", path.name) for path in run.glob("global_step_*"))
+    return dict(sorted((int(match[1]), run / match[0]) for match in matches if match))
+
+
+def find_saved_model(folder: Path, role: str = "actor") -> Path | None:
+    """Takes a run's folder (for its latest checkpoint), a checkpoint's, or one model's. None if it is none of them."""
+    if (folder / "config.json").exists():
+        return None
+    folder = [folder, *step_folders(folder).values()][-1]
+    for candidate in (folder / role, folder / "actor", folder):
+        if (candidate / SHARDS).is_dir():
+            if (candidate / MANIFEST).exists():  # what Megatron itself wrote has none
+                check_files(candidate, read_manifest(candidate))
+            return candidate
+    return None
+
+
+def write_whole(path: Path, text: str) -> None:
+    """After a crash the file is the old one or the new one."""
+    partial = path.with_name(f"{path.name}.partial")
+    partial.write_text(text, encoding="utf-8")
+    sync(partial)
+    partial.replace(path)
+    sync(path.parent)
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

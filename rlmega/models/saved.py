@@ -1,0 +1,54 @@
+"""A model's weights in a Megatron checkpoint, seen under their Hugging Face names."""
+
+import itertools
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from torch import Tensor
+
+from rlmega.compat.checkpoint import Reader
+from rlmega.errors import InputError
+from rlmega.models.bridge import EMBEDDING, HEAD, Bridge, expert_name, is_expert_stack
+from rlmega.models.families import Family
+from rlmega.models.manifest import SHARDS
+
+
+def parameters_of(key: str, shape: tuple[int, ...]) -> Iterator[tuple[str, tuple[int, ...]]]:
+    """Megatron stacks experts, and layers where all are alike. Yields each one's name and its index in the stack."""
+    layers = bool(re.match(r"decoder\.layers\.\D", key))
+    experts = is_expert_stack(key)
+    for index in itertools.product(*map(range, shape[: layers + experts])):
+        name = key.replace("decoder.layers.", f"decoder.layers.{index[0]}.") if layers else key
+        yield expert_name(name, index[-1]) if experts else name, index
+
+
+class SavedWeights:
+    def __init__(self, folder: Path, family: Family) -> None:
+        self.reader, self._vocabulary = Reader(folder / SHARDS), family.hf.vocab_size
+        shapes = self.reader.shapes
+        self.is_critic = HEAD in shapes and shapes[HEAD][0] == 1
+        self._bridge = Bridge(family, self.is_critic)
+        self.keys = sorted(key for key in shapes if not key.startswith("optimizer."))
+        if family.hf.tie_word_embeddings and not self.is_critic and HEAD in shapes:
+            raise InputError(f"{folder} holds an output layer of its own, but its config.json says that it is tied.")
+        for key in self._vocabulary_keys():
+            if shapes[key][0] < self._vocabulary:
+                raise InputError(f"{key} in {folder} has {shapes[key][0]} rows, and config.json {self._vocabulary}.")
+
+    def names(self) -> list[str]:
+        return [hf_name for _, name, _ in self._parameters() for hf_name in self._bridge.hf_names(name)]
+
+    def tensors(self) -> Iterator[tuple[str, Tensor]]:
+        """One parameter is in memory at a time."""
+        for key, name, index in self._parameters():
+            tensor = self.reader.read(key, index)
+            yield from self._bridge.to_hf(
+                name, tensor[: self._vocabulary] if key in self._vocabulary_keys() else tensor
+            )
+
+    def _parameters(self) -> Iterator[tuple[str, str, tuple[int, ...]]]:
+        return ((key, *found) for key in self.keys for found in parameters_of(key, self.reader.shapes[key]))
+
+    def _vocabulary_keys(self) -> list[str]:
+        return [key for key in (EMBEDDING, HEAD)[: 2 - self.is_critic] if key in self.reader.shapes]
