@@ -80,9 +80,16 @@ def run_job(folder, settings, ranks=1, before=None, timeout=300):
     return read_jsonl(Path(config.trainer.output_dir) / "metrics.jsonl")
 
 
+def terminal_of(folder):
+    """What the jobs in this folder have shown the user."""
+    return Path(f"{folder}.terminal").read_text()
+
+
 def _train(placement, config, before):
     from rlmega.trainer.ppo import train
 
+    with Path(f"{config.trainer.output_dir}.terminal").open("a") as terminal:
+        os.dup2(terminal.fileno(), 1)
     if before:
         before()
     train(config, placement)

@@ -32,3 +32,8 @@ def check_scorable(rows: Iterable[Row], config: RewardConfig) -> None:
     for name in config.kwargs:
         if not any(name in inspect.signature(scorer).parameters for scorer in used):
             raise InputError(f"reward.kwargs.{name} is read by none of this data's scorers. Remove it.")
+    if scorers.gsm8k in used:
+        try:
+            scorers.gsm8k("", 0, **{name: value for name, value in config.kwargs.items() if name == "method"})
+        except (ValueError, TypeError) as error:
+            raise InputError(f"reward.kwargs: {error}.") from None
