@@ -2,6 +2,8 @@
 
 import torch
 
+from rlmega.kernels import linear_logprobs, linear_loss_gradients
+
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
@@ -17,6 +19,18 @@ def with_gradients(function, hidden, weight, labels, upstream, *arguments, **opt
     hidden, weight = hidden.detach().requires_grad_(), weight.detach().requires_grad_()
     outputs = function(hidden, weight, labels, *arguments, **options)
     return *(output.detach() for output in outputs), *torch.autograd.grad(outputs, (hidden, weight), upstream)
+
+
+def through_autograd(*arguments, **options):
+    return with_gradients(linear_logprobs, *arguments, **options)
+
+
+def in_one_pass(hidden, weight, labels, upstream, *arguments, **options):
+    def loss(logprobs, entropy, span):
+        return logprobs @ upstream[0][span] + entropy @ upstream[1][span]
+
+    d_weight = torch.zeros(weight.shape, device=weight.device)
+    return *linear_loss_gradients(hidden, weight, labels, loss, d_weight, *arguments, **options), d_weight
 
 
 def exact(hidden, weight, labels, upstream, temperature=1.0):

@@ -6,67 +6,75 @@ import sys
 import pytest
 import torch
 import torch.distributed as dist
-from exact import DEVICE, assert_close, exact, problem, with_gradients
+from exact import DEVICE, assert_close, exact, in_one_pass, problem, through_autograd
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from ranks import on_ranks
 
-from rlmega.kernels import linear_logprobs, logprobs_torch, logprobs_triton
+from rlmega.kernels import linear_logprobs, linear_loss_gradients, logprobs_torch, logprobs_triton
 
 backends = pytest.mark.parametrize("backend", ["torch", "triton"])
+paths = pytest.mark.parametrize("path", [through_autograd, in_one_pass])
 on_cpu = pytest.mark.skipif(DEVICE != "cpu", reason="for CPU tensors")
 
 
+@paths
 @backends
-@settings(max_examples=12)
+@settings(max_examples=8)
 @given(st.integers(1, 150), st.integers(1, 70), st.integers(1, 600), st.sampled_from([0.3, 1.0, 2.0]))
-def test_any_shape_and_temperature(backend, tokens, width, words, temperature):
+def test_any_shape_and_temperature(path, backend, tokens, width, words, temperature):
     inputs = problem(tokens, width, words)
-    found = with_gradients(linear_logprobs, *inputs, temperature, backend=backend)
+    found = path(*inputs, temperature, backend=backend)
     assert_close(found, exact(*inputs, temperature))
 
 
+@paths
 @backends
-def test_several_blocks_of_tokens_and_of_words(backend, monkeypatch):
+def test_several_blocks_of_tokens_and_of_words(path, backend, monkeypatch):
     for module in (logprobs_torch, logprobs_triton):
         monkeypatch.setattr(module, "BLOCK_TOKENS", 70)
         monkeypatch.setattr(module, "block_words", lambda tokens: 256)
+    monkeypatch.setattr("rlmega.kernels.logprobs._ONE_PASS_BYTES", 1)
     inputs = problem(150, 24, 601)
-    assert_close(with_gradients(linear_logprobs, *inputs, backend=backend), exact(*inputs))
+    assert_close(path(*inputs, backend=backend), exact(*inputs))
 
 
+@paths
 @backends
 @pytest.mark.parametrize(("spread", "shift"), [(30, 0), (3, -200), (3, 200)])
-def test_peaked_and_shifted_logits_on_a_partial_tile(backend, spread, shift):
+def test_peaked_and_shifted_logits_on_a_partial_tile(path, backend, spread, shift):
     hidden, weight, labels, upstream = problem(40, 32, 1003, spread=spread)
     hidden[:, 0], weight[:, 0], labels[:2] = 1, shift, 1002
-    found = with_gradients(linear_logprobs, hidden, weight, labels, upstream, backend=backend)
+    found = path(hidden, weight, labels, upstream, backend=backend)
     assert_close(found, exact(hidden, weight, labels, upstream), values=5e-4, gradients=1e-3)  # fp32 near 200
 
 
+@paths
 @backends
-def test_strided_inputs_and_strided_or_expanded_gradients(backend):
+def test_strided_inputs_and_strided_or_expanded_gradients(path, backend):
     hidden, weight, labels, upstream = problem(60, 48, 301)
     hidden, weight, labels = hidden[::2, ::2], weight[:, 1::2], labels[::2]
     upstream = upstream[0][::2], upstream[1][0].expand(30)
-    found = with_gradients(linear_logprobs, hidden, weight, labels, upstream, backend=backend)
+    found = path(hidden, weight, labels, upstream, backend=backend)
     assert_close(found, exact(hidden, weight, labels, upstream))
 
 
+@paths
 @backends
-def test_padded_rows_get_no_probability_and_no_gradient(backend):
+def test_padded_rows_get_no_probability_and_no_gradient(path, backend):
     hidden, weight, labels, upstream = problem(20, 16, 203)
     padded = torch.cat([weight, weight.new_full((53, 16), torch.nan)])
-    *found, d_padded = with_gradients(linear_logprobs, hidden, padded, labels, upstream, 1, None, 203, backend)
+    *found, d_padded = path(hidden, padded, labels, upstream, 1, None, 203, backend)
     assert_close([*found, d_padded[:203]], exact(hidden, weight, labels, upstream))
     assert not d_padded[203:].any()
 
 
+@paths
 @backends
-def test_half_precision_keeps_fp32_statistics(backend):
+def test_half_precision_keeps_fp32_statistics(path, backend):
     # The interpreter has no bf16 product.
     inputs = problem(50, 64, 500, torch.float16 if DEVICE == "cpu" and backend == "triton" else torch.bfloat16)
-    assert_close(with_gradients(linear_logprobs, *inputs, backend=backend), exact(*inputs), gradients=1e-2)
+    assert_close(path(*inputs, backend=backend), exact(*inputs), gradients=1e-2)
 
 
 @backends
@@ -79,18 +87,29 @@ def test_outputs_are_shaped_like_the_labels(backend, shape):
     torch.testing.assert_close(logprobs.flatten(), expected)
 
 
-def sharded(placement, backend, words):
+@backends
+def test_one_pass_adds_to_the_buffer_and_takes_a_loss_that_is_not_linear(backend):
+    hidden, weight, labels, _ = problem(20, 16, 203)
+    logprobs = exact(hidden, weight, labels, hidden.T[:2])[0]
+    expected, buffer = exact(hidden, weight, labels, (2 * logprobs, 0 * logprobs)), torch.ones_like(weight)
+    for target in (buffer, None):
+        found = linear_loss_gradients(hidden, weight, labels, lambda lp, *_: lp @ lp, target, backend=backend)
+        assert_close([*found, buffer - 1], expected)
+
+
+def sharded(placement, path, backend, words):
     dist.init_process_group("gloo", placement.rendezvous, rank=placement.rank, world_size=placement.ranks)
     hidden, weight, labels, upstream = problem(33, 16, words)
     shard = torch.nn.functional.pad(weight, (0, 0, 0, 3 * 128 - words), value=9.0).chunk(3)[placement.rank]
-    return with_gradients(linear_logprobs, hidden, shard, labels, upstream, 0.7, dist.group.WORLD, words, backend)
+    return path(hidden, shard, labels, upstream, 0.7, dist.group.WORLD, words, backend)
 
 
 @on_cpu
+@paths
 @backends
 @pytest.mark.parametrize("words", [301, 200])  # the last shard is partly padding, or nothing else
-def test_a_vocabulary_sharded_over_three_ranks(backend, words):
-    results = on_ranks(3, sharded, backend, words)
+def test_a_vocabulary_sharded_over_three_ranks(path, backend, words):
+    results = on_ranks(3, sharded, path, backend, words)
     d_weight = torch.cat([result[3] for result in results])
     for result in results:
         assert_close([*result[:3], d_weight[:words]], exact(*problem(33, 16, words), 0.7))

@@ -5,10 +5,13 @@ With z = hidden @ weight.T / temperature, a slice of the vocabulary is summarise
     peak = max z        mass = sum exp(z - peak)        moment = sum exp(z - peak) * (z - peak)
 
 Summaries merge exactly, across tiles and across TP ranks alike. Everything is relative to the peak, so logits far
-from zero lose no precision. The backward pass computes z again, one block at a time.
+from zero lose no precision. `linear_logprobs` computes z again in its backward pass, one block at a time, which makes
+four matrix products. `linear_loss_gradients` knows the loss while z still exists, and needs three.
 """
 
 import importlib.util
+from collections.abc import Callable
+from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
@@ -17,6 +20,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from rlmega.kernels import logprobs_torch
+
+_ONE_PASS_BYTES = 640 * 2**20  # for one block of tokens over the whole vocabulary
 
 
 def linear_logprobs(
@@ -36,6 +41,88 @@ def linear_logprobs(
     vocab_size: rows from this one on are padding. They get no probability and no gradient.
     backend: "triton", "torch", or "auto" for Triton on a GPU.
     """
+    shard = _prepare(hidden, weight, labels, temperature, tp_group, vocab_size, backend)
+    logprobs, entropy = _LinearLogprobs.apply(hidden.reshape(-1, weight.shape[1]), weight, shard)
+    return logprobs.view(labels.shape), entropy.view(labels.shape)
+
+
+@torch.no_grad()
+def linear_loss_gradients(
+    hidden: Tensor,
+    weight: Tensor,
+    labels: Tensor,
+    loss: Callable[[Tensor, Tensor, slice], Tensor],
+    weight_grad: Tensor | None,
+    temperature: float = 1.0,
+    tp_group: dist.ProcessGroup | None = None,
+    vocab_size: int | None = None,
+    backend: str = "auto",
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Log-probs, entropy and the gradient of `hidden`, in one pass, for a loss that is a sum over tokens.
+
+    loss(logprobs, entropy, span): the share of the tokens in `span`, as a differentiable scalar.
+    weight_grad: shaped like `weight`, best in fp32. The weight's gradient is added to it. None for a frozen weight.
+    The other arguments are those of `linear_logprobs`, with `hidden` as [tokens, H]. No result is part of a graph.
+    """
+    if hidden.dim() != 2 or (weight_grad is not None and weight_grad.shape != weight.shape):
+        raise ValueError("hidden must be shaped [tokens, H], and weight_grad like the weight")
+    shard = _prepare(hidden, weight, labels, temperature, tp_group, vocab_size, backend)
+    outputs, d_hidden = hidden.new_empty(2, len(hidden), dtype=torch.float32), hidden.new_empty(hidden.shape)
+    # Equal blocks of whole tiles. Every TP rank must cut the same ones, so the padded rows count.
+    most = min(max(_ONE_PASS_BYTES // (len(weight) * shard.backend.kept_bytes(hidden.dtype)) // 128, 1) * 128, 2**14)
+    blocks = max(-(-len(hidden) // most), 1)
+    for span in _spans(len(hidden), max(-(-len(hidden) // (blocks * 128)), 1) * 128):
+        block, real, stats = hidden[span], weight[: shard.rows], _no_stats(hidden[span])
+        if shard.rows:
+            parts, stats[3], to_gradients = shard.backend.summarise_and_keep(
+                block, real, shard.labels[span], shard.scale
+            )
+            stats[:3] = _merge(parts)
+        peak, mass, outputs[0, span], outputs[1, span] = _conclude(stats, shard.group)
+        with torch.enable_grad():
+            leaf = outputs[:, span].clone().requires_grad_()
+            (upstream,) = torch.autograd.grad(loss(leaf[0], leaf[1], span), leaf)
+        d_block = torch.zeros(block.shape, dtype=torch.float32, device=block.device)
+        if shard.rows:
+            d_logits = to_gradients(_terms(peak, mass, outputs[1, span], *upstream, scale=shard.scale))
+            add_product(d_block, d_logits, real)
+            if weight_grad is not None:
+                add_product(weight_grad[: shard.rows], d_logits.T, block)
+            del d_logits, to_gradients  # or two blocks exist at once
+        d_hidden[span] = _summed(d_block, shard.group)
+    return outputs[0], outputs[1], d_hidden
+
+
+def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """total += left @ right, without rounding the product to the factors' precision first."""
+    if total.dtype == left.dtype:
+        total.addmm_(left, right)
+    elif total.is_cuda:
+        torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
+    else:
+        total.addmm_(left.float(), right.float())
+
+
+@dataclass
+class _Shard:
+    """This rank's part of the problem."""
+
+    labels: Tensor  # flat, and counted from this rank's first row
+    rows: int  # of the weight that are not padding
+    scale: float
+    group: dist.ProcessGroup | None
+    backend: ModuleType
+
+
+def _prepare(
+    hidden: Tensor,
+    weight: Tensor,
+    labels: Tensor,
+    temperature: float,
+    tp_group: dist.ProcessGroup | None,
+    vocab_size: int | None,
+    backend: str,
+) -> _Shard:
     ranks, rank = (tp_group.size(), tp_group.rank()) if tp_group is not None else (1, 0)
     rows = len(weight)
     vocab_size = rows * ranks if vocab_size is None else vocab_size
@@ -55,17 +142,8 @@ def linear_logprobs(
         torch._assert_async(known, complaint)  # a plain check would make the host wait for the GPU
     elif not known:
         raise ValueError(complaint)
-
-    logprobs, entropy = _LinearLogprobs.apply(
-        hidden.reshape(-1, weight.shape[1]),
-        weight,
-        labels.reshape(-1).long() - rank * rows,
-        1 / temperature,
-        min(max(vocab_size - rank * rows, 0), rows),
-        tp_group if ranks > 1 else None,
-        _backend(backend, hidden),
-    )
-    return logprobs.view(labels.shape), entropy.view(labels.shape)
+    own, real = labels.reshape(-1).long() - rank * rows, min(max(vocab_size - rank * rows, 0), rows)
+    return _Shard(own, real, 1 / temperature, tp_group if ranks > 1 else None, _backend(backend, hidden))
 
 
 def _backend(name: str, hidden: Tensor) -> ModuleType:
@@ -91,14 +169,39 @@ def _merge(parts: Tensor) -> Tensor:
     return torch.stack([peak, (share * masses).sum(0), (share * (moments + drop * masses)).sum(0)])
 
 
-def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
-    """total += left @ right, without rounding the product to the factors' precision first."""
-    if total.dtype == left.dtype:
-        total.addmm_(left, right)
-    elif total.is_cuda:
-        torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
-    else:
-        total.addmm_(left.float(), right.float())
+def _no_stats(hidden: Tensor) -> Tensor:
+    """[4, tokens]: peak, mass, moment and the label's logit, as they stand for a shard that is all padding."""
+    stats = hidden.new_zeros(4, len(hidden), dtype=torch.float32)
+    stats[0] = -1e30
+    return stats
+
+
+def _conclude(stats: Tensor, group: dist.ProcessGroup | None) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Peak, mass, log-prob and entropy over the whole vocabulary. These statistics are all that ranks exchange."""
+    if group is not None and stats.numel():
+        gathered = stats.new_empty(group.size(), *stats.shape)
+        dist.all_gather_into_tensor(gathered.flatten(0, 1), stats, group=group)
+        stats[:3], stats[3] = _merge(gathered[:, :3].transpose(0, 1)), gathered[:, 3].sum(0)
+    peak, mass, moment, picked = stats
+    # The label's logit is summed in another order than the peak, so a certain token can come out a hair above 0.
+    return peak, mass, (picked - peak - mass.log()).clamp(max=0), mass.log() - moment / mass
+
+
+def _terms(peak: Tensor, mass: Tensor, entropy: Tensor, d_logprobs: Tensor, d_entropy: Tensor, scale: float) -> Tensor:
+    """[tokens, 4]: peak, at_label, constant and slope, such that with u = z - peak,
+
+    d(hidden @ weight.T) = at_label * onehot - exp(u) * (constant + slope * u).
+
+    Stacking also makes strided and expanded upstream gradients dense.
+    """
+    at_label, slope = d_logprobs * scale, d_entropy * scale / mass
+    return torch.stack([peak, at_label, at_label / mass + slope * (entropy - mass.log()), slope], dim=1)
+
+
+def _summed(tensor: Tensor, group: dist.ProcessGroup | None) -> Tensor:
+    if group is not None:
+        dist.all_reduce(tensor, group=group)
+    return tensor
 
 
 def _spans(length: int, size: int) -> list[slice]:
@@ -106,61 +209,35 @@ def _spans(length: int, size: int) -> list[slice]:
 
 
 class _LinearLogprobs(torch.autograd.Function):
-    """`labels` count from this rank's first row, and only its first `rows` rows are real."""
-
     @staticmethod
-    def forward(
-        ctx: Any,
-        hidden: Tensor,
-        weight: Tensor,
-        labels: Tensor,
-        scale: float,
-        rows: int,
-        group: dist.ProcessGroup | None,
-        backend: ModuleType,
-    ) -> tuple[Tensor, Tensor]:
-        # peak, mass, moment and the label's logit, as they stand for a shard that is all padding
-        stats = hidden.new_zeros(4, len(hidden), dtype=torch.float32)
-        stats[0] = -1e30
-        for span in _spans(len(hidden) if rows else 0, backend.BLOCK_TOKENS):
-            parts, stats[3, span] = backend.summarise(hidden[span], weight[:rows], labels[span], scale)
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, shard: _Shard) -> tuple[Tensor, Tensor]:
+        stats, real = _no_stats(hidden), weight[: shard.rows]
+        for span in _spans(len(hidden) if shard.rows else 0, shard.backend.BLOCK_TOKENS):
+            parts, stats[3, span] = shard.backend.summarise(hidden[span], real, shard.labels[span], shard.scale)
             stats[:3, span] = _merge(parts)
-        if group is not None and len(hidden):
-            gathered = stats.new_empty(group.size(), *stats.shape)
-            dist.all_gather_into_tensor(gathered.flatten(0, 1), stats, group=group)
-            stats[:3], stats[3] = _merge(gathered[:, :3].transpose(0, 1)), gathered[:, 3].sum(0)
-
-        peak, mass, moment, picked = stats
-        entropy = mass.log() - moment / mass
-        ctx.save_for_backward(hidden, weight, labels, peak, mass, entropy)
-        ctx.settings = scale, rows, group, backend
-        # The label's logit is summed in another order than the peak, so a certain token can come out a hair above 0.
-        return (picked - peak - mass.log()).clamp(max=0), entropy
+        peak, mass, logprobs, entropy = _conclude(stats, shard.group)
+        ctx.save_for_backward(hidden, weight, peak, mass, entropy)
+        ctx.shard = shard
+        return logprobs, entropy
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, d_logprobs: Tensor, d_entropy: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, weight, labels, peak, mass, entropy = ctx.saved_tensors
-        scale, rows, group, backend = ctx.settings
-        # With u = z - peak: d(hidden @ weight.T) = at_label * onehot - exp(u) * (constant + slope * u).
-        # Stacking also makes strided and expanded upstream gradients dense.
-        at_label, slope = d_logprobs * scale, d_entropy * scale / mass
-        terms = torch.stack([peak, at_label, at_label / mass + slope * (entropy - mass.log()), slope], dim=1)
-
+        (hidden, weight, peak, mass, entropy), shard = ctx.saved_tensors, ctx.shard
+        terms = _terms(peak, mass, entropy, d_logprobs, d_entropy, shard.scale)
         d_hidden = hidden.new_empty(hidden.shape) if ctx.needs_input_grad[0] else None
         d_weight = weight.new_zeros(weight.shape) if ctx.needs_input_grad[1] else None
-        for span in _spans(len(hidden), backend.BLOCK_TOKENS):
+        for span in _spans(len(hidden), shard.backend.BLOCK_TOKENS):
             block = hidden[span]
             d_block = torch.zeros(block.shape, dtype=torch.float32, device=block.device)
-            for words in _spans(rows, backend.block_words(len(block))):
-                d_logits = backend.logit_gradients(block, weight[words], labels[span] - words.start, scale, terms[span])
+            for words in _spans(shard.rows, shard.backend.block_words(len(block))):
+                labels = shard.labels[span] - words.start
+                d_logits = shard.backend.logit_gradients(block, weight[words], labels, shard.scale, terms[span])
                 if d_hidden is not None:
-                    _add_product(d_block, d_logits, weight[words])
+                    add_product(d_block, d_logits, weight[words])
                 if d_weight is not None:
-                    _add_product(d_weight[words], d_logits.T, block)
+                    add_product(d_weight[words], d_logits.T, block)
                 del d_logits  # or two blocks exist at once
             if d_hidden is not None:
-                if group is not None:
-                    dist.all_reduce(d_block, group=group)
-                d_hidden[span] = d_block
-        return d_hidden, d_weight, None, None, None, None, None
+                d_hidden[span] = _summed(d_block, shard.group)
+        return d_hidden, d_weight, None

@@ -1,5 +1,8 @@
 """The blocks of `linear_logprobs` in plain torch. logprobs.py defines the quantities."""
 
+import functools
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -11,26 +14,46 @@ def block_words(tokens: int) -> int:
     return 2**23 // tokens
 
 
+def kept_bytes(dtype: torch.dtype) -> int:
+    """Scratch for each logit in `summarise_and_keep`: itself and two temporaries."""
+    return 12
+
+
 def summarise(hidden: Tensor, weight: Tensor, labels: Tensor, scale: float) -> tuple[Tensor, Tensor]:
     """[3, parts, tokens] summaries, and each label's logit (0 where the label is not in `weight`)."""
-    parts, size = [], block_words(len(hidden))
-    picked = hidden.new_zeros(len(hidden), dtype=torch.float32)
-    for start in range(0, len(weight), size):
-        logits = _logits(hidden, weight[start : start + size], scale)
-        columns, here = _locate(labels - start, logits)
-        picked += logits.gather(1, columns)[:, 0] * here
-        peak = logits.amax(1)
-        share = logits.sub_(peak[:, None]).exp()
-        parts.append(torch.stack([peak, share.sum(1), logits.mul_(share).sum(1)]))
-    return torch.stack(parts, dim=1), picked
+    size = block_words(len(hidden))
+    starts = range(0, len(weight), size)
+    blocks = [_summary(_logits(hidden, weight[start : start + size], scale), labels - start) for start in starts]
+    return torch.stack([part for part, _ in blocks], dim=1), torch.stack([picked for _, picked in blocks]).sum(0)
+
+
+def summarise_and_keep(
+    hidden: Tensor, weight: Tensor, labels: Tensor, scale: float
+) -> tuple[Tensor, Tensor, Callable[[Tensor], Tensor]]:
+    """Also returns a function from the terms to `logit_gradients`, which needs no second product."""
+    logits = _logits(hidden, weight, scale)
+    part, picked = _summary(logits, labels)
+    return part[:, None], picked, functools.partial(_gradients, logits, labels, hidden.dtype)
 
 
 def logit_gradients(hidden: Tensor, weight: Tensor, labels: Tensor, scale: float, terms: Tensor) -> Tensor:
+    return _gradients(_logits(hidden, weight, scale), labels, hidden.dtype, terms)
+
+
+def _summary(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    columns, here = _locate(labels, logits)
+    peak = logits.amax(1)
+    below = logits - peak[:, None]
+    share = below.exp()
+    return torch.stack([peak, share.sum(1), below.mul_(share).sum(1)]), logits.gather(1, columns)[:, 0] * here
+
+
+def _gradients(logits: Tensor, labels: Tensor, dtype: torch.dtype, terms: Tensor) -> Tensor:
+    """Overwrites `logits`."""
     peak, at_label, constant, slope = terms.split(1, dim=1)
-    logits = _logits(hidden, weight, scale).sub_(peak)
-    gradients = logits.exp().mul_(logits.mul_(-slope).sub_(constant))
+    gradients = logits.sub_(peak).exp().mul_(logits.mul_(-slope).sub_(constant))
     columns, here = _locate(labels, gradients)
-    return gradients.scatter_add_(1, columns, at_label * here[:, None]).to(hidden.dtype)
+    return gradients.scatter_add_(1, columns, at_label * here[:, None]).to(dtype)
 
 
 def _logits(hidden: Tensor, weight: Tensor, scale: float) -> Tensor:

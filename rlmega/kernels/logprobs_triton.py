@@ -1,10 +1,11 @@
 """The blocks of `linear_logprobs` in Triton. logprobs.py defines the quantities.
 
-Each kernel is a matrix product whose epilogue reads the fp32 accumulators, so logits are never rounded or stored.
+Each kernel is a matrix product whose epilogue reads the fp32 accumulators, so no statistic comes from a rounded logit.
 Tiles come through tensor descriptors (TMA on Hopper), which read zeros past an edge and take 64-bit offsets.
 """
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -16,6 +17,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 INTERPRETED = bool(triton.knobs.runtime.interpret)
 BLOCK_TOKENS = 16384
 _TILES_PER_PART = 8  # vocabulary tiles that one program folds into one summary
+_TILES_PER_KEPT_PART = 2  # a one-pass block has few tokens, and needs more programs to fill the card evenly
 _LOG2E = tl.constexpr(1.4426950408889634)
 
 
@@ -42,26 +44,62 @@ def block_words(tokens: int) -> int:
     return 2**27 // tokens // 256 * 256
 
 
+def kept_bytes(dtype: torch.dtype) -> int:
+    """Scratch for each logit in `summarise_and_keep`."""
+    return dtype.itemsize
+
+
 def summarise(hidden: Tensor, weight: Tensor, labels: Tensor, scale: float) -> tuple[Tensor, Tensor]:
     """[3, parts, tokens] summaries, and each label's logit (0 where the label is not in `weight`)."""
+    return _run_summary(hidden, weight, labels, scale, None, None)
+
+
+def summarise_and_keep(
+    hidden: Tensor, weight: Tensor, labels: Tensor, scale: float
+) -> tuple[Tensor, Tensor, Callable[[Tensor], Tensor]]:
+    """Also returns a function from the terms to `logit_gradients`, which needs no second product.
+
+    What is kept is exp(z - the peak so far), with that peak for each tile. A bf16 logit near 20 would be off by 6% of
+    its probability; this is off by 0.4% at most, and not at all at the peak.
+    """
+    tile, tokens, words = _tiling(hidden.device, hidden.dtype), len(hidden), len(weight)
+    columns = triton.cdiv(words, tile.words * _TILES_PER_KEPT_PART) * _TILES_PER_KEPT_PART
+    shares = hidden.new_empty(tokens, columns * tile.words)
+    peaks = hidden.new_empty(columns, tokens, dtype=torch.float32)
+
+    def to_gradients(terms: Tensor) -> Tensor:
+        with torch.cuda.device_of(shares):
+            grid = triton.cdiv(words, tile.words), triton.cdiv(tokens, 16)
+            _shares_to_gradients[grid](shares, peaks, labels, terms, tokens, shares.shape[1], 16, tile.words)
+        return shares[:, :words]
+
+    return *_run_summary(hidden, weight, labels, scale, shares, peaks), to_gradients
+
+
+def _run_summary(
+    hidden: Tensor, weight: Tensor, labels: Tensor, scale: float, shares: Tensor | None, peaks: Tensor | None
+) -> tuple[Tensor, Tensor]:
     tile = _tiling(hidden.device, hidden.dtype)
     hidden, weight = _aligned(hidden), _aligned(weight)
     (tokens, width), words = hidden.shape, len(weight)
-    count = triton.cdiv(words, tile.words * _TILES_PER_PART)
+    tiles = _TILES_PER_PART if shares is None else _TILES_PER_KEPT_PART
+    count = triton.cdiv(words, tile.words * tiles)
     parts = hidden.new_empty(3, count, tokens, dtype=torch.float32)
     picked = hidden.new_empty(tokens, dtype=torch.float32)
     with torch.cuda.device_of(hidden):
         _summarise[(triton.cdiv(tokens, tile.tokens) * count,)](
             *_descriptors(hidden, weight, tile),
             parts,
+            None if shares is None else TensorDescriptor.from_tensor(shares, [tile.tokens, tile.words]),
+            peaks,
             tokens,
             words,
             width,
             scale,
-            _TILES_PER_PART,
+            tiles,
             *tile[:3],
             num_warps=tile.warps,
-            num_stages=tile.stages,
+            num_stages=tile.stages + (shares is None),  # a tile on its way out takes a stage's shared memory
         )
         _pick[(triton.cdiv(tokens, 8),)](hidden, weight, labels, picked, tokens, words, width, scale, 8, 256)
     return parts, picked
@@ -136,6 +174,8 @@ def _summarise(
     hidden: tl.tensor_descriptor,
     weight: tl.tensor_descriptor,
     parts: tl.tensor,
+    shares: tl.tensor_descriptor,
+    peaks: tl.tensor,
     tokens: tl.tensor,
     words: tl.tensor,
     width: tl.tensor,
@@ -151,6 +191,7 @@ def _summarise(
     peak = tl.full([TOKENS], -1e30, tl.float32)
     mass = tl.zeros([TOKENS], tl.float32)
     moment = tl.zeros([TOKENS], tl.float32)
+    token = row * TOKENS + tl.arange(0, TOKENS)
     for tile in tl.range(0, TILES, flatten=True):
         word = (part * TILES + tile) * WORDS
         logits = _product(hidden, weight, row * TOKENS, word, width, TOKENS, WORDS, DEPTH)
@@ -161,8 +202,10 @@ def _summarise(
         moment = fade * (moment + drop * mass) + tl.sum(share * logits, 1)
         mass = fade * mass + tl.sum(share, 1)
         peak = higher
+        if peaks is not None:
+            shares.store([row * TOKENS, word], share.to(shares.dtype))
+            tl.store(peaks + (part * TILES + tile) * tokens + token, peak * scale, token < tokens)
 
-    token = row * TOKENS + tl.arange(0, TOKENS)
     out = parts + part * tokens + token
     tl.store(out, peak * scale, token < tokens)
     tl.store(out + count * tokens, mass, token < tokens)
@@ -213,14 +256,46 @@ def _logit_gradients(
     """Columns past `words` come out as garbage, which the caller cuts off."""
     row, column = _place(tl.cdiv(tokens, TOKENS), tl.cdiv(words, WORDS))
     token = row * TOKENS + tl.arange(0, TOKENS)
-    real = token < tokens
-    label = (tl.load(labels + token, real, -1) - column * WORDS).to(tl.int32)[:, None]
-    peak = tl.load(terms + 4 * token, real, 0.0)[:, None]
-    at_label = tl.load(terms + 4 * token + 1, real, 0.0)[:, None]
-    constant = tl.load(terms + 4 * token + 2, real, 0.0)[:, None]
-    slope = tl.load(terms + 4 * token + 3, real, 0.0)[:, None]
-
+    label, peak, at_label, constant, slope = _load_terms(labels, terms, token, tokens, column * WORDS)
     logits = _product(hidden, weight, row * TOKENS, column * WORDS, width, TOKENS, WORDS, DEPTH) * scale - peak
     spread = tl.exp2(tl.minimum(logits, 1.0) * _LOG2E) * (constant + slope * logits)
     result = tl.where(tl.arange(0, WORDS)[None, :] == label, at_label, 0.0) - spread
     gradients.store([row * TOKENS, column * WORDS], result.to(gradients.dtype))
+
+
+@triton.jit(do_not_specialize=["labels", "tokens"])
+def _shares_to_gradients(
+    shares: tl.tensor,
+    peaks: tl.tensor,
+    labels: tl.tensor,
+    terms: tl.tensor,
+    tokens: tl.tensor,
+    stride: tl.tensor,
+    TOKENS: tl.constexpr,
+    WORDS: tl.constexpr,
+) -> None:
+    """In place."""
+    column, token = tl.program_id(0), tl.program_id(1) * TOKENS + tl.arange(0, TOKENS)
+    label, peak, at_label, constant, slope = _load_terms(labels, terms, token, tokens, column * WORDS)
+    drop = tl.load(peaks + column * tokens + token, token < tokens, 0.0)[:, None] - peak
+    word, real = tl.arange(0, WORDS)[None, :], (token < tokens)[:, None]
+    place = shares + token[:, None].to(tl.int64) * stride + column * WORDS + word
+    share = tl.load(place, real, 0.0).to(tl.float32)
+    logits = tl.log2(tl.maximum(share, 1e-37)) / _LOG2E + drop
+    result = tl.where(word == label, at_label, 0.0) - share * tl.exp(drop) * (constant + slope * logits)
+    tl.store(place, result.to(shares.dtype.element_ty), real)
+
+
+@triton.jit
+def _load_terms(
+    labels: tl.tensor, terms: tl.tensor, token: tl.tensor, tokens: tl.tensor, first_word: tl.tensor
+) -> tuple[tl.tensor, ...]:
+    """As columns: the label's place in the tile, then the four terms."""
+    real = token < tokens
+    return (
+        (tl.load(labels + token, real, -1) - first_word).to(tl.int32)[:, None],
+        tl.load(terms + 4 * token, real, 0.0)[:, None],
+        tl.load(terms + 4 * token + 1, real, 0.0)[:, None],
+        tl.load(terms + 4 * token + 2, real, 0.0)[:, None],
+        tl.load(terms + 4 * token + 3, real, 0.0)[:, None],
+    )

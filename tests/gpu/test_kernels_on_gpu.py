@@ -2,19 +2,19 @@
 
 import pytest
 import torch
-from exact import assert_close, exact, problem, with_gradients
+from exact import assert_close, exact, in_one_pass, problem, through_autograd
 
-from rlmega.kernels import linear_logprobs
 from rlmega.kernels.attention import Runs, packed_attention
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
-def test_the_last_rows_of_more_than_2_to_the_31_logits():
+@pytest.mark.parametrize("path", [through_autograd, in_one_pass])
+def test_the_last_rows_of_more_than_2_to_the_31_logits(path):
     hidden, weight, labels, upstream = problem(16384 + 77, 896, 151936, torch.bfloat16)
     for gradient in upstream:
         gradient[:-256] = 0  # so that the weight's gradient comes from the last rows alone
-    *per_token, d_weight = with_gradients(linear_logprobs, hidden, weight, labels, upstream)
+    *per_token, d_weight = path(hidden, weight, labels, upstream)
     expected = exact(hidden[-256:], weight, labels[-256:], [gradient[-256:] for gradient in upstream])
     assert_close([*(tensor[-256:] for tensor in per_token), d_weight], expected, values=1e-3, gradients=1e-2)
 
