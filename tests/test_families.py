@@ -7,7 +7,7 @@ import pytest
 import torch
 from plain import TOLERANCE, assert_trains_like_transformers
 from ranks import on_ranks
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from test_parity import GRPO, PPO
 from tiny import FAMILIES, SHAPE, VOCABULARY, uneven_steps, write_model
 from torch.utils.flop_counter import FlopCounterMode
@@ -163,7 +163,8 @@ def test_a_checkpoints_tensors_fill_a_transformers_model_through_its_views(model
     torch.testing.assert_close(model.state_dict(), plain_model(models[family]).state_dict(), rtol=0, atol=0)
 
 
-def test_deepseeks_multi_token_prediction_layer_is_not_part_of_the_policy(models):
-    source = ModelSource(str(models["deepseek_v3"]))
-    assert all(map(source.family.uses, source.tensors))
-    assert not source.family.uses("model.layers.4.eh_proj.weight")
+def test_deepseeks_multi_token_prediction_layer_is_not_part_of_the_policy(tmp_path):
+    folder = write_model(tmp_path, "deepseek_v3", **FAMILIES["deepseek_v3"], num_nextn_predict_layers=1)
+    tensors = load_file(folder / "model.safetensors")
+    save_file(tensors | {"model.layers.4.eh_proj.weight": torch.ones(64, 128)}, folder / "model.safetensors")
+    assert ModelSource(str(folder)).policy_tensors() == tensors.keys()

@@ -1,6 +1,5 @@
 """What the families share: a decoder with RMSNorm, RoPE, grouped-query attention and SwiGLU."""
 
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -95,11 +94,6 @@ class Family:
             and "sliding_attention" in getattr(self.hf, "layer_types", ["sliding_attention"])
         ):
             yield f"sliding_window={window} on sequences of {longest} tokens (keep them within the window)"
-
-    def uses(self, tensor: str) -> bool:
-        """False for a checkpoint's layers beyond the last, such as DeepSeek's multi-token prediction."""
-        layer = re.match(r"model\.layers\.(\d+)\.", tensor)
-        return not layer or int(layer[1]) < self.hf.num_hidden_layers
 
     def divisible(self) -> Divisible:
         hf, experts, latent = self.hf, self.experts, self.latent is not None
