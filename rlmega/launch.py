@@ -122,14 +122,10 @@ def watch(poll: Callable[[], list[Ending | None]], terminate: Callable[[], Any])
     finally:
         signal.signal(signal.SIGTERM, previous)
 
-    failures = [ending for ending in endings if ending and ending.code]
-    if passed_on and failures:
-        failures = [ending for ending in failures if ending.code not in (-signal.SIGTERM, 128 + signal.SIGTERM)]
-        if not failures:
-            return 128 + signal.SIGTERM
-    if failures:
+    stopped = {128 + signal.SIGTERM, -signal.SIGTERM} if passed_on else {128 + signal.SIGTERM}
+    if failures := [ending for ending in endings if ending and ending.code and ending.code not in stopped]:
         raise _error(min(failures, key=lambda ending: bool(ending.message)))
-    return 0
+    return 128 + signal.SIGTERM if any(ending and ending.code for ending in endings) else 0
 
 
 def _error(ending: Ending) -> InputError | RunError:
@@ -137,7 +133,7 @@ def _error(ending: Ending) -> InputError | RunError:
     who = f"rank {ending.rank} on {ending.host}" if elsewhere else f"rank {ending.rank}"
     if ending.message and ending.code == 2:  # bad input fails alike on every rank that sees the same files
         return InputError(f"{who}: {ending.message}" if elsewhere else ending.message)
-    if ending.message:
+    if ending.message:  # those of trainer/watch.py name their rank already
         return RunError(ending.message if ending.message.startswith("Rank ") else f"{who}: {ending.message}")
     fate = f"exited with code {ending.code}" if ending.code > 0 else f"was killed by signal {-ending.code}"
     if ending.code == -signal.SIGKILL:

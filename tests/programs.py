@@ -35,6 +35,7 @@ def save_on_sigterm(_):
         time.sleep(0.05)
     time.sleep(4 * rank)  # longer than an interrupted rank is given
     print(f"saved {rank}")
+    sys.exit(128 + signal.SIGTERM)
 
 
 def _fail(how):

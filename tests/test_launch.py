@@ -256,7 +256,7 @@ def test_sigterm_reaches_the_ranks_and_they_are_waited_for(start, launcher):
     command = start(PROGRAMS, launcher, "save_on_sigterm", 2)
     command.until_ranks_run(2)
     command.process.terminate()
-    assert command.finish() == (0, "saved 0\nsaved 1\n", "")
+    assert command.finish() == (143, "saved 0\nsaved 1\n", "")
 
 
 @pytest.mark.parametrize(
