@@ -3,9 +3,11 @@
 import json
 import os
 import shutil
+import signal
 import sys
 import tempfile
 import time
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -41,6 +43,12 @@ def generated(folder, model):
     }
 
 
+def offload_as_on_a_gpu():
+    from rlmega.trainer import job
+
+    job.moves_memory = lambda device: True
+
+
 def copy_without(run, target, *steps):
     """The run as if it had died before it saved those steps."""
     return shutil.copytree(run, target, ignore=shutil.ignore_patterns(*(f"global_step_{step}" for step in steps)))
@@ -60,7 +68,8 @@ def saved_tensors(model):
 
     index = dcp.FileSystemReader(model / "dist_ckpt").read_metadata().state_dict_metadata
     tensors = {key: torch.full(entry.size, torch.nan, dtype=entry.properties.dtype) for key, entry in index.items()}
-    dcp.load(tensors, checkpoint_id=model / "dist_ckpt", no_dist=True)
+    with warnings.catch_warnings(action="ignore"):  # that there is no process group
+        dcp.load(tensors, checkpoint_id=model / "dist_ckpt", no_dist=True)
     return tensors
 
 
@@ -114,8 +123,6 @@ def command(*arguments, ranks=1, before=None, timeout=200):
 
 
 def _main(folder, environment, arguments, before):
-    import signal
-
     from rlmega.cli.main import main
 
     os.environ.clear()

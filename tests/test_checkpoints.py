@@ -19,6 +19,7 @@ from saving import (
     generated,
     hf_tensors,
     learned,
+    offload_as_on_a_gpu,
     overrides,
     replayed,
     saved_tensors,
@@ -40,12 +41,6 @@ PPO = {
     "algorithm.updates_per_step": 2,
     "trainer.critic_warmup": 1,
 }
-
-
-def offload_as_on_a_gpu():
-    from rlmega.trainer import job
-
-    job.moves_memory = lambda device: True
 
 
 @given(st.lists(st.integers(1, 4), min_size=1, max_size=4), st.data())
@@ -214,3 +209,14 @@ def test_a_checkpoint_from_before_the_actors_first_update_resumes(tmp_path, qwen
     settings = replayed(tmp_path, qwen2, 3) | PPO | {"trainer.save_every": 1, "trainer.keep_checkpoints": 3}
     whole = run_job(tmp_path / "whole", settings)
     assert learned(run_job(copy_without(tmp_path / "whole", tmp_path / "resumed", 2, 3), settings)) == learned(whole)
+
+
+def test_a_change_of_dtype_keeps_the_fp32_weights(tmp_path, llama):
+    run, settings = tmp_path / "run", replayed(tmp_path, llama, 3) | {"trainer.save_every": 1, "trainer.steps": 1}
+    run_job(run, settings)
+    expected = {key: t for key, t in saved_tensors(run / "global_step_1/actor").items() if "optimizer" not in key}
+    (run / "run.json").unlink()
+    for step, dtype in ((2, "bf16"), (3, "fp32")):
+        run_job(run, settings | {"actor.lr": 0.0, "model.dtype": dtype, "trainer.steps": step})
+    found = saved_tensors(run / "global_step_3/actor")
+    assert_identical({key: found[key] for key in expected}, expected)

@@ -92,7 +92,8 @@ def trained(tmp_path_factory, llama):
 
 @pytest.fixture(scope="module")
 def converted(tmp_path_factory, qwen2):
-    succeeds(*convert(qwen2, folder := tmp_path_factory.mktemp("converted") / "mcore"))
+    succeeds(*convert(qwen2, folder := tmp_path_factory.mktemp("converted")))  # an empty folder will do
+    assert sorted(os.listdir(folder)) == ["dist_ckpt", "huggingface", "manifest.json"]
     return folder
 
 

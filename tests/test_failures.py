@@ -16,7 +16,7 @@ import psutil
 import pytest
 import torch
 from ranks import run_job
-from saving import checkpoints, command, generated, learned, overrides, replayed
+from saving import checkpoints, command, generated, learned, offload_as_on_a_gpu, overrides, replayed
 from tiny import read_jsonl
 
 from rlmega.errors import RolloutError
@@ -139,10 +139,6 @@ def test_training_goes_on_during_the_write(tmp_path, replay):
 
 
 ENGINE_FAILS = partial(throw, RolloutError("SGLang did not start."))
-
-
-def offload_as_on_a_gpu():
-    importlib.import_module("rlmega.trainer.job").moves_memory = lambda device: True
 
 
 @pytest.mark.parametrize(

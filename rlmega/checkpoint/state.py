@@ -50,7 +50,9 @@ def model_pieces(chunks: Sequence[Chunk]) -> Iterator[tuple[Tensor, Piece, tuple
 def snapshot(chunks: Sequence[Chunk], optimizer: Any, updates: int) -> list[Piece]:
     """Copies to the host what this rank has to write. Before the first update the optimizer holds nothing new."""
     pieces, owned = [], _owned(optimizer) if updates else {}
+    unseen = set(owned)
     for parameter, piece, replica in model_pieces(chunks):
+        unseen.discard(parameter)
         if not any(replica):
             pieces.append(piece)
         if parameter in owned and not any(replica[:-1]):
@@ -59,6 +61,7 @@ def snapshot(chunks: Sequence[Chunk], optimizer: Any, updates: int) -> list[Piec
             state |= {"param": master} if parameter.dtype != master.dtype else {}
             for name, flat in state.items():
                 pieces += _share(parameter, piece, f"optimizer.state.{name}.{piece.key}", flat, first)
+    assert not unseen, "the model's sharded state must hold the very parameters that are trained, not copies"
     return [replace(piece, data=piece.data.to("cpu", copy=True)) for piece in pieces]
 
 

@@ -19,7 +19,7 @@ from rlmega.compat.checkpoint import Piece, write_index, write_shard
 from rlmega.config.checks import require
 from rlmega.errors import InputError, RunError, first_line
 from rlmega.models.bridge import EMBEDDING, Bridge
-from rlmega.models.manifest import HF_FILES, SHARDS, sync, write_manifest
+from rlmega.models.manifest import HF_FILES, MANIFEST, SHARDS, sync, write_manifest
 from rlmega.models.saved import SavedWeights, parameters_of
 from rlmega.models.source import ModelSource
 
@@ -29,6 +29,7 @@ T = TypeVar("T")
 def convert(source: ModelSource, output: Path, test: bool = False) -> None:
     """Every tensor keeps its dtype. With `test`, the output appears only if it reads back as the source."""
     require(not source.saved, f"{source.key}: {source.name} is a Megatron checkpoint already.")
+    source.check_supported(longest=1)
     critic = "score.weight" in source.tensors
     bridge, expected = Bridge(source.family, critic), outline(source.family, critic)
     plan = [(piece, *found) for piece in expected for found in parameters_of(piece.key, piece.shape)]
@@ -108,9 +109,10 @@ def _progress(items: Iterable[T], total: int, activity: str) -> Iterable[T]:
 
 @contextlib.contextmanager
 def _new_folder(path: Path) -> Iterator[Path]:
-    """Yields a folder beside `path`, which takes its name only when it is whole."""
+    """Yields a scratch folder, whose content appears at `path` only when it is whole."""
     path = path.expanduser().resolve()
-    partial = path.with_name(f"{path.name}.{os.getpid()}.partial")
+    # An empty folder that exists may be a mount point, which cannot be replaced.
+    partial = (path if path.is_dir() else path.parent) / f"{path.name}.{os.getpid()}.partial"
     try:
         require(
             not path.exists() or (path.is_dir() and not any(path.iterdir())),
@@ -120,7 +122,11 @@ def _new_folder(path: Path) -> Iterator[Path]:
         yield partial
         for file in partial.rglob("*"):
             sync(file)
-        partial.replace(path)
+        if partial.parent == path:
+            for entry in sorted(partial.iterdir(), key=lambda entry: entry.name in ("config.json", MANIFEST)):
+                entry.rename(path / entry.name)
+        else:
+            partial.rename(path)
     except (OSError, SafetensorError) as error:
         raise RunError(f"Cannot write {path}: {first_line(error)}.") from None
     finally:

@@ -124,7 +124,9 @@ def open_job(
     watch.meet({rank: pid for rank, pid in enumerate(world.gather(os.getpid())) if rank in node})
     _introduce(config, inputs, world, dtype, display)
     if start.checkpoint:
-        display.say(f"resuming from {start.checkpoint}{''.join(f'; {change}' for change in start.changes)}")
+        display.say(f"resuming from {start.checkpoint}")
+    for change in start.changes:
+        display.say(f"changed  {change}")
 
     def announce(phase: str) -> None:
         watch.phase = phase
