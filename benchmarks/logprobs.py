@@ -16,10 +16,11 @@ import torch
 from torch import Tensor
 
 from benchmarks.timing import time_in_turns
-from rlmega.kernels import linear_logprobs
+from rlmega.kernels import linear_logprobs, linear_loss_gradients
 
 TOKENS = 16384
 SHAPES = ((3584, 152064), (896, 151936))  # hidden x vocabulary of Qwen2-7B and Qwen2.5-0.5B
+PEER, ONE_PASS = "verl, Triton", "rlmega, one pass"
 Kernel = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
@@ -64,24 +65,31 @@ def compare(kernels: dict[str, Kernel], width: int, words: int) -> None:
     def both_ways(kernel: Kernel) -> None:
         torch.autograd.grad(kernel(hidden, weight, labels), (hidden, weight), upstream)
 
+    def loss(logprobs: Tensor, entropy: Tensor, span: slice) -> Tensor:
+        return logprobs @ upstream[0][span] + entropy @ upstream[1][span]
+
+    buffer = torch.zeros_like(weight, dtype=torch.float32)  # as Megatron holds it
+    one_pass = functools.partial(linear_loss_gradients, hidden, weight, labels, loss, buffer)
     with torch.no_grad():
         exact = exact_logprobs(hidden, weight, labels)
         errors = {name: (kernel(hidden, weight, labels)[0] - exact).abs().max() for name, kernel in kernels.items()}
         calls = {name: functools.partial(kernel, hidden, weight, labels) for name, kernel in kernels.items()}
         forward = time_in_turns({**calls, "cuBLAS": lambda: hidden @ weight.T})
-    both = time_in_turns({name: functools.partial(both_ways, kernel) for name, kernel in kernels.items()})
+        errors[ONE_PASS] = (one_pass()[0] - exact).abs().max()
+    two_passes = {name: functools.partial(both_ways, kernel) for name, kernel in kernels.items()}
+    both = time_in_turns({ONE_PASS: one_pass, **two_passes})
 
     print(f"\n{TOKENS:,} x {width:,} x {words:,}; one cuBLAS product takes {forward['cuBLAS'].ms:.1f} ms\n")
-    print("| | Forward, ms | Over rlmega's | With backward, ms | Over rlmega's | Peak MiB | Log-prob error |")
+    print("| | Forward, ms | Speed-up | With gradients, ms | Speed-up | Peak MiB | Log-prob error |")
     print("|---|---|---|---|---|---|---|")
-    for name in kernels:
-        cells = [f"{each[name].ms:.1f} | {each[name].ms / each['rlmega'].ms:.2f}" for each in (forward, both)]
+    for name in both:
+        cells = [f"{t[name].ms:.1f} | {t[PEER].ms / t[name].ms:.2f}x" if name in t else "|" for t in (forward, both)]
         print(f"| {name} | {' | '.join(cells)} | {both[name].mib:,.0f} | {errors[name]:.0e} |")
 
 
 def main() -> None:
     versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in ("torch", "triton", "verl"))
-    kernels: dict[str, Kernel] = {"rlmega": linear_logprobs, "verl, Triton": verl_kernel()}
+    kernels: dict[str, Kernel] = {"rlmega": linear_logprobs, PEER: verl_kernel()}
     print(f"{torch.cuda.get_device_name()}, {versions}")
     for shape in SHAPES:
         compare(kernels, *shape)

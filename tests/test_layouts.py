@@ -24,7 +24,7 @@ ENDS = {"account_for_embedding_in_pipeline_split": True, "account_for_loss_in_pi
 SELECTIVE = {"recompute_granularity": "selective", "recompute_modules": ["core_attn", "mlp", "moe"]}
 SHARED = {"recompute_granularity": "selective", "recompute_modules": ["shared_experts"]}
 BLOCK = {"recompute_granularity": "full", "recompute_method": "block", "recompute_num_layers": 2}
-FUSED = {"bias_activation_fusion": True, "bias_dropout_fusion": True, "deallocate_pipeline_outputs": True}
+FUSED = {"bias_dropout_fusion": True, "deallocate_pipeline_outputs": True}
 
 
 def tiny(folder, family, **settings):
@@ -270,7 +270,7 @@ def test_the_refusal_comes_before_any_process_group(tmp_path, llama):
     ("settings", "message"),
     [
         (overrides({"moe_aux_loss_coeff": 0.01}), "moe_aux_loss_coeff is not a Megatron setting that is known"),
-        (overrides({"bias_activation_fuson": True}), "Did you mean bias_activation_fusion"),
+        (overrides({"bias_dropout_fuson": True}), "Did you mean bias_dropout_fusion"),
         (overrides({"num_layers_in_last_pipeline_stage": 1}), "Set parallel.last_stage_layers"),
         (overrides({"sequence_parallel": "no"}), "sequence_parallel is 'no'; it must be true or false"),
         (overrides({"recompute_modules": ["mlp"]}), "needs .*recompute_granularity=selective"),

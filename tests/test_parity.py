@@ -1,8 +1,9 @@
 """Three steps of the whole job equal a plain transformers trainer in fp32."""
 
 import pytest
-from plain import assert_trains_like_transformers
-from tiny import uneven_steps
+from plain import PlainTrainer, assert_trains_like_transformers
+from ranks import configure, run_job
+from tiny import uneven_steps, write_steps
 
 GRPO = {
     "algorithm.kl_loss_coef": 0.1,
@@ -92,3 +93,23 @@ def test_failed_and_fully_masked_samples_do_not_train(tmp_path, llama):
                 row["loss_mask"] = [0] * len(row["response_ids"])
     metrics = assert_trains_like_transformers(tmp_path, steps, {"model.path": llama}, ranks=3)
     assert [step["reward/failed"] for step in metrics] == [1, 1, 1]
+
+
+def test_samples_without_advantage_are_skipped_and_still_count(tmp_path, llama):
+    steps = uneven_steps()
+    for number, rows in enumerate(steps):
+        for row in rows:
+            if row["group"] < 4 or number == 1:  # one replica gets no work, and in the second step neither does
+                row["reward"] = 0.35
+    settings = {"model.path": llama, "actor.lr": 3e-4, "rollout.replay_dir": tmp_path / "replay"}
+    trainer = PlainTrainer(configure(tmp_path / "run", settings), len(steps))
+    expected = [trainer.step(rows) for rows in steps]
+    write_steps(tmp_path / "replay", steps)
+    found = run_job(tmp_path / "run", settings, ranks=2)
+    for ours, theirs in zip(found, expected, strict=True):
+        for name in ("actor/grad_norm", "actor/pg_loss"):
+            assert ours[name] == pytest.approx(theirs[name], rel=1e-4, abs=1e-6)
+    assert found[2]["training/rollout_logprobs_diff_max"] < 1e-4  # Adam's momentum moved the weights in step 2 too
+    lively = [row for row in steps[0] if row["group"] == 4]
+    tokens = len(lively[0]["prompt_ids"]) + sum(len(row["response_ids"]) - 1 for row in lively)
+    assert [step["perf/computed_tokens"] for step in found[:2]] == [tokens, 0]

@@ -20,7 +20,6 @@ SAFE: dict[str, Any] = {
     "recompute_method": ("uniform", "block"),
     "recompute_num_layers": int,
     "recompute_modules": ["core_attn", "mlp", "moe", "shared_experts"],
-    "bias_activation_fusion": bool,
     "bias_dropout_fusion": bool,
     "deallocate_pipeline_outputs": bool,
     "moe_permute_fusion": bool,

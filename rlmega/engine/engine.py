@@ -34,7 +34,7 @@ Loss = Callable[[Tensor, Tensor], Tensor]
 
 @dataclass
 class UpdateResult:
-    outputs: Tensor  # as from `forward`, taken before the step; zero outside the update's own slots
+    outputs: Tensor  # as from `forward`, taken before the step; zero outside the chosen samples' slots
     grad_norm: float  # before clipping; if it is not finite, the step was skipped
     tokens: int  # that this replica really ran
     flops: float  # likewise, forward and backward
@@ -95,21 +95,23 @@ class Engine:
     def forward(self, shard: Shard, temperature: float = 1.0) -> Tensor:
         """[2, slots] log-probs and entropies, or the critic's [1, slots] values, on every rank of the replica."""
         self._parameters.restore()
-        # The update's own micro-batches, so that its first log-probs equal these to the bit.
-        packs = [item for update in range(len(shard.updates)) for item in self._packs(shard, update)]
+        # The update's own micro-batches, so that its first log-probs round as these do.
+        packs = [item for chosen in shard.updates for item in self._packs(shard, chosen)]
         return self._run(packs, shard.size, temperature, None)
 
-    def update(self, shard: Shard, update: int, loss: Loss, lr: float, temperature: float = 1.0) -> UpdateResult:
-        """One optimizer step on the sum of `loss` over all micro-batches and replicas."""
+    def update(
+        self, shard: Shard, chosen: Sequence[int], loss: Loss, lr: float, temperature: float = 1.0
+    ) -> UpdateResult:
+        """One optimizer step on the sum of `loss` over the `chosen` samples of all replicas."""
         assert self.optimizer, "the reference does not train"
         for stash in (self._parameters, self._gradients, self._state):
             stash.restore()
             stash.changed = True
-        packs = self._packs(shard, update)
+        packs = self._packs(shard, chosen)
         self.optimizer.zero_grad()
         outputs = self._run(packs, shard.size, temperature, loss)
-        tokens, slots = sum(item.tokens for item in packs), shard.slots(update)
-        flops = self.source.family.flops().of(tokens, sum(item.pairs for item in packs), slots.stop - slots.start)
+        tokens, targets = sum(item.tokens for item in packs), sum(shard.lengths[index] for index in chosen)
+        flops = self.source.family.flops().of(tokens, sum(item.pairs for item in packs), targets)
         grad_norm = self.optimizer.step(lr)
         self.updates += math.isfinite(grad_norm)
         return UpdateResult(outputs, grad_norm, tokens, 3 * flops)
@@ -134,11 +136,11 @@ class Engine:
         self.offload_optimizer()
         self._parameters.offload()
 
-    def _packs(self, shard: Shard, update: int) -> list[Pack]:
+    def _packs(self, shard: Shard, chosen: Sequence[int]) -> list[Pack]:
         mesh, parallel = self.mesh, self.mesh.parallel
         capacity = microbatch_capacity(self.role.tokens_per_microbatch, parallel.tp, parallel.cp)
-        bundles = bundle(shard.samples, shard.updates[update], capacity, self.role.share_prompts)
-        count = int(mesh.largest(torch.tensor(len(fit(bundles, capacity)), device=mesh.device)))
+        bundles = bundle(shard.samples, chosen, capacity, self.role.share_prompts)
+        count = int(mesh.largest(torch.tensor(len(fit(bundles, capacity)) or 1, device=mesh.device)))
         if parallel.vpp:  # the interleaved schedule runs micro-batches in rounds of PP
             count += -count % parallel.pp
         return [
@@ -163,9 +165,13 @@ class Engine:
             batch = next(batches)
 
             def finish(hidden: Tensor) -> tuple[Tensor, int, dict[str, Any]]:
-                results = self.chunks[-1].head(hidden, batch.rows, batch.labels, temperature)
-                outputs[:, batch.slots] = results.detach()
-                return (loss(results, batch.slots) if loss else results.new_zeros(())), 0, {}
+                last, inputs = self.chunks[-1], (hidden, batch.rows, batch.labels, temperature)
+                if loss:
+                    results, total = last.head_and_loss(*inputs, lambda part, span: loss(part, batch.slots[span]))
+                else:
+                    results, total = last.head(*inputs), outputs.new_zeros(())
+                outputs[:, batch.slots] = results
+                return total, 0, {}
 
             return model(batch.ids, None, None, packed_seq_params=batch.layout), finish
 

@@ -84,7 +84,7 @@ def linear_loss_gradients(
             (upstream,) = torch.autograd.grad(loss(leaf[0], leaf[1], span), leaf)
         d_block = torch.zeros(block.shape, dtype=torch.float32, device=block.device)
         if shard.rows:
-            d_logits = to_gradients(_terms(peak, mass, outputs[1, span], *upstream, scale=shard.scale))
+            d_logits = to_gradients(_terms(peak, mass, outputs[1, span], upstream[0], upstream[1], shard.scale))
             add_product(d_block, d_logits, real)
             if weight_grad is not None:
                 add_product(weight_grad[: shard.rows], d_logits.T, block)

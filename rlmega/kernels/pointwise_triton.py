@@ -13,8 +13,8 @@ _BLOCK = 1024
 class Rotate(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        ctx.angles = cos.contiguous(), sin.contiguous()
-        return _turn(heads, *ctx.angles, 1.0)
+        ctx.angles = cos, sin = cos.contiguous(), sin.contiguous()
+        return _turn(heads, cos, sin, 1.0)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:

@@ -9,6 +9,7 @@ from megatron.core.tensor_parallel import set_tensor_model_parallel_attributes
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor
 
+from rlmega.kernels.pointwise import swiglu
 from rlmega.models.families.base import Experts
 from rlmega.models.layers import replicated
 
@@ -79,8 +80,7 @@ class GroupedExperts(torch.nn.Module):
     def forward(self, rows: Tensor, counts: Tensor, weights: Tensor) -> tuple[Tensor, None]:
         """rows: [routed tokens, hidden], expert by expert; counts: rows of each expert; weights: [routed tokens]."""
         ends = counts.cumsum(0, dtype=torch.int32).to(rows.device, non_blocking=True)
-        gate, up = self.linear_fc1(rows, ends).chunk(2, dim=-1)
-        return self.linear_fc2((F.silu(gate) * up * weights[:, None]).to(rows.dtype), ends), None
+        return self.linear_fc2((swiglu(self.linear_fc1(rows, ends)) * weights[:, None]).to(rows.dtype), ends), None
 
     def sharded_state_dict(self, prefix: str, sharded_offsets: tuple[Any, ...], metadata: Any) -> dict[str, Any]:
         """Under the keys and shapes of Megatron's own experts: [all experts, out, in], with gate above up."""

@@ -1,5 +1,6 @@
 """The one place that builds Megatron's GPTModel. It returns hidden states; a head then runs on the targets alone."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,9 +11,10 @@ from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor
 
+from rlmega.compat import wgrad
 from rlmega.config.overrides import megatron_settings
 from rlmega.config.schema import ParallelConfig, RoleConfig
-from rlmega.kernels import linear_logprobs
+from rlmega.kernels import linear_logprobs, linear_loss_gradients
 from rlmega.kernels.attention import repeat_rows
 from rlmega.models.families import Family
 from rlmega.models.spec import block_spec, transformer_impl
@@ -21,6 +23,7 @@ from rlmega.models.spec import block_spec, transformer_impl
 def transformer_config(
     family: Family, parallel: ParallelConfig, role: RoleConfig, dtype: torch.dtype
 ) -> TransformerConfig:
+    wgrad.install()
     return TransformerConfig(
         **family.architecture(),
         **_expert_settings(family, parallel),
@@ -44,6 +47,7 @@ def transformer_config(
         pipeline_model_parallel_size=parallel.pp,
         virtual_pipeline_model_parallel_size=parallel.vpp,
         variable_seq_lengths=True,
+        gradient_accumulation_fusion=True,
         cuda_graph_scope=[],  # the default warns that it is deprecated
         moe_token_dispatcher_type="alltoall",  # variable_seq_lengths refuses the default, even for a dense model
         batch_p2p_comm=False,
@@ -120,15 +124,59 @@ class Chunk(GPTModel):
 
     def head(self, hidden: Tensor, rows: Tensor, labels: Tensor, temperature: float) -> Tensor:
         """[2, targets] log-probs and entropies, or [1, targets] values; the same on every TP rank."""
-        group = self.pg_collection.tp
-        if self.config.sequence_parallel:  # either head returns the whole gradient on every rank, so none is summed
-            hidden = gather_from_sequence_parallel_region(hidden, tensor_parallel_output_grad=False, group=group)
-        hidden = repeat_rows(hidden[:, 0], rows)
+        hidden = self._at_targets(hidden, rows)
         if isinstance(self.output_layer, ValueHead):
             return self.output_layer(hidden)[None]
+        return torch.stack(linear_logprobs(hidden, self._vocabulary(), labels, temperature, **self._sharding()))
+
+    def head_and_loss(
+        self, hidden: Tensor, rows: Tensor, labels: Tensor, temperature: float, loss: Callable[[Tensor, slice], Tensor]
+    ) -> tuple[Tensor, Tensor]:
+        """What `head` gives, and a scalar to call backward on, unscaled.
+
+        `loss` takes the outputs of any span of the targets, and the span, and gives their share.
+        """
+        if isinstance(self.output_layer, ValueHead):
+            values = self.head(hidden, rows, labels, temperature)
+            return values.detach(), loss(values, slice(None))
+        hidden, weight = self._at_targets(hidden, rows), self._vocabulary()
+        *outputs, d_hidden = linear_loss_gradients(
+            hidden,
+            weight,
+            labels,
+            lambda logprobs, entropy, span: loss(torch.stack([logprobs, entropy]), span),
+            weight.main_grad if weight.requires_grad else None,
+            temperature,
+            **self._sharding(),
+        )
+        return torch.stack(outputs), _KnownGradient.apply(hidden, weight, d_hidden)
+
+    def _at_targets(self, hidden: Tensor, rows: Tensor) -> Tensor:
+        if self.config.sequence_parallel:  # either head returns the whole gradient on every rank, so none is summed
+            group = self.pg_collection.tp
+            hidden = gather_from_sequence_parallel_region(hidden, tensor_parallel_output_grad=False, group=group)
+        return repeat_rows(hidden[:, 0], rows)
+
+    def _vocabulary(self) -> Tensor:
         tied = self.share_embeddings_and_output_weights
-        weight = self.shared_embedding_or_output_weight() if tied else self.output_layer.weight
-        return torch.stack(linear_logprobs(hidden, weight, labels, temperature, group, self.true_vocab_size))
+        return self.shared_embedding_or_output_weight() if tied else self.output_layer.weight
+
+    def _sharding(self) -> dict[str, Any]:
+        return {"tp_group": self.pg_collection.tp, "vocab_size": self.true_vocab_size}
+
+
+class _KnownGradient(torch.autograd.Function):
+    """The weight's gradient is in Megatron's buffer already. It gets zeros, since DDP waits to hear of every weight."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, d_hidden: Tensor) -> Tensor:
+        ctx.save_for_backward(weight, d_hidden)
+        return hidden.new_zeros((), dtype=torch.float32)
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> tuple[Tensor, Tensor | None, None]:
+        weight, d_hidden = ctx.saved_tensors
+        return d_hidden, torch.zeros_like(weight) if ctx.needs_input_grad[1] else None, None
 
 
 def _keep_extra_state(chunk: Chunk, state: dict[str, Any], prefix: str, *_: Any) -> None:

@@ -13,9 +13,9 @@ from megatron.core.tensor_parallel import checkpoint, gather_from_sequence_paral
 from megatron.core.transformer import MegatronModule, TransformerConfig
 from torch import Tensor
 
+from rlmega.kernels.pointwise import rotate
 from rlmega.models.families.base import Latent
 from rlmega.models.layers import PackedAttention, Parts, TokenLayout, replicated
-from rlmega.models.rope import rotate
 
 
 class _DownProjection(torch.nn.Module):

@@ -7,10 +7,11 @@ import torch
 import torch.nn.functional as F
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear, gather_from_sequence_parallel_region
 from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.mlp import MLP
 from torch import Tensor
 
 from rlmega.kernels.attention import Runs, packed_attention
-from rlmega.models.rope import rotate
+from rlmega.kernels.pointwise import rotate, swiglu
 
 
 @dataclass
@@ -48,6 +49,13 @@ class NormedColumnLinear(ColumnParallelLinear):
     def forward(self, hidden: Tensor) -> tuple[Tensor, Tensor | None]:
         weight = self.layer_norm_weight
         return super().forward(F.rms_norm(hidden, weight.shape, weight, self.config.layernorm_epsilon))
+
+
+class FusedMLP(MLP):
+    """Megatron's own fused SwiGLU goes through torch.compile, which takes seconds and runs again for new shapes."""
+
+    def forward(self, hidden: Tensor, **_: Any) -> tuple[Tensor, Tensor | None]:
+        return self.linear_fc2(swiglu(self.linear_fc1(hidden)[0]))
 
 
 @dataclass(frozen=True)

@@ -22,10 +22,3 @@ class Rotary:
         """Cosines and sines, [tokens, head_dim / 2] in fp32. Every layer of a micro-batch uses the same."""
         angles = positions[:, None] * self.frequencies
         return angles.cos() * self.gain, angles.sin() * self.gain
-
-
-def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """heads: [tokens, heads, head_dim], whose two halves pair up."""
-    first, second = heads.chunk(2, dim=-1)
-    cos, sin = cos[:, None], sin[:, None]
-    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(heads.dtype)

@@ -8,7 +8,7 @@ from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.attention import SelfAttention, SelfAttentionSubmodules
 from megatron.core.transformer.enums import AttnMaskType
-from megatron.core.transformer.mlp import MLP, MLPSubmodules
+from megatron.core.transformer.mlp import MLPSubmodules
 from megatron.core.transformer.moe.moe_layer import MoELayer, MoESubmodules
 from megatron.core.transformer.moe.shared_experts import SharedExpertMLP
 from megatron.core.transformer.spec_utils import ModuleSpec
@@ -23,7 +23,7 @@ from rlmega.errors import InputError
 from rlmega.models.experts import GroupedExperts, Router
 from rlmega.models.families import Family
 from rlmega.models.latent import LatentAttention
-from rlmega.models.layers import PackedAttention, Parts
+from rlmega.models.layers import FusedMLP, PackedAttention, Parts
 
 
 def transformer_impl(layers: str) -> str:
@@ -64,5 +64,6 @@ def _layer(config: TransformerConfig, family: Family, parts: Parts, number: int)
         mixture = MoESubmodules(GroupedExperts, shared, functools.partial(Router, experts))
         layer.pre_mlp_layernorm, layer.mlp = parts.norm, ModuleSpec(MoELayer, submodules=mixture)
     else:
-        layer.mlp = ModuleSpec(MLP, submodules=MLPSubmodules(linear_fc1=parts.normed_column, linear_fc2=parts.row))
+        linears = MLPSubmodules(linear_fc1=parts.normed_column, linear_fc2=parts.row)
+        layer.mlp = ModuleSpec(FusedMLP, submodules=linears)
     return ModuleSpec(TransformerLayer, submodules=layer)

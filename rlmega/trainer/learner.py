@@ -21,7 +21,7 @@ from rlmega.trainer.meter import Meter
 from rlmega.trainer.metrics import peak_flops
 
 # From a head's outputs and their slots to per-token losses, one of them named "loss", and per-token statistics.
-Objective = Callable[[Tensor, Tensor | slice], tuple[dict[str, Tensor], dict[str, Tensor]]]
+Objective = Callable[[Tensor, Tensor], tuple[dict[str, Tensor], dict[str, Tensor]]]
 
 
 @dataclass
@@ -68,8 +68,12 @@ class Learner:
         if (actor_step := step - self._config.trainer.critic_warmup) > 0:
             with phase("update_actor"):
                 objective = functools.partial(self._policy_terms, advantages, old_logprobs, ref_logprobs)
-                logprobs = self._train(actor, shard, actor_step, objective)[0]
-            old_logprobs = logprobs if old_logprobs is None else old_logprobs
+                # Without a KL or an entropy term, a sample with no advantage has no gradient.
+                idle = episodes.per_sample(advantages.abs()) == 0
+                idle &= not (algorithm.kl_loss_coef or algorithm.entropy_coef)
+                logprobs = self._train(actor, shard, actor_step, objective, idle)[0]
+            if old_logprobs is None:
+                old_logprobs = logprobs.masked_fill(idle[episodes.sample], math.nan)
         if old_logprobs is not None:
             self._measure_engine_gap(shard, old_logprobs)
 
@@ -93,7 +97,7 @@ class Learner:
         return episodes
 
     def _policy_terms(
-        self, advantages: Tensor, old: Tensor | None, ref: Tensor | None, outputs: Tensor, slots: Tensor | slice
+        self, advantages: Tensor, old: Tensor | None, ref: Tensor | None, outputs: Tensor, slots: Tensor
     ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         algorithm, (logprobs, entropy) = self._config.algorithm, outputs
         old_logprobs = logprobs.detach() if old is None else old[slots]
@@ -108,13 +112,18 @@ class Learner:
         return losses | {"loss": loss}, statistics
 
     def _value_terms(
-        self, old: Tensor, returns: Tensor, outputs: Tensor, slots: Tensor | slice
+        self, old: Tensor, returns: Tensor, outputs: Tensor, slots: Tensor
     ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         loss, statistics = value_loss(outputs[0], old[slots], returns[slots], self._config.algorithm.value_clip)
         return {"loss": loss, "vf_loss": loss}, statistics
 
-    def _train(self, engine: Engine, shard: Shard, step: int, objective: Objective) -> Tensor:
-        """Runs every epoch and update, logs their means, and returns the outputs of the last."""
+    def _train(
+        self, engine: Engine, shard: Shard, step: int, objective: Objective, idle: Tensor | None = None
+    ) -> Tensor:
+        """Runs every epoch and update, logs their means, and returns the outputs of the last.
+
+        `idle` marks samples that need not run. They still count in the denominators of the loss.
+        """
         config, mesh = self._config, self._mesh
         steps = self._steps - (config.trainer.critic_warmup if engine.kind == "actor" else 0)
         lr, weights = learning_rate(engine.role, step, steps), self._token_weights(shard)
@@ -122,13 +131,16 @@ class Learner:
         def loss(outputs: Tensor, slots: Tensor) -> Tensor:
             return (objective(outputs, slots)[0]["loss"] * weights[slots]).sum()
 
+        skipped = [False] * len(shard.samples) if idle is None else idle.tolist()
+        runs = ~torch.tensor(skipped, dtype=torch.bool).repeat_interleave(torch.tensor(shard.lengths, dtype=torch.long))
+        runs = runs.to(mesh.device)
         history, work, start = defaultdict(list), torch.zeros(2, dtype=torch.float64), self._meter.clock()
         for update in list(range(len(shard.updates))) * config.algorithm.epochs:
-            result, slots = engine.update(shard, update, loss, lr, config.rollout.temperature), shard.slots(update)
-            losses, statistics = objective(result.outputs[:, slots], slots)
-            sums = {name: (term * weights[slots]).sum() for name, term in losses.items()}
-            sums |= {name: term.sum() / shard.plan[update].loss_tokens for name, term in statistics.items()}
-            for name, value in zip(sums, mesh.total(torch.stack(list(sums.values()))).tolist(), strict=True):
+            chosen, span = [index for index in shard.updates[update] if not skipped[index]], shard.slots(update)
+            result = engine.update(shard, chosen, loss, lr, config.rollout.temperature)
+            slots = span.start + runs[span].nonzero()[:, 0]
+            terms = objective(result.outputs[:, slots], slots)
+            for name, value in self._aggregate(*terms, weights[slots], weights[span].sum()).items():
                 history[name].append(value)
             history["grad_norm"].append(result.grad_norm)
             work += work.new_tensor([result.tokens, result.flops])
@@ -143,6 +155,20 @@ class Learner:
             self._meter.add({f"perf/mfu/{engine.kind}": flops / (self._meter.clock() - start) / peak / mesh.world.size})
         return result.outputs
 
+    def _aggregate(
+        self, losses: dict[str, Tensor], statistics: dict[str, Tensor], weights: Tensor, all_weight: Tensor
+    ) -> dict[str, float]:
+        """An update's metrics over all replicas, from the tokens that ran. The others' losses are zero."""
+        sums = {name: term @ weights for name, term in losses.items()} | {n: t.sum() for n, t in statistics.items()}
+        counts = weights.sum(), all_weight, weights.new_tensor(len(weights))
+        *values, weight, whole, tokens = self._mesh.total(torch.stack([*sums.values(), *counts])).tolist()
+        metrics = dict(zip(sums, values, strict=True))
+        if not tokens:
+            return {name: metrics[name] for name in losses if name != "entropy"}
+        if "entropy" in metrics:
+            metrics["entropy"] *= whole / weight
+        return metrics | {name: metrics[name] / tokens for name in statistics}
+
     def _token_weights(self, shard: Shard) -> Tensor:
         lengths = torch.tensor(shard.lengths, dtype=torch.long)
         aggregation, horizon = self._config.algorithm.aggregation, self._config.rollout.max_response_tokens
@@ -155,7 +181,7 @@ class Learner:
     def _measure_engine_gap(self, shard: Shard, logprobs: Tensor) -> None:
         """How far the distribution that was sampled from lies from the one that is trained."""
         sampled = logprobs.new_tensor([value for sample in shard.samples for value in sample.loss_logprobs()])
-        known = ~sampled.isnan()
+        known = ~(sampled.isnan() | logprobs.isnan())
         ours, theirs = logprobs[known], sampled[known]
         gaps = (ours - theirs).abs()
         count, of_probs, of_logs = self._mesh.total(
