@@ -1,4 +1,4 @@
-# The GRPO run of docs/benchmarks.md: a few minutes on one H100.
+# The GRPO run of docs/benchmarks.md: a few minutes on one GPU.
 defaults:
   - gsm8k_grpo_qwen25_05b
   - _self_
@@ -10,12 +10,11 @@ rollout:
   samples_per_prompt: 8
   max_response_tokens: 256
   temperature: 0.7
-reward:
-  kwargs: {method: flexible}  # a model this small almost never writes "####"
+  memory_fraction: 0.4
 algorithm:
   updates_per_step: 1
 actor:
-  lr: 5e-6
+  lr: 6e-5  # SmolLM2's weights are large, and much smaller steps would take long to show in bf16
 trainer:
   steps: 40
   validate_every: 0

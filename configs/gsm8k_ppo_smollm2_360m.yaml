@@ -6,6 +6,8 @@ algorithm:
   advantage: gae
   kl_loss_coef: 0.0
   kl_reward_coef: 0.001
+critic:
+  lr: 6e-5
 trainer:
   steps: 12
   critic_warmup: 2

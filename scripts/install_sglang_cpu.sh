@@ -11,7 +11,7 @@ install=("$folder/bin/python" -m pip install --quiet --constraint "$(dirname "$0
 "${install[@]}" torch triton transformers aiohttp dill einops fastapi gguf ipython jsonschema loguru msgspec openai \
   orjson partial-json-parser pillow psutil pybase64 python-multipart pyzmq requests scipy sentencepiece setproctitle \
   soundfile uvicorn uvloop zstandard
-"${install[@]}" --no-deps --no-compile sglang compressed-tensors torchvision
+"${install[@]}" --no-deps sglang compressed-tensors torchvision
 
 # Importing torchvision registers compiled operators that a CPU build of torch cannot load. SGLang calls none of them.
 for file in "$folder"/lib/python*/site-packages/torchvision/_meta_registrations.py; do

@@ -1,17 +1,20 @@
 """Training against a real SGLang server on the CPU. `make test` installs it in an environment of its own."""
 
+import asyncio
+import functools
 import itertools
 import json
 import os
 import shutil
+import signal
 from pathlib import Path
 
 import psutil
 import pytest
 from ranks import run_job
-from tiny import prompt_rows, read_jsonl, write_jsonl
+from tiny import FAMILIES, prompt_rows, read_jsonl, write_jsonl, write_model
 
-from rlmega.errors import RunError
+from rlmega.errors import RolloutError, RunError
 
 PYTHON = Path(os.environ.get("RLMEGA_TEST_SGLANG_PYTHON") or Path(__file__).parents[1] / ".venv-sglang/bin/python")
 SCORER = """
@@ -117,3 +120,54 @@ def test_a_first_sync_that_went_wrong_stops_the_run(tmp_path, settings):
 def test_a_server_that_cannot_start_is_quoted(tmp_path, settings):
     with pytest.raises(RunError, match=r"(?s)SGLang did not start and exited.*--no-such-flag"):
         run_job(tmp_path / "run", settings | {"rollout.sglang.args.no_such_flag": 1})
+
+
+def break_the_server(plan):
+    """`plan` maps the number of a response, counted over the run, to the signal that the scheduler gets after it."""
+    from rlmega.rollout.sglang import SGLangRollout
+
+    generate, count = SGLangRollout.generate, itertools.count(1)
+    one_at_a_time = {}
+
+    async def generate_and_break(self, *arguments):
+        async with one_at_a_time.setdefault(asyncio.get_running_loop(), asyncio.Lock()):
+            reply = await generate(self, *arguments)
+            if (number := next(count)) in plan:
+                await asyncio.sleep(0.5)  # for the earlier ones to be scored
+                self._server.timeout_s = 3
+                family = psutil.Process(self._server._process.pid).children(recursive=True)
+                next(child for child in family if "scheduler" in " ".join(child.cmdline())).send_signal(plan[number])
+            return reply
+
+    SGLangRollout.generate = generate_and_break
+
+
+def test_a_killed_server_is_restarted_and_when_the_tries_run_out_the_run_saves(tmp_path, settings):
+    settings |= {"rollout.sglang.restarts": 1, "trainer.save_every": 0, "rollout.samples_per_prompt": 4}
+    # Killed in step 2; frozen in step 3, and again after that step's one restart.
+    plan = {12: signal.SIGKILL, 19: signal.SIGSTOP, 22: signal.SIGSTOP}
+    with pytest.raises(RolloutError, match=r"(?s)After 1 restart.*SGLang stopped answering.*Step 2 is saved"):
+        run_job(tmp_path / "run", settings, before=functools.partial(break_the_server, plan), timeout=600)
+    first, second = read_jsonl(tmp_path / "run/metrics.jsonl")
+    assert "rollout/restarts" not in first and second["rollout/restarts"] == 1
+    assert second["training/rollout_logprobs_diff_max"] < 1e-4  # so the new server got the weights of step 1
+    assert len(read_jsonl(tmp_path / "run/rollouts/step_2.jsonl")) == 8
+    assert not servers_of(tmp_path / "run")
+
+
+@pytest.mark.parametrize(
+    ("family", "ranks", "layout"),
+    [("qwen3", 4, {"tp": 2, "pp": 2}), ("qwen3_moe", 2, {"ep": 2})],
+    ids=["dense", "moe"],
+)
+def test_an_engine_with_another_layout_than_the_trainers(tmp_path, settings, family, ranks, layout):
+    settings |= {
+        "model.path": write_model(tmp_path / "model", family, **FAMILIES[family]),
+        "parallel": layout,
+        "rollout.tp": ranks,
+        "algorithm.kl_loss_coef": 0.001,
+        "trainer.steps": 2,
+    }
+    first, second = run_job(tmp_path / "run", settings, ranks, timeout=600)
+    assert max(step["training/rollout_logprobs_diff_max"] for step in (first, second)) < 1e-4
+    assert second["actor/kl_loss"] > 0.01

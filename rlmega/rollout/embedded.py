@@ -14,6 +14,7 @@ from transformers import AutoModelForCausalLM
 from transformers.initialization import no_init_weights
 
 from rlmega.errors import RunError
+from rlmega.models.views import checkpoint_views
 from rlmega.rollout.live import Completion, LiveRollout, Task
 from rlmega.rollout.protocol import Sampling
 from rlmega.rollout.sampling import draw
@@ -37,6 +38,7 @@ class EmbeddedRollout(LiveRollout):
             self._model = AutoModelForCausalLM.from_config(copy.deepcopy(hf_config), dtype=dtype).eval()
         self._model.tie_weights()
         self._parameters = dict(self._model.requires_grad_(False).named_parameters())
+        self._views = checkpoint_views(self._model, hf_config.model_type)
         self.sleep()
 
     def wake_weights(self) -> None:
@@ -45,9 +47,9 @@ class EmbeddedRollout(LiveRollout):
 
     def load_weights(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
         for name, tensor in tensors:
-            if name not in self._parameters:
+            if name not in self._views:
                 raise RunError(f"The trainer sent the tensor {name}, which the embedded engine's model does not have.")
-            self._parameters[name].copy_(tensor)
+            self._views[name].copy_(tensor)
 
     def wake_cache(self) -> None:
         """The KV cache lives only as long as its batch."""
@@ -60,6 +62,9 @@ class EmbeddedRollout(LiveRollout):
     def sleep(self) -> None:
         for parameter in self._parameters.values():
             parameter.untyped_storage().resize_(0)
+
+    def restart(self) -> None:
+        """It has no process that could fail."""
 
     def close(self) -> None:
         """There is no process to end."""

@@ -3,6 +3,7 @@
 import abc
 import asyncio
 import contextlib
+import itertools
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -37,6 +38,8 @@ class LiveRollout(abc.ABC):
     def __init__(self, task: Task, engine: int | None, engines: int) -> None:
         """`engine` is the one that this rank drives, if any."""
         self.task, self._engine, self._engines = task, engine, engines
+        self._order: Order | None = None
+        self._finished: dict[tuple[int, int], Sample] = {}  # of that order, by group and place in it
 
     @abc.abstractmethod
     async def generate(self, ids: list[int], sampling: Sampling, seed: tuple[int, ...]) -> Completion:
@@ -49,6 +52,8 @@ class LiveRollout(abc.ABC):
     def collect(self, order: Order) -> Harvest:
         if self._engine is None:
             return Harvest([])
+        if order is not self._order:
+            self._order, self._finished = order, {}
         try:
             return asyncio.run(self._collect(order, range(self._engine, len(order.prompts), self._engines)))
         except BaseExceptionGroup as errors:  # one dead server fails every request in the same way
@@ -57,7 +62,7 @@ class LiveRollout(abc.ABC):
     async def _collect(self, order: Order, groups: range) -> Harvest:
         last_token = time.perf_counter()
 
-        async def sample(group: int, index: int) -> Sample:
+        async def sample(group: int, index: int) -> None:
             nonlocal last_token
             prompt, task = order.prompts[group], self.task
             reply = await self.generate(
@@ -67,7 +72,7 @@ class LiveRollout(abc.ABC):
             stopped = reply.ids[-1] in task.stop_ids
             text = task.tokenizer.decode(reply.ids[:-1] if stopped else reply.ids, skip_special_tokens=True)
             score = await asyncio.wrap_future(task.score(prompt.row, text))
-            return Sample(
+            self._finished[group, index] = Sample(
                 group,
                 prompt.ids,
                 reply.ids,
@@ -79,7 +84,8 @@ class LiveRollout(abc.ABC):
                 error=score.error and f"{score.error} ({prompt.row.place})",
             )
 
+        places = list(itertools.product(groups, range(order.samples_per_prompt)))
         async with asyncio.TaskGroup() as tasks, self.serving(tasks):
-            pending = [tasks.create_task(sample(g, index)) for g in groups for index in range(order.samples_per_prompt)]
-            samples = [await item for item in pending]
-        return Harvest(samples, time.perf_counter() - last_token)
+            for pending in [tasks.create_task(sample(*place)) for place in places if place not in self._finished]:
+                await pending
+        return Harvest([self._finished[place] for place in places], time.perf_counter() - last_token)

@@ -35,10 +35,15 @@ class Order:
 class Harvest:
     samples: list[Sample]  # this rank's part, in whole groups
     reward_wait: float = 0.0  # seconds of scoring that generation did not hide
+    failure: str | None = None  # why this rank's engine is lost; the samples are then incomplete
 
 
 class Rollout(Protocol):
-    """All ranks call every method together. A backend starts asleep, and one cycle runs in this order."""
+    """All ranks call every method together. A backend starts asleep, and one cycle runs in this order.
+
+    An engine that fails raises nothing, so that the ranks stay in step. It ignores every call until `restart`, and
+    `collect` reports it.
+    """
 
     needs_weights: bool
 
@@ -55,10 +60,13 @@ class Rollout(Protocol):
         """Of ids[1:], at temperature 1. None on a rank that drives no engine."""
 
     def collect(self, order: Order) -> Harvest:
-        """Scored samples."""
+        """Scored samples. Given the same order after a failure, it generates only those that are missing."""
 
     def sleep(self) -> None:
         """Gives all memory back."""
+
+    def restart(self) -> None:
+        """Replaces the engines that have failed, and leaves all asleep."""
 
     def close(self) -> None:
         """Ends the backend's processes. Safe in any state, and needs no other rank."""

@@ -5,10 +5,11 @@ Every `rollout.tp` consecutive ranks form a team, whose first rank runs one serv
 
 import asyncio
 import contextlib
+import functools
 import os
 import resource
 import time
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,13 +18,15 @@ import torch
 from torch import Tensor
 
 from rlmega.config.schema import RolloutConfig
+from rlmega.errors import RolloutError, RunError
 from rlmega.rollout.buckets import in_buckets, share
 from rlmega.rollout.live import Completion, LiveRollout, Task
-from rlmega.rollout.protocol import Sampling
+from rlmega.rollout.protocol import Harvest, Order, Sampling
 from rlmega.rollout.sglang_server import Server
 from rlmega.world import World
 
 _MEMORY = ("kv_cache", "weights", "cuda_graph")
+_BINDING = "SGLANG_CPU_OMP_THREADS_BIND"
 _CONNECTIONS = 2048  # requests in flight at one server
 
 
@@ -37,7 +40,8 @@ class SGLangRollout(LiveRollout):
         super().__init__(task, None if self._team.rank else engine, world.size // config.tp)
         # Waking what is awake kills the server, and so does generating while asleep, so the state is kept here.
         self._awake, self._started = set(_MEMORY), False
-        self._server: Server | None = None
+        self._server: Server | None = None  # on a team's first rank, unless it has failed
+        self._failure: str | None = None
         gpus = self._team.gather(_visible_name(world.device))
         if self._team.rank:
             return
@@ -68,10 +72,14 @@ class SGLangRollout(LiveRollout):
                 "sleep_on_idle": True,
             }
             env |= {"SGLANG_USE_CPU_ENGINE": "1", "OMP_NUM_THREADS": "1"}
+            if config.tp > 1:  # or it wants a NUMA node for each rank
+                cores = ",".join(map(str, sorted(os.sched_getaffinity(0))))
+                env[_BINDING] = os.environ.get(_BINDING, "|".join([cores] * config.tp))
         # Each request is a socket, here and in the server, which inherits the limit. The usual one is 1,024.
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 4 * _CONNECTIONS)), hard))
-        self._server = Server(config.sglang, flags, env, logs / f"sglang_{engine}.log")
+        self._launch = functools.partial(Server, config.sglang, flags, env, logs / f"sglang_{engine}.log")
+        self._server = self._launch()
 
     def wake_weights(self) -> None:
         self._set_awake({"weights"})
@@ -101,18 +109,35 @@ class SGLangRollout(LiveRollout):
         )
         return reply and [entry[0] for entry in reply["meta_info"]["input_token_logprobs"][1:]]
 
+    def collect(self, order: Order) -> Harvest:
+        if not self._failure:
+            with self._guard():
+                return super().collect(order)
+        return Harvest([], failure=self._failure)
+
     def sleep(self) -> None:
         if self._server and not self._started:
-            self._server.wait_until_ready()
+            try:
+                self._server.wait_until_ready()
+            except RolloutError as error:  # one that has never started would not do so on a second try
+                raise RunError(str(error)) from None
             self._started = True
         # This waits until the scheduler is idle. It can still hold a finished batch, and releasing then kills it.
         if "kv_cache" in self._awake:
             self._call("flush_cache?timeout=60")
         self._set_awake(set())
 
+    def restart(self) -> None:
+        if self._failure:
+            self._server, self._failure, self._awake = self._launch(), None, set(_MEMORY)
+            with self._guard():
+                self._server.wait_until_ready()
+        self.sleep()
+
     def close(self) -> None:
         if self._server:
             self._server.stop()
+            self._server = None
 
     async def generate(self, ids: list[int], sampling: Sampling, seed: tuple[int, ...]) -> Completion:
         """The server draws from one stream of its own, so `seed` is not used."""
@@ -155,14 +180,14 @@ class SGLangRollout(LiveRollout):
 
     @staticmethod
     async def _watch(server: Server) -> None:
-        """A response may take any time, so the server is watched and the requests are not. A scheduler that hangs
-        behind a live front end is ended by SGLang's own watchdog."""
-        last_seen = time.monotonic()
-        async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=5)) as session:
+        """A response may take any time, so the server is watched and the requests are not. /server_info is answered
+        by the scheduler, where /health would come from the front end alone."""
+        last_seen, limit = time.monotonic(), aiohttp.ClientTimeout(total=min(server.timeout_s, 30))
+        async with aiohttp.ClientSession(headers=server.headers, timeout=limit) as session:
             while server.running and time.monotonic() - last_seen < server.timeout_s:
-                await asyncio.sleep(1)
+                await asyncio.sleep(2)
                 with contextlib.suppress(aiohttp.ClientError, TimeoutError):
-                    async with session.get(f"http://127.0.0.1:{server.port}/health") as response:
+                    async with session.get(f"http://127.0.0.1:{server.port}/server_info") as response:
                         last_seen = time.monotonic() if response.ok else last_seen
         raise server.failure("stopped answering")
 
@@ -174,7 +199,17 @@ class SGLangRollout(LiveRollout):
         self._team.barrier()
 
     def _call(self, route: str, **arguments: Any) -> Any:
-        return self._server.call(route, **arguments) if self._server else None
+        with self._guard():
+            return self._server.call(route, **arguments) if self._server else None
+
+    @contextlib.contextmanager
+    def _guard(self) -> Iterator[None]:
+        """Notes a failure, and ends what is left of the server, which also frees its GPU memory."""
+        try:
+            yield
+        except RolloutError as error:
+            self._failure = str(error)
+            self.close()
 
 
 def _visible_name(device: torch.device) -> str:

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from rlmega.config.schema import SGLangConfig
-from rlmega.errors import RunError
+from rlmega.errors import RolloutError
 
 # With torchrun's variables the server would try to join the trainer's job, and hang.
 _LAUNCHER_PREFIXES = ("TORCHELASTIC_", "MASTER_", "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD", "GROUP_", "ROLE_")
@@ -86,14 +86,14 @@ class Server:
             raise self.failure(f"refused /{route} with HTTP {status}: {text[:300]}")
         return json.loads(text) if text.startswith("{") else None
 
-    def failure(self, what: str) -> RunError:
+    def failure(self, what: str) -> RolloutError:
         """An error that quotes the server's own last words."""
         with contextlib.suppress(subprocess.TimeoutExpired):
             what += f" and exited with code {self._process.wait(timeout=2)}"
         lines = self.log.read_bytes()[-20000:].decode(errors="replace").strip().splitlines()
         errors = [line for line in lines if "error" in line.lower() and not line.startswith(" ")]
         quoted = "".join(f"\n  {line[:400]}" for line in (errors or lines)[-3:])
-        return RunError(f"SGLang {what}. Its log is {self.log}.{quoted}")
+        return RolloutError(f"SGLang {what}. Its log is {self.log}.{quoted}")
 
     def stop(self) -> None:
         assert self._process.stdin

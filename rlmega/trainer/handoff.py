@@ -29,14 +29,14 @@ class Handoff:
 
     def __init__(self, actor: Engine, rollout: Rollout, meter: Meter, probe: list[int], staged: bool) -> None:
         self._actor, self._rollout, self._meter, self._staged = actor, rollout, meter, staged
-        self._probe: list[int] | None = probe  # until the first sync has been checked
+        self._probe, self._checked = probe, False
 
     def to_rollout(self) -> None:
         """The critic and the reference have been parked already."""
         actor, rollout = self._actor, self._rollout
         if not rollout.needs_weights:
             return
-        expected = self._probe and self._trainer_logprobs(self._probe)
+        expected = None if self._checked else self._trainer_logprobs(self._probe)
         with self._meter.phase("offload"):
             if self._staged:
                 actor.offload_optimizer()
@@ -49,9 +49,16 @@ class Handoff:
             self._release()
         with self._meter.phase("wake"):
             rollout.wake_cache()
-        if self._probe and expected:
+        if expected:
             self._check(expected, rollout.logprobs(self._probe))
-            self._probe = None
+            self._checked = True
+
+    def recover(self) -> None:
+        """Replaces the engines that have failed. They start as at first: with no weights, and to be checked."""
+        with self._meter.phase("restart"):
+            self._rollout.restart()
+        self._checked = False
+        self.to_rollout()
 
     def to_trainer(self) -> None:
         """Each model comes back when it is next used."""

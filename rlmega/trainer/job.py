@@ -167,7 +167,7 @@ def open_job(
         learner = Learner(config, inputs.steps, models, meter, handoff.park)
         if config.algorithm.kl_target and start.manifest.get("kl_coef"):
             learner.kl_coef = start.manifest["kl_coef"]
-        sampler = Sampler(config, inputs, rollout, mesh, meter, display)
+        sampler = Sampler(config, inputs, rollout, handoff, mesh, meter, display)
         saver = Saver(config, start, models, learner, handoff, meter, display)
         stack.push(lambda kind, *_: saver.drain() if kind and issubclass(kind, Exception) else None)
         job = Job(models, sampler, learner, handoff, meter, display, trackers, saver, watch, start, start.step)

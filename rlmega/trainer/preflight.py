@@ -12,6 +12,7 @@ from typing import Any
 from rlmega.config import Config
 from rlmega.config.checks import check_fits, require
 from rlmega.config.layout import check_engines, check_layout
+from rlmega.config.overrides import megatron_settings
 from rlmega.data.prompts import Prompt, encode_prompts
 from rlmega.data.rows import Row, load_rows
 from rlmega.launch import Placement
@@ -116,6 +117,9 @@ def _open_models(config: Config, placement: Placement) -> Inputs:
             "The critic reads the actor's token ids, so choose one with the same tokenizer.",
         )
     check_layout(config.parallel, placement.ranks, [source.family.divisible() for source in (policy, critic) if source])
+    for role, source in ((config.actor, policy), (config.critic, critic)):
+        if source:
+            megatron_settings(role, config.parallel, source.family.divisible())  # refuses overrides that do not fit
     return Inputs(policy, critic)
 
 

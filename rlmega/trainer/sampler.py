@@ -8,11 +8,12 @@ from rlmega.batch.shard import Shard
 from rlmega.config import Config
 from rlmega.data.prompts import PromptStream
 from rlmega.engine.mesh import Mesh
-from rlmega.errors import RunError
+from rlmega.errors import RolloutError, RunError
 from rlmega.rollout.dumps import write_step
-from rlmega.rollout.protocol import Order, Rollout, Sampling
+from rlmega.rollout.protocol import Harvest, Order, Rollout, Sampling
 from rlmega.trainer.display import Display
 from rlmega.trainer.folder import run_folder
+from rlmega.trainer.handoff import Handoff
 from rlmega.trainer.meter import Meter
 from rlmega.trainer.metrics import rollout_metrics, validation_metrics
 from rlmega.trainer.preflight import Inputs
@@ -20,10 +21,17 @@ from rlmega.trainer.preflight import Inputs
 
 class Sampler:
     def __init__(
-        self, config: Config, inputs: Inputs, rollout: Rollout, mesh: Mesh, meter: Meter, display: Display
+        self,
+        config: Config,
+        inputs: Inputs,
+        rollout: Rollout,
+        handoff: Handoff,
+        mesh: Mesh,
+        meter: Meter,
+        display: Display,
     ) -> None:
         self._config, self._inputs, self._rollout = config, inputs, rollout
-        self._mesh, self._meter, self._display = mesh, meter, display
+        self._handoff, self._mesh, self._meter, self._display = handoff, mesh, meter, display
         self._stream = PromptStream(inputs.train, config.data, config.trainer.seed)
 
     def generate(self, step: int) -> Shard:
@@ -31,9 +39,7 @@ class Sampler:
         config, settings = self._config, self._config.rollout
         prompts = [] if config.replays else self._stream.batch(step)
         sampling = Sampling(settings.max_response_tokens, settings.temperature, settings.top_p, settings.top_k)
-        with self._meter.phase("gen"):
-            harvest = self._rollout.collect(Order(step, prompts, settings.samples_per_prompt, sampling))
-            summaries = self._summaries(harvest.samples)
+        harvest, summaries = self._collect(Order(step, prompts, settings.samples_per_prompt, sampling), "gen")
         self._meter.metrics["timing_s/gen"] -= harvest.reward_wait
         if settings.dump:
             self._dump(step, harvest.samples)
@@ -58,14 +64,28 @@ class Sampler:
         sampling = Sampling(
             self._config.rollout.max_response_tokens, settings.temperature, settings.top_p, settings.top_k
         )
-        with self._meter.phase("testing"):
-            order = Order(step, prompts, settings.samples_per_prompt, sampling, validation=True)
-            summaries = self._summaries(self._rollout.collect(order).samples)
+        order = Order(step, prompts, settings.samples_per_prompt, sampling, validation=True)
+        _, summaries = self._collect(order, "testing")
         self._check_scores(summaries, "validation")
         self._meter.add(validation_metrics(summaries, prompts, settings.samples_per_prompt))
 
-    def _summaries(self, samples: list[Sample]) -> list[Summary]:
-        return [item for part in self._mesh.world.gather([sample.summary() for sample in samples]) for item in part]
+    def _collect(self, order: Order, phase: str) -> tuple[Harvest, list[Summary]]:
+        """This rank's samples, and the summaries of all ranks'. Engines that fail are started again."""
+        restarts = 0
+        while True:
+            with self._meter.phase(phase):
+                harvest = self._rollout.collect(order)
+                parts = self._mesh.world.gather((harvest.failure, [sample.summary() for sample in harvest.samples]))
+            failure = next((failure for failure, _ in parts if failure), None)
+            if failure is None:
+                return harvest, [summary for _, part in parts for summary in part]
+            if restarts == self._config.rollout.sglang.restarts:
+                self._handoff.to_trainer()  # the save that follows needs the GPUs
+                raise RolloutError(f"After {restarts} restart(s) (rollout.sglang.restarts): {failure}")
+            restarts += 1
+            self._meter.metrics["rollout/restarts"] += 1
+            self._display.say(f"warning: starting the engine again. {failure}")
+            self._handoff.recover()
 
     def _check_scores(self, summaries: list[Summary], when: str) -> None:
         if errors := Counter(summary.error for summary in summaries if summary.reward is None):
