@@ -11,7 +11,8 @@ from rlmega.algorithms.advantages import ADVANTAGES, Episodes, value_targets
 from rlmega.algorithms.kl import kl_estimate, next_kl_coef
 from rlmega.algorithms.losses import POLICY_LOSSES, token_weights, value_loss
 from rlmega.algorithms.schedule import learning_rate
-from rlmega.config.schema import AGGREGATIONS, KL_ESTIMATORS, AlgorithmConfig, RoleConfig
+from rlmega.config.rl import AGGREGATIONS, KL_ESTIMATORS, AlgorithmConfig
+from rlmega.config.schema import RoleConfig
 
 VALUES = json.loads((Path(__file__).parent / "data/algorithm_values.json").read_text())
 INPUTS = VALUES["inputs"]

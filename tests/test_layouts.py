@@ -17,7 +17,8 @@ from tiny import FAMILIES, uneven_steps, write_model, write_steps
 
 from rlmega.config.layout import Divisible, check_layout, stage_layers
 from rlmega.config.overrides import megatron_settings
-from rlmega.config.schema import AGGREGATIONS, ParallelConfig, RoleConfig
+from rlmega.config.rl import AGGREGATIONS
+from rlmega.config.schema import ParallelConfig, RoleConfig
 from rlmega.errors import InputError
 
 ENDS = {"account_for_embedding_in_pipeline_split": True, "account_for_loss_in_pipeline_split": True}

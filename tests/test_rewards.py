@@ -4,7 +4,7 @@ import contextlib
 
 import pytest
 
-from rlmega.config.schema import RewardConfig
+from rlmega.config.rl import RewardConfig
 from rlmega.data.rows import Row
 from rlmega.errors import InputError
 from rlmega.rewards import scorers

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from rlmega.config.schema import AlgorithmConfig
+from rlmega.config.rl import AlgorithmConfig
 
 
 @dataclass

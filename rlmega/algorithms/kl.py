@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from rlmega.config.schema import AlgorithmConfig
+from rlmega.config.rl import AlgorithmConfig
 
 
 def kl_estimate(estimator: str, logprobs: Tensor, ref_logprobs: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from rlmega.config.schema import AlgorithmConfig
+from rlmega.config.rl import AlgorithmConfig
 
 # A loss, and per-token statistics that are logged as means over the update's tokens.
 Terms = tuple[Tensor, dict[str, Tensor]]

@@ -63,7 +63,7 @@ def check_config(config: Config) -> None:
     )
     check_fits(
         config,
-        data.max_prompt_tokens + rollout.max_response_tokens,
+        config.context,
         "data.max_prompt_tokens + rollout.max_response_tokens",
     )
 

@@ -109,5 +109,5 @@ def _flatten(node: Mapping[Any, Any], prefix: str, origin: str) -> Iterator[tupl
         elif isinstance(value, Mapping) and value:
             yield from _flatten(value, f"{name}.", origin)  # fails at a leaf, whose full name gives a better hint
         else:
-            hint = did_you_mean(name, _DEFAULTS) or " docs/configuration.md lists the keys."
+            hint = did_you_mean(name, _DEFAULTS) or " docs/keys.md lists the keys."
             raise InputError(f"Unknown key {name} in {origin}.{hint}")

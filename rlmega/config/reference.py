@@ -1,4 +1,4 @@
-"""Prints the key tables of docs/configuration.md: `python -m rlmega.config.reference`."""
+"""The key tables: `python -m rlmega.config.reference > docs/keys.md`."""
 
 import json
 from dataclasses import fields
@@ -7,10 +7,10 @@ from rlmega.config.schema import Config, leaves
 
 
 def reference() -> str:
-    config, lines = Config(), []
+    config, lines = Config(), ["# Config keys", "", "`python -m rlmega.config.reference` writes this page.", ""]
     actor = {name: value for name, _, value in leaves(config.actor)}
     for section in fields(config):
-        lines += [f"### {section.name}", ""]
+        lines += [f"## {section.name}", ""]
         if section.name == "critic":
             lines += ["The critic takes all of the actor's keys. These are new, or have another default:", ""]
         lines += ["| Key | Default | Meaning |", "|---|---|---|"]

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Iterable
 
-from rlmega.config.schema import RewardConfig
+from rlmega.config.rl import RewardConfig
 from rlmega.data.rows import Row
 from rlmega.errors import InputError, did_you_mean
 from rlmega.rewards import scorers

@@ -10,7 +10,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from multiprocessing import Pipe
 from typing import Any
 
-from rlmega.config.schema import RewardConfig
+from rlmega.config.rl import RewardConfig
 from rlmega.data.rows import Row
 from rlmega.errors import InputError
 from rlmega.rewards.worker import ARGUMENTS, Score

@@ -17,7 +17,7 @@ import aiohttp
 import torch
 from torch import Tensor
 
-from rlmega.config.schema import RolloutConfig
+from rlmega.config.rl import RolloutConfig
 from rlmega.errors import RolloutError, RunError
 from rlmega.rollout.buckets import in_buckets, share
 from rlmega.rollout.live import Completion, LiveRollout, Task

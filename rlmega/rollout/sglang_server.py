@@ -16,7 +16,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from rlmega.config.schema import SGLangConfig
+from rlmega.config.rl import SGLangConfig
 from rlmega.errors import RolloutError
 
 # With torchrun's variables the server would try to join the trainer's job, and hang.

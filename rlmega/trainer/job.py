@@ -19,14 +19,9 @@ from rlmega.engine.mesh import Mesh
 from rlmega.errors import RolloutError
 from rlmega.launch import Placement
 from rlmega.models.source import ModelSource
-from rlmega.rewards.pool import RewardPool
-from rlmega.rollout.embedded import EmbeddedRollout
-from rlmega.rollout.live import Task
-from rlmega.rollout.protocol import Rollout
-from rlmega.rollout.replay import ReplayRollout
-from rlmega.rollout.sglang import SGLangRollout
+from rlmega.trainer.backends import open_rollout
 from rlmega.trainer.display import Display
-from rlmega.trainer.folder import describe_run, replay_folder, run_folder
+from rlmega.trainer.folder import describe_run, run_folder
 from rlmega.trainer.handoff import Handoff, probe_ids
 from rlmega.trainer.learner import Learner, Models
 from rlmega.trainer.meter import Meter
@@ -142,7 +137,7 @@ def open_job(
             trackers = [stack.enter_context(TRACKERS[name](config, start.step + start.logged)) for name in names]
 
         announce("starting the rollout engine")
-        rollout = _open_rollout(config, inputs, world, dtype, stack)
+        rollout = open_rollout(config, inputs, world, dtype, stack)
         mesh = Mesh(world, config.parallel, config.trainer.seed)
         rollout.sleep()  # SGLang sizes its cache by the free memory, so the models load only now
 
@@ -163,7 +158,7 @@ def open_job(
         models = Models(build("actor", inputs.policy, config.actor), critic, reference)
 
         meter = Meter(device, announce)
-        handoff = Handoff(models.actor, rollout, meter, probe_ids(inputs.train, min(128, _context(config))), staged)
+        handoff = Handoff(models.actor, rollout, meter, probe_ids(inputs.train, min(128, config.context)), staged)
         learner = Learner(config, inputs.steps, models, meter, handoff.park)
         if config.algorithm.kl_target and start.manifest.get("kl_coef"):
             learner.kl_coef = start.manifest["kl_coef"]
@@ -191,30 +186,6 @@ def open_job(
 def moves_memory(device: torch.device) -> bool:
     """On a CPU there is nowhere to offload to."""
     return device.type == "cuda"
-
-
-def _context(config: Config) -> int:
-    return config.data.max_prompt_tokens + config.rollout.max_response_tokens
-
-
-def _open_rollout(
-    config: Config, inputs: Inputs, world: World, dtype: torch.dtype, stack: contextlib.ExitStack
-) -> Rollout:
-    policy, settings = inputs.policy, config.rollout
-    if inputs.backend == "replay":
-        return ReplayRollout(replay_folder(config), policy.hf.vocab_size, world.rank)
-    pool = RewardPool(config.reward)
-    stack.callback(pool.close)
-    task = Task(inputs.tokenizer, policy.stop_ids(inputs.tokenizer), pool.submit, config.trainer.seed)
-    rollout: Rollout
-    if inputs.backend == "sglang":
-        rollout = SGLangRollout(
-            settings, policy.folder, dtype, _context(config), task, world, run_folder(config) / "logs"
-        )
-    else:
-        rollout = EmbeddedRollout(policy.hf, dtype, settings.embedded_batch, task, world)
-    stack.callback(rollout.close)
-    return rollout
 
 
 def _introduce(config: Config, inputs: Inputs, world: World, dtype: torch.dtype, display: Display) -> None:

@@ -60,7 +60,7 @@ def _for_generation(config: Config, placement: Placement) -> Inputs:
         _check_sglang(config.rollout.sglang.python)
 
     inputs = _open_models(config, placement)
-    _check_length(inputs, data.max_prompt_tokens + config.rollout.max_response_tokens)
+    _check_length(inputs, config.context)
     inputs.backend = _pick_backend(config)
     if inputs.backend == "sglang":
         check_engines(config.rollout.tp, placement.local_ranks, inputs.policy.family.divisible())

@@ -1,0 +1,79 @@
+"""The sections that only reinforcement learning has: rollouts, rewards and the algorithm."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from rlmega.config.keys import key
+
+KL_ESTIMATORS = ("k1", "k2", "k3", "abs")
+AGGREGATIONS = ("token-mean", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm")
+
+
+@dataclass
+class ValidationSampling:
+    samples_per_prompt: int = key(1, "Responses to each validation prompt.", least=1)
+    temperature: float = key(0.0, "0 is greedy.", least=0)
+    top_p: float = key(1.0, "Nucleus sampling in validation; 1 is off.", above=0, most=1)
+    top_k: int = key(-1, "Top-k sampling in validation; -1 is off.", least=-1)
+
+
+@dataclass
+class SGLangConfig:
+    python: str | None = key(None, "The interpreter that has SGLang, if it is not the trainer's.")
+    args: dict[str, Any] = key({}, "More server flags, such as `{attention_backend: triton}`.")
+    timeout_s: float = key(900.0, "How long the server may take to start, or stay unresponsive.", above=0)
+    restarts: int = key(3, "How often in one step a failed server is started again before the run stops.", least=0)
+
+
+@dataclass
+class RolloutConfig:
+    backend: str = key(
+        "auto",
+        "`auto` is `replay` if `replay_dir` is set, else `sglang` if `sglang.python` is set or SGLang is installed "
+        "beside a GPU, else `embedded`.",
+        choices=("auto", "sglang", "embedded", "replay"),
+    )
+    samples_per_prompt: int = key(1, "Responses to each prompt: GRPO's group size.", least=1)
+    max_response_tokens: int = key(512, "Longest response.", least=1)
+    temperature: float = key(1.0, "Used for sampling and for the trainer's log-probs alike.", above=0)
+    top_p: float = key(1.0, "Nucleus sampling; 1 is off.", above=0, most=1)
+    top_k: int = key(-1, "Top-k sampling; -1 is off.", least=-1)
+    tp: int = key(1, "GPUs for each SGLang server.", least=1)
+    memory_fraction: float = key(0.5, "Share of each GPU for SGLang's weights and KV cache.", above=0, below=1)
+    bucket_mib: int = key(2048, "Most weights sent to SGLang at once; a larger tensor travels alone.", least=1)
+    embedded_batch: int = key(64, "Sequences that the embedded engine decodes at once.", least=1)
+    dump: bool = key(False, "Write each step's samples to `rollouts/step_N.jsonl`.")
+    replay_dir: str | None = key(None, "A folder of `step_N.jsonl` files to train on in place of generating.")
+    val: ValidationSampling = field(default_factory=ValidationSampling)
+    sglang: SGLangConfig = field(default_factory=SGLangConfig)
+
+
+@dataclass
+class RewardConfig:
+    function: str | None = key(None, "`file.py:name`. Null picks a built-in scorer by each row's `data_source`.")
+    kwargs: dict[str, Any] = key({}, "More keyword arguments for the function or the built-in scorer.")
+    timeout_s: float = key(30.0, "Time limit for scoring one response.", above=0)
+    workers: int = key(4, "Scoring processes for each rollout engine.", least=1)
+
+
+@dataclass
+class AlgorithmConfig:
+    advantage: str = key("grpo", "`gae` adds the critic.", choices=("grpo", "gae"))
+    normalize_std: bool = key(True, "GRPO divides by the group's standard deviation.")
+    gamma: float = key(1.0, "GAE's discount.", least=0, most=1)
+    lam: float = key(1.0, "GAE's lambda.", least=0, most=1)
+    loss: str = key("ppo", "The policy loss.", choices=("ppo",))
+    aggregation: str = key("token-mean", "How token losses become one number.", choices=AGGREGATIONS)
+    clip_low: float = key(0.2, "The ratio is clipped below at 1 minus this.", least=0)
+    clip_high: float = key(0.2, "The ratio is clipped above at 1 plus this.", least=0)
+    dual_clip: float = key(3.0, "Cap on the ratio where the advantage is negative.", above=1)
+    value_clip: float = key(0.5, "How far a value may move from its old estimate and still get a gradient.", above=0)
+    entropy_coef: float = key(0.0, "Weight of the entropy bonus.")
+    kl_loss_coef: float = key(0.0, "Weight of the KL to the reference in the loss.", least=0)
+    kl_loss_estimator: str = key("k3", "Estimator of that KL.", choices=KL_ESTIMATORS)
+    kl_reward_coef: float = key(0.0, "Weight of the KL to the reference in the reward.", least=0)
+    kl_reward_estimator: str = key("k1", "Estimator of that KL.", choices=KL_ESTIMATORS)
+    kl_target: float | None = key(None, "If set, `kl_reward_coef` adapts to hold the KL per token here.", above=0)
+    kl_horizon: int = key(10000, "Samples over which that coefficient changes by up to 20%.", least=1)
+    updates_per_step: int = key(1, "Splits the step's groups, in order, into optimizer steps.", least=1)
+    epochs: int = key(1, "Passes over each step's samples.", least=1)

@@ -1,0 +1,36 @@
+"""Starts the rollout backend that the config names, with its reward workers."""
+
+import contextlib
+
+import torch
+
+from rlmega.config import Config
+from rlmega.rewards.pool import RewardPool
+from rlmega.rollout.embedded import EmbeddedRollout
+from rlmega.rollout.live import Task
+from rlmega.rollout.protocol import Rollout
+from rlmega.rollout.replay import ReplayRollout
+from rlmega.rollout.sglang import SGLangRollout
+from rlmega.trainer.folder import replay_folder, run_folder
+from rlmega.trainer.preflight import Inputs
+from rlmega.world import World
+
+
+def open_rollout(
+    config: Config, inputs: Inputs, world: World, dtype: torch.dtype, stack: contextlib.ExitStack
+) -> Rollout:
+    policy, settings = inputs.policy, config.rollout
+    if inputs.backend == "replay":
+        return ReplayRollout(replay_folder(config), policy.hf.vocab_size, world.rank)
+    pool = RewardPool(config.reward)
+    stack.callback(pool.close)
+    task = Task(inputs.tokenizer, policy.stop_ids(inputs.tokenizer), pool.submit, config.trainer.seed)
+    rollout: Rollout
+    if inputs.backend == "sglang":
+        rollout = SGLangRollout(
+            settings, policy.folder, dtype, config.context, task, world, run_folder(config) / "logs"
+        )
+    else:
+        rollout = EmbeddedRollout(policy.hf, dtype, settings.embedded_batch, task, world)
+    stack.callback(rollout.close)
+    return rollout
