@@ -1,10 +1,12 @@
 """Loads a function that the config names as `file.py:name`."""
 
+import functools
 import importlib.util
 import sys
 import traceback
 from collections.abc import Callable
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from rlmega.errors import InputError, did_you_mean
@@ -18,12 +20,8 @@ def load_function(reference: str, key: str) -> Callable[..., Any]:
         raise InputError(f"{key} is {reference!r}. Write it as file.py:name.")
     if not path.is_file():
         raise InputError(f"{key}: the file {file} does not exist. Check the path.")
-    spec = importlib.util.spec_from_file_location(f"rlmega_plugin_{path.stem}", path)
-    assert spec and spec.loader
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    sys.path.append(str(path.parent))
     try:
-        spec.loader.exec_module(module)
+        module = _import(path, path.read_bytes())
     except (Exception, SystemExit) as error:
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
         where = f" at line {lines[-1]}" if lines else ""
@@ -31,3 +29,14 @@ def load_function(reference: str, key: str) -> Callable[..., Any]:
     if not callable(function := getattr(module, name, None)):
         raise InputError(f"{key}: {file} has no function {name}.{did_you_mean(name, vars(module))}")
     return function
+
+
+@functools.cache
+def _import(path: Path, contents: bytes) -> ModuleType:
+    """Once for given contents, so that the functions of one file share its state."""
+    spec = importlib.util.spec_from_file_location(f"rlmega_plugin_{path.stem}", path)
+    assert spec and spec.loader
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    sys.path.append(str(path.parent))
+    spec.loader.exec_module(module)
+    return module

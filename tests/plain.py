@@ -20,11 +20,11 @@ from transformers import AutoModel, AutoModelForCausalLM
 TOLERANCE = 1e-4
 
 
-def assert_trains_like_transformers(folder, steps, settings, ranks=1, before=None, timeout=300):
-    """Returns rlmega's metrics."""
+def assert_trains_like_transformers(folder, steps, settings, ranks=1, before=None, timeout=300, trainer=None):
+    """Returns rlmega's metrics. A row's "gap", one number a token, makes its engine differ from the trainer."""
     settings = {"actor.lr": 3e-4, "critic.lr": 3e-4, "rollout.replay_dir": folder / "replay"} | settings
     steps = copy.deepcopy(steps)
-    trainer = PlainTrainer(configure(folder / "run", settings), len(steps))
+    trainer = (trainer or PlainTrainer)(configure(folder / "run", settings), len(steps))
     expected = [trainer.step(rows) for rows in steps]
     write_steps(folder / "replay", steps)
     found = run_job(folder / "run", settings, ranks, before, timeout)
@@ -35,7 +35,7 @@ def assert_trains_like_transformers(folder, steps, settings, ranks=1, before=Non
 def assert_same_metrics(found, expected):
     assert len(found) == len(expected)
     for ours, theirs in zip(found, expected, strict=True):
-        if "actor/grad_norm" in theirs:
+        if "actor/grad_norm" in theirs and "training/rollout_logprobs_diff_max" not in theirs:
             assert ours["training/rollout_logprobs_diff_max"] < TOLERANCE
         for name, value in theirs.items():
             margin = 0 if name.endswith(("grad_norm", "lr")) else TOLERANCE
@@ -82,16 +82,21 @@ class PlainTrainer:
         with torch.no_grad():
             for row in rows:
                 old = self.distribution(self.actor, row)[0]
-                row["logprobs"] = old.tolist()
+                row["logprobs"] = (old - torch.tensor(row.get("gap", 0.0))).tolist()
                 if row["reward"] is not None and _mask(row).any():
                     ref = self.distribution(self.reference, row)[0]
                     samples.append(row | {"old": old[_mask(row)], "ref": ref[_mask(row)]})
                     samples[-1]["values"] = self.critic(row) if self.critic else None
 
+        if gaps := [torch.tensor(sample["gap"])[_mask(sample)] for sample in samples if "gap" in sample]:
+            metrics["training/rollout_logprobs_diff_max"] = torch.cat(gaps).abs().max().item()
         penalties = [_kl(algorithm.kl_reward_estimator, sample["old"], sample["ref"]).double() for sample in samples]
         for sample, penalty in zip(samples, penalties, strict=True):
             sample["rewards"] = -self.kl_coef * penalty
             sample["rewards"][-1] += sample["reward"]
+            free = self.config.rollout.max_response_tokens - algorithm.overlong_buffer
+            if algorithm.overlong_buffer and (excess := len(sample["response_ids"]) - free) > 0:
+                sample["rewards"][-1] -= algorithm.overlong_penalty * min(excess / algorithm.overlong_buffer, 1)
         if algorithm.kl_reward_coef:
             kl = fmean(penalty.mean().item() for penalty in penalties)
             metrics |= {"actor/reward_kl_penalty": kl, "actor/reward_kl_penalty_coeff": self.kl_coef}
@@ -105,7 +110,8 @@ class PlainTrainer:
             metrics["critic/vf_explained_var"] = self._gae(samples)
             metrics |= self._train("critic", self.done, self.steps, batches, self._value_losses)
         else:
-            self._grpo(samples)
+            others = {"rloo": self._rloo, "reinforce++": self._reinforce, "remax": self._remax}
+            others.get(algorithm.advantage, self._grpo)(samples)
         warmup = self.config.trainer.critic_warmup
         if self.done > warmup:
             metrics |= self._train("actor", self.done - warmup, self.steps - warmup, batches, self._policy_losses)
@@ -119,6 +125,21 @@ class PlainTrainer:
                 advantage -= fmean(scores)
                 advantage /= stdev(scores) + 1e-6 if self.config.algorithm.normalize_std else 1
             sample["advantages"] = torch.full_like(sample["old"], advantage)
+
+    def _rloo(self, samples):
+        for sample in samples:
+            rest = [s["rewards"].sum().item() for s in samples if s["group"] == sample["group"] and s is not sample]
+            sample["advantages"] = torch.full_like(sample["old"], sample["rewards"].sum().item() - fmean(rest or [0]))
+
+    def _reinforce(self, samples):
+        returns = [_to_come(sample["rewards"], self.config.algorithm.gamma) for sample in samples]
+        every = torch.cat(returns)
+        for sample, own in zip(samples, returns, strict=True):
+            sample["advantages"] = (own - every.mean()) / (every.var() + 1e-8).sqrt()
+
+    def _remax(self, samples):
+        for sample in samples:
+            sample["advantages"] = _to_come(sample["rewards"], 1) - sample["baseline"]
 
     def _gae(self, samples):
         gamma, lam = self.config.algorithm.gamma, self.config.algorithm.lam
@@ -134,12 +155,28 @@ class PlainTrainer:
             sample["advantages"] = (sample["advantages"] - raw.mean()) / (raw.var() + 1e-8).sqrt()
         return (1 - raw.var() / (returns.var() + 1e-5)).item()
 
+    def gain(self, logprobs, old, advantages):
+        algorithm = self.config.algorithm
+        ratio = (logprobs - old).mean().exp() if algorithm.loss == "gspo" else (logprobs - old).exp()
+        clipped = ratio.clamp(1 - algorithm.clip_low, 1 + algorithm.clip_high)
+        if algorithm.loss == "cispo":
+            return clipped.detach() * advantages * logprobs
+        gain = torch.min(ratio * advantages, clipped * advantages)
+        if algorithm.loss == "gspo":
+            return gain
+        return torch.where(advantages < 0, torch.max(gain, algorithm.dual_clip * advantages), gain)
+
+    def _importance(self, sample):
+        rule = self.config.algorithm.importance
+        ratios = sample["old"].exp() / torch.tensor(sample["logprobs"])[_mask(sample)].exp()
+        ratios = ratios.prod() if rule.level == "sequence" else ratios
+        cut = ratios.clamp(rule.low, rule.high)
+        return {"none": 1, "truncate": cut, "mask": ratios * (cut == ratios)}[rule.mode]
+
     def _policy_losses(self, sample):
-        algorithm, advantages = self.config.algorithm, sample["advantages"]
+        algorithm = self.config.algorithm
         logprobs, entropy = (tensor[_mask(sample)] for tensor in self.distribution(self.actor, sample))
-        ratio = (logprobs - sample["old"]).exp()
-        gain = torch.min(ratio * advantages, ratio.clamp(1 - algorithm.clip_low, 1 + algorithm.clip_high) * advantages)
-        gain = torch.where(advantages < 0, torch.max(gain, algorithm.dual_clip * advantages), gain)
+        gain = self.gain(logprobs, sample["old"], sample["advantages"]) * self._importance(sample)
         kl = _kl(algorithm.kl_loss_estimator, logprobs, sample["ref"])
         losses = {"pg_loss": -gain, "entropy": entropy} | ({"kl_loss": kl} if algorithm.kl_loss_coef else {})
         return losses | {"loss": -gain - algorithm.entropy_coef * entropy + algorithm.kl_loss_coef * kl}
@@ -191,6 +228,11 @@ def _adamw(model, role):
 def _kl(estimator, logprobs, ref):
     gap = logprobs - ref
     return {"k1": gap, "abs": gap.abs(), "k2": gap**2 / 2, "k3": (-gap).exp() + gap - 1}[estimator]
+
+
+def _to_come(rewards, gamma):
+    rewards = rewards.tolist()
+    return torch.tensor([sum(gamma**k * r for k, r in enumerate(rewards[t:])) for t in range(len(rewards))])
 
 
 def _ids(row):

@@ -7,11 +7,11 @@ from pathlib import Path
 import pytest
 import torch
 
-from rlmega.algorithms.advantages import ADVANTAGES, Episodes, value_targets
+from rlmega.algorithms.advantages import ADVANTAGES, Episodes, overlong_penalties, value_targets
 from rlmega.algorithms.kl import kl_estimate, next_kl_coef
 from rlmega.algorithms.losses import POLICY_LOSSES, token_weights, value_loss
 from rlmega.algorithms.schedule import learning_rate
-from rlmega.config.rl import AGGREGATIONS, KL_ESTIMATORS, AlgorithmConfig
+from rlmega.config.rl import ADVANTAGE_NAMES, AGGREGATIONS, KL_ESTIMATORS, LOSS_NAMES, AlgorithmConfig
 from rlmega.config.schema import RoleConfig
 
 VALUES = json.loads((Path(__file__).parent / "data/algorithm_values.json").read_text())
@@ -64,6 +64,37 @@ def test_ppo_loss(aggregation):
     assert_equal(torch.autograd.grad(loss, logprobs)[0], flat(expected["d_logprobs"]))
     for name in ("pg_clipfrac", "pg_clipfrac_lower", "ppo_kl"):
         assert_equal(statistics[name].double().mean(), expected[f"actor/{name}"])
+
+
+@pytest.mark.parametrize("name", ["rloo", "reinforce++ gamma=0.99", "remax"])
+def test_other_advantages(name):
+    batch = verl_episodes()
+    batch.baselines = torch.tensor(INPUTS["greedy_score"], dtype=torch.float64)
+    assert_equal(ADVANTAGES[name.split()[0]](batch, AlgorithmConfig(gamma=0.99)), flat(VALUES["advantages"][name]))
+
+
+@pytest.mark.parametrize(("name", "aggregation"), [("gspo", "seq-mean-token-mean"), ("cispo", "token-mean")])
+def test_other_losses(name, aggregation):
+    expected, logprobs = VALUES["policy_loss"][f"{name} {aggregation}"], flat(INPUTS["logprobs"]).requires_grad_()
+    old, advantages, more = flat(INPUTS["old_logprobs"]), flat(INPUTS["token_advantages"]), []
+    if name == "gspo":
+        advantages = torch.tensor(INPUTS["sequence_advantages"], dtype=torch.float64).repeat_interleave(LENGTHS)
+        more = [torch.cat([part.mean().expand_as(part) for part in (logprobs.detach() - old).split(LENGTHS.tolist())])]
+    terms, statistics = POLICY_LOSSES[name](logprobs, old, advantages, AlgorithmConfig(clip_high=0.28), *more)
+    loss = terms @ token_weights(aggregation, LENGTHS, len(LENGTHS), len(terms), horizon=9)
+    assert_equal(loss, expected["loss"])
+    assert_equal(torch.autograd.grad(loss, logprobs)[0], flat(expected["d_logprobs"]))
+    for label in ("pg_clipfrac", "ppo_kl"):
+        assert_equal(statistics[label].double().mean(), expected[f"actor/{label}"])
+
+
+def test_the_config_names_every_advantage_and_loss():
+    assert (tuple(ADVANTAGES), tuple(POLICY_LOSSES)) == (ADVANTAGE_NAMES, LOSS_NAMES)
+
+
+def test_the_overlong_penalty_worked_by_hand():
+    config = AlgorithmConfig(overlong_buffer=4, overlong_penalty=2)
+    assert overlong_penalties(torch.tensor([1, 16, 17, 19, 20, 30]), 20, config).tolist() == [0, 0, 0.5, 1.5, 2, 2]
 
 
 def test_value_loss():

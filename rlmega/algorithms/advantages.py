@@ -18,6 +18,7 @@ class Episodes:
     groups: Tensor  # [samples]
     values: Tensor | None = None  # [tokens], the critic's estimate before each token is chosen
     total: Callable[[Tensor], Tensor] = lambda tensor: tensor  # sums a tensor over all replicas
+    baselines: Tensor | None = None  # [samples], the score of the greedy response to the same prompt
 
     @property
     def sample(self) -> Tensor:
@@ -35,14 +36,36 @@ class Episodes:
 
 def grpo(episodes: Episodes, config: AlgorithmConfig) -> Tensor:
     """Each sample against its group. A group of one has no baseline, so its advantage is its reward."""
+    scores, centred, size = _against_group(episodes)
+    if config.normalize_std:
+        centred /= (episodes.per_group(centred**2) / (size - 1).clamp(min=1)).sqrt() + 1e-6
+    return torch.where(size > 1, centred, scores)[episodes.sample]
+
+
+def rloo(episodes: Episodes, config: AlgorithmConfig) -> Tensor:
+    """Each sample against the mean of the others in its group, if there are any."""
+    scores, centred, size = _against_group(episodes)
+    return torch.where(size > 1, centred * size / (size - 1), scores)[episodes.sample]
+
+
+def _against_group(episodes: Episodes) -> tuple[Tensor, Tensor, Tensor]:
+    """[samples] each: the score, the score less its group's mean, and the size of the group."""
     scores = episodes.per_sample(episodes.rewards)
     size = episodes.per_group(torch.ones_like(scores))
     # Counting from the group's best makes equal scores cancel exactly; their mean would round.
     centred = scores - episodes.per_group(scores, "amax")
-    centred -= episodes.per_group(centred) / size
-    if config.normalize_std:
-        centred /= (episodes.per_group(centred**2) / (size - 1).clamp(min=1)).sqrt() + 1e-6
-    return torch.where(size > 1, centred, scores)[episodes.sample]
+    return scores, centred - episodes.per_group(centred) / size, size
+
+
+def reinforce_plus_plus(episodes: Episodes, config: AlgorithmConfig) -> Tensor:
+    """The discounted reward still to come, whitened over the whole step."""
+    return whiten(discounted_sums(episodes.rewards, episodes.sample, config.gamma), episodes.total)
+
+
+def remax(episodes: Episodes, config: AlgorithmConfig) -> Tensor:
+    """The reward still to come, against the score of the greedy response."""
+    assert episodes.baselines is not None
+    return discounted_sums(episodes.rewards, episodes.sample, 1.0) - episodes.baselines[episodes.sample]
 
 
 def gae(episodes: Episodes, config: AlgorithmConfig) -> Tensor:
@@ -62,6 +85,11 @@ def _raw_gae(episodes: Episodes, config: AlgorithmConfig) -> Tensor:
     following[episodes.lengths.cumsum(0) - 1] = 0
     surprise = episodes.rewards + config.gamma * following - episodes.values
     return discounted_sums(surprise, episodes.sample, config.gamma * config.lam)
+
+
+def overlong_penalties(lengths: Tensor, budget: int, config: AlgorithmConfig) -> Tensor:
+    """DAPO's soft limit on the length: 0 until the budget's last `overlong_buffer` tokens, then rising evenly."""
+    return config.overlong_penalty * (1 - (budget - lengths) / config.overlong_buffer).clamp(0, 1)
 
 
 def discounted_sums(terms: Tensor, sample: Tensor, discount: float) -> Tensor:
@@ -85,4 +113,10 @@ def whiten(tokens: Tensor, total: Callable[[Tensor], Tensor]) -> Tensor:
     return (tokens - mean) * (variance + 1e-8).rsqrt()
 
 
-ADVANTAGES: dict[str, Callable[[Episodes, AlgorithmConfig], Tensor]] = {"grpo": grpo, "gae": gae}
+ADVANTAGES: dict[str, Callable[[Episodes, AlgorithmConfig], Tensor]] = {
+    "grpo": grpo,
+    "gae": gae,
+    "rloo": rloo,
+    "reinforce++": reinforce_plus_plus,
+    "remax": remax,
+}

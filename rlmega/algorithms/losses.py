@@ -40,10 +40,32 @@ def ppo(logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, config: Algo
     }
 
 
+def gspo(
+    logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, config: AlgorithmConfig, sequence_log_ratio: Tensor
+) -> Terms:
+    """Clips one ratio a sequence, s = exp(mean log ratio), as in Zheng et al. (2025).
+
+    The gradient of s is s times the mean of the log-probs' gradients. So each token takes s as a constant, with the
+    gradient of its own log-prob, and the aggregation supplies the mean.
+    """
+    ratio = (sequence_log_ratio.clamp(max=10) + (logprobs - logprobs.detach())).exp()
+    kept = torch.where(advantages >= 0, ratio.clamp(max=1 + config.clip_high), ratio.clamp(min=1 - config.clip_low))
+    return -advantages * kept, {"pg_clipfrac": advantages * (ratio - kept) > 0, "ppo_kl": old_logprobs - logprobs}
+
+
+def cispo(logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, config: AlgorithmConfig) -> Terms:
+    """REINFORCE with a clipped ratio as a constant weight (MiniMax, 2025), so no token loses its gradient."""
+    shift = (logprobs.detach() - old_logprobs).clamp(-20, 20)
+    ratio = shift.exp()
+    kept = ratio.clamp(1 - config.clip_low, 1 + config.clip_high)
+    return -kept * advantages * logprobs, {"pg_clipfrac": kept != ratio, "ppo_kl": -shift}
+
+
 def value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float) -> Terms:
     error = (values - returns) ** 2
     held = (values.clamp(old_values - clip, old_values + clip) - returns) ** 2
     return 0.5 * torch.where(held > error, held, error), {"vf_clipfrac": held > error}
 
 
-POLICY_LOSSES: dict[str, Callable[[Tensor, Tensor, Tensor, AlgorithmConfig], Terms]] = {"ppo": ppo}
+# None of these has a gradient where the advantage is 0, and the trainer relies on that to skip such samples.
+POLICY_LOSSES: dict[str, Callable[..., Terms]] = {"ppo": ppo, "gspo": gspo, "cispo": cispo}

@@ -35,6 +35,7 @@ class Sample:
     response: str | None = None  # decoded for the reward, and never encoded again
     extras: dict[str, float] = field(default_factory=dict)  # the scorer's other numbers
     error: str | None = None  # why scoring failed
+    baseline: float | None = None  # for ReMax, the score of the greedy response to this prompt
 
     @property
     def loss_tokens(self) -> int:

@@ -1,5 +1,6 @@
 """One replica's part of a step."""
 
+import copy
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -33,6 +34,12 @@ class Shard:
     @property
     def size(self) -> int:
         return self.first_slots[-1]
+
+    def only(self, chosen: Sequence[int]) -> "Shard":
+        """For a forward pass over some of the samples. They keep their slots."""
+        part = copy.copy(self)
+        part.updates = [chosen]  # type: ignore[list-item]
+        return part
 
     def slots(self, update: int) -> slice:
         return slice(self.first_slots[self.updates[update].start], self.first_slots[self.updates[update].stop])

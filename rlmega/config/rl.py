@@ -5,8 +5,14 @@ from typing import Any
 
 from rlmega.config.keys import key
 
+ADVANTAGE_NAMES = ("grpo", "gae", "rloo", "reinforce++", "remax")
+LOSS_NAMES = ("ppo", "gspo", "cispo")
 KL_ESTIMATORS = ("k1", "k2", "k3", "abs")
 AGGREGATIONS = ("token-mean", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm")
+
+
+def _one_of(names: tuple[str, ...]) -> str:
+    return f"`{'`, `'.join(names)}` or your own `file.py:name`."
 
 
 @dataclass
@@ -57,16 +63,30 @@ class RewardConfig:
 
 
 @dataclass
+class ImportanceConfig:
+    mode: str = key(
+        "none",
+        "Weights the policy loss by trainer / engine probability. Outside the bounds, that is cut to them or to 0.",
+        choices=("none", "truncate", "mask"),
+    )
+    level: str = key(
+        "token", "Each token's own ratio, or the product over its response.", choices=("token", "sequence")
+    )
+    low: float = key(0.0, "The lower bound.", least=0, most=1)
+    high: float = key(2.0, "The upper bound.", least=1)
+
+
+@dataclass
 class AlgorithmConfig:
-    advantage: str = key("grpo", "`gae` adds the critic.", choices=("grpo", "gae"))
+    advantage: str = key("grpo", f"{_one_of(ADVANTAGE_NAMES)} `gae` adds the critic.")
     normalize_std: bool = key(True, "GRPO divides by the group's standard deviation.")
-    gamma: float = key(1.0, "GAE's discount.", least=0, most=1)
+    gamma: float = key(1.0, "The discount of GAE and REINFORCE++.", least=0, most=1)
     lam: float = key(1.0, "GAE's lambda.", least=0, most=1)
-    loss: str = key("ppo", "The policy loss.", choices=("ppo",))
+    loss: str = key("ppo", f"The policy loss: {_one_of(LOSS_NAMES)}")
     aggregation: str = key("token-mean", "How token losses become one number.", choices=AGGREGATIONS)
     clip_low: float = key(0.2, "The ratio is clipped below at 1 minus this.", least=0)
     clip_high: float = key(0.2, "The ratio is clipped above at 1 plus this.", least=0)
-    dual_clip: float = key(3.0, "Cap on the ratio where the advantage is negative.", above=1)
+    dual_clip: float = key(3.0, "The `ppo` loss's cap on the ratio where the advantage is negative.", above=1)
     value_clip: float = key(0.5, "How far a value may move from its old estimate and still get a gradient.", above=0)
     entropy_coef: float = key(0.0, "Weight of the entropy bonus.")
     kl_loss_coef: float = key(0.0, "Weight of the KL to the reference in the loss.", least=0)
@@ -77,3 +97,7 @@ class AlgorithmConfig:
     kl_horizon: int = key(10000, "Samples over which that coefficient changes by up to 20%.", least=1)
     updates_per_step: int = key(1, "Splits the step's groups, in order, into optimizer steps.", least=1)
     epochs: int = key(1, "Passes over each step's samples.", least=1)
+    overlong_buffer: int = key(0, "Last tokens of the response budget over which a penalty grows; 0 is off.", least=0)
+    overlong_penalty: float = key(1.0, "What that takes from the reward at the full budget.", least=0)
+    refill_rounds: int = key(0, "Most extra rollouts a step to replace groups whose scores are all equal.", least=0)
+    importance: ImportanceConfig = field(default_factory=ImportanceConfig)

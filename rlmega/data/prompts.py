@@ -90,6 +90,11 @@ class PromptStream:
         places = itertools.islice(itertools.count((step - 1) * size), size)
         return [self.prompts[self._order(p // len(self.prompts))[p % len(self.prompts)]] for p in places]
 
+    def refill(self, step: int, round: int, size: int) -> list[Prompt]:
+        """More prompts for a step, drawn at random, so that later steps need not know how many it took."""
+        random = np.random.default_rng([self._seed, step, round])  # rounds count from 1: a last 0 would be ignored
+        return [self.prompts[index] for index in random.choice(len(self.prompts), size, replace=False)]
+
     def _order_of_pass(self, number: int) -> np.ndarray:
         if not self._config.shuffle:
             return np.arange(len(self.prompts))

@@ -70,6 +70,7 @@ def _parse(place: str, row: dict[str, Any], vocab_size: int) -> Sample:
         valid = isinstance(ids, list) and bool(ids) and all(type(i) is int and 0 <= i < vocab_size for i in ids)
         check(key, valid, f"a list of one or more token ids below the model's {vocab_size}")
     check("reward", "reward" in row and (row["reward"] is None or is_number(row["reward"])), "a number, or null")
+    check("baseline", row.get("baseline") is None or is_number(row["baseline"]), "a number")
     length = len(row["response_ids"])
     for key, accepts, wanted in (("loss_mask", (0, 1).__contains__, "0s and 1s"), ("logprobs", is_number, "numbers")):
         values = row.get(key)
@@ -88,4 +89,5 @@ def _parse(place: str, row: dict[str, Any], vocab_size: int) -> Sample:
         response=row.get("response"),
         extras=extras,
         error=row.get("error") or (f"the reward is null ({place})" if row["reward"] is None else None),
+        baseline=row.get("baseline"),
     )

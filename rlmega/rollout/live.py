@@ -7,7 +7,7 @@ import itertools
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from rlmega.batch.sample import Sample
@@ -65,9 +65,9 @@ class LiveRollout(abc.ABC):
         async def sample(group: int, index: int) -> None:
             nonlocal last_token
             prompt, task = order.prompts[group], self.task
-            reply = await self.generate(
-                prompt.ids, order.sampling, (task.seed, order.validation, order.step, group, index)
-            )
+            sampling = order.sampling if index < order.samples_per_prompt else replace(order.sampling, temperature=0)
+            seed = (task.seed, order.validation, order.step, group, index, *[order.round] * bool(order.round))
+            reply = await self.generate(prompt.ids, sampling, seed)
             last_token = time.perf_counter()
             stopped = reply.ids[-1] in task.stop_ids
             text = task.tokenizer.decode(reply.ids[:-1] if stopped else reply.ids, skip_special_tokens=True)
@@ -85,7 +85,10 @@ class LiveRollout(abc.ABC):
             )
 
         places = list(itertools.product(groups, range(order.samples_per_prompt)))
+        greedy = [(group, order.samples_per_prompt) for group in groups if order.greedy]
         async with asyncio.TaskGroup() as tasks, self.serving(tasks):
-            for pending in [tasks.create_task(sample(*place)) for place in places if place not in self._finished]:
+            missing = [place for place in places + greedy if place not in self._finished]
+            for pending in [tasks.create_task(sample(*place)) for place in missing]:
                 await pending
-        return Harvest([self._finished[place] for place in places], time.perf_counter() - last_token)
+        samples, baselines = ([self._finished[place] for place in part] for part in (places, greedy))
+        return Harvest(samples, time.perf_counter() - last_token, greedy=baselines)

@@ -1,7 +1,7 @@
 """What the trainer knows of a rollout backend."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from torch import Tensor
@@ -29,6 +29,8 @@ class Order:
     samples_per_prompt: int
     sampling: Sampling
     validation: bool = False
+    greedy: bool = False  # also one greedy response to each prompt
+    round: int = 0  # of dynamic sampling; it sets the step's orders apart
 
 
 @dataclass
@@ -36,6 +38,7 @@ class Harvest:
     samples: list[Sample]  # this rank's part, in whole groups
     reward_wait: float = 0.0  # seconds of scoring that generation did not hide
     failure: str | None = None  # why this rank's engine is lost; the samples are then incomplete
+    greedy: list[Sample] = field(default_factory=list)  # one for each of this rank's groups, if ordered
 
 
 class Rollout(Protocol):

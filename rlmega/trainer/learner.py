@@ -3,22 +3,24 @@
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
 import torch
 from torch import Tensor
 
-from rlmega.algorithms.advantages import ADVANTAGES, Episodes, moments, value_targets
+from rlmega.algorithms.advantages import Episodes, moments, overlong_penalties, value_targets
+from rlmega.algorithms.custom import PolicyLoss, find_advantage
 from rlmega.algorithms.kl import kl_estimate, next_kl_coef
-from rlmega.algorithms.losses import POLICY_LOSSES, token_weights, value_loss
+from rlmega.algorithms.losses import token_weights, value_loss
 from rlmega.algorithms.schedule import learning_rate
 from rlmega.batch.shard import Shard
 from rlmega.config import Config
 from rlmega.engine.engine import Engine
 from rlmega.trainer.meter import Meter
 from rlmega.trainer.metrics import peak_flops
+from rlmega.trainer.objective import PolicyObjective, needs_old_logprobs
 
 # From a head's outputs and their slots to per-token losses, one of them named "loss", and per-token statistics.
 Objective = Callable[[Tensor, Tensor], tuple[dict[str, Tensor], dict[str, Tensor]]]
@@ -37,6 +39,7 @@ class Learner:
     ) -> None:
         self._config, self._steps, self._models, self._meter, self._park = config, steps, models, meter, park
         self._mesh = models.actor.mesh
+        self._advantage, self._loss = find_advantage(config.algorithm), PolicyLoss(config.algorithm)
         self.kl_coef = config.algorithm.kl_reward_coef
 
     def learn(self, shard: Shard, step: int) -> None:
@@ -47,8 +50,7 @@ class Learner:
             with phase("ref"):
                 ref_logprobs = reference.forward(shard, temperature)[0]
                 self._park(reference)
-        # With a single update, the policy that it runs is still the old one.
-        if len(shard.updates) * algorithm.epochs > 1 or algorithm.kl_reward_coef:
+        if needs_old_logprobs(algorithm, len(shard.updates)):
             with phase("old_log_prob"):
                 old_logprobs = actor.forward(shard, temperature)[0]
         if critic:
@@ -56,7 +58,8 @@ class Learner:
                 values = critic.forward(shard)[0]
 
         episodes = self._episodes(shard, values, old_logprobs, ref_logprobs)
-        advantages = ADVANTAGES[algorithm.advantage](episodes, algorithm).float()
+        advantages = self._advantage(episodes, algorithm).float()
+        sampled = advantages.new_tensor([value for sample in shard.samples for value in sample.loss_logprobs()])
 
         if critic and values is not None:
             returns = value_targets(episodes, algorithm)
@@ -67,15 +70,18 @@ class Learner:
                 self._park(critic)
         if (actor_step := step - self._config.trainer.critic_warmup) > 0:
             with phase("update_actor"):
-                objective = functools.partial(self._policy_terms, advantages, old_logprobs, ref_logprobs)
-                # Without a KL or an entropy term, a sample with no advantage has no gradient.
-                idle = episodes.per_sample(advantages.abs()) == 0
-                idle &= not (algorithm.kl_loss_coef or algorithm.entropy_coef)
-                logprobs = self._train(actor, shard, actor_step, objective, idle)[0]
+                objective = PolicyObjective(
+                    algorithm, self._loss, episodes, advantages, old_logprobs, ref_logprobs, sampled
+                )
+                idle = objective.idle()
+                follow = functools.partial(
+                    objective.follow, lambda chosen: actor.forward(shard.only(chosen), temperature)[0]
+                )
+                logprobs = self._train(actor, shard, actor_step, objective, idle, follow)[0]
             if old_logprobs is None:
                 old_logprobs = logprobs.masked_fill(idle[episodes.sample], math.nan)
         if old_logprobs is not None:
-            self._measure_engine_gap(shard, old_logprobs)
+            self._measure_engine_gap(sampled, old_logprobs)
 
     def _episodes(self, shard: Shard, values: Tensor | None, old: Tensor | None, ref: Tensor | None) -> Episodes:
         """In float64, since whitening and long discounted sums magnify rounding."""
@@ -83,33 +89,26 @@ class Learner:
         lengths = torch.tensor(shard.lengths, dtype=torch.long, device=device)
         groups = torch.tensor([sample.group for sample in shard.samples], dtype=torch.long, device=device)
         rewards = torch.zeros(shard.size, dtype=torch.float64, device=device)
-        rewards[lengths.cumsum(0) - 1] = rewards.new_tensor([sample.reward for sample in shard.samples])
+        scores = rewards.new_tensor([sample.reward for sample in shard.samples])
+        samples = sum(update.samples for update in shard.plan)
+        if algorithm.overlong_buffer:
+            sizes = rewards.new_tensor([len(sample.response_ids) for sample in shard.samples])
+            penalties = overlong_penalties(sizes, self._config.rollout.max_response_tokens, algorithm)
+            scores -= penalties
+            self._meter.add({"actor/overlong_penalty": float(self._mesh.total(penalties.sum())) / samples})
+        rewards[lengths.cumsum(0) - 1] = scores
         episodes = Episodes(rewards, lengths, groups, None if values is None else values.double(), self._mesh.total)
+        if algorithm.advantage == "remax":
+            episodes.baselines = rewards.new_tensor([sample.baseline for sample in shard.samples])
         if algorithm.kl_reward_coef:
             assert old is not None and ref is not None
             kl = kl_estimate(algorithm.kl_reward_estimator, old.double(), ref.double())
             rewards -= self.kl_coef * kl
-            samples = sum(update.samples for update in shard.plan)
             mean = float(self._mesh.total((episodes.per_sample(kl) / lengths).sum())) / samples
             self._meter.add({"actor/reward_kl_penalty": mean, "actor/reward_kl_penalty_coeff": self.kl_coef})
             if math.isfinite(mean):
                 self.kl_coef = next_kl_coef(self.kl_coef, mean, samples, algorithm)
         return episodes
-
-    def _policy_terms(
-        self, advantages: Tensor, old: Tensor | None, ref: Tensor | None, outputs: Tensor, slots: Tensor
-    ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-        algorithm, (logprobs, entropy) = self._config.algorithm, outputs
-        old_logprobs = logprobs.detach() if old is None else old[slots]
-        loss, statistics = POLICY_LOSSES[algorithm.loss](logprobs, old_logprobs, advantages[slots], algorithm)
-        losses = {"pg_loss": loss, "entropy": entropy}
-        if algorithm.entropy_coef:
-            loss = loss - algorithm.entropy_coef * entropy
-        if algorithm.kl_loss_coef:
-            assert ref is not None
-            losses["kl_loss"] = kl_estimate(algorithm.kl_loss_estimator, logprobs, ref[slots])
-            loss = loss + algorithm.kl_loss_coef * losses["kl_loss"]
-        return losses | {"loss": loss}, statistics
 
     def _value_terms(
         self, old: Tensor, returns: Tensor, outputs: Tensor, slots: Tensor
@@ -118,11 +117,18 @@ class Learner:
         return {"loss": loss, "vf_loss": loss}, statistics
 
     def _train(
-        self, engine: Engine, shard: Shard, step: int, objective: Objective, idle: Tensor | None = None
+        self,
+        engine: Engine,
+        shard: Shard,
+        step: int,
+        objective: Objective,
+        idle: Tensor | None = None,
+        moved: Callable[[Sequence[int]], None] = lambda chosen: None,
     ) -> Tensor:
         """Runs every epoch and update, logs their means, and returns the outputs of the last.
 
-        `idle` marks samples that need not run. They still count in the denominators of the loss.
+        `idle` marks samples that need not run. They still count in the denominators of the loss. `moved` is told
+        the samples of each update but the first, before it runs.
         """
         config, mesh = self._config, self._mesh
         steps = self._steps - (config.trainer.critic_warmup if engine.kind == "actor" else 0)
@@ -134,9 +140,12 @@ class Learner:
         skipped = [False] * len(shard.samples) if idle is None else idle.tolist()
         runs = ~torch.tensor(skipped, dtype=torch.bool).repeat_interleave(torch.tensor(shard.lengths, dtype=torch.long))
         runs = runs.to(mesh.device)
-        history, work, start = defaultdict(list), torch.zeros(2, dtype=torch.float64), self._meter.clock()
+        history: dict[str, list[float]] = defaultdict(list)
+        work, start = torch.zeros(2, dtype=torch.float64), self._meter.clock()
         for update in list(range(len(shard.updates))) * config.algorithm.epochs:
             chosen, span = [index for index in shard.updates[update] if not skipped[index]], shard.slots(update)
+            if history:
+                moved(chosen)
             result = engine.update(shard, chosen, loss, lr, config.rollout.temperature)
             slots = span.start + runs[span].nonzero()[:, 0]
             terms = objective(result.outputs[:, slots], slots)
@@ -178,9 +187,8 @@ class Learner:
         ]
         return torch.cat(weights).float().to(self._mesh.device)
 
-    def _measure_engine_gap(self, shard: Shard, logprobs: Tensor) -> None:
+    def _measure_engine_gap(self, sampled: Tensor, logprobs: Tensor) -> None:
         """How far the distribution that was sampled from lies from the one that is trained."""
-        sampled = logprobs.new_tensor([value for sample in shard.samples for value in sample.loss_logprobs()])
         known = ~(sampled.isnan() | logprobs.isnan())
         ours, theirs = logprobs[known], sampled[known]
         gaps = (ours - theirs).abs()

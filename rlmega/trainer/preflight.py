@@ -13,6 +13,8 @@ from rlmega.config import Config
 from rlmega.config.checks import check_fits, require
 from rlmega.config.layout import check_engines, check_layout
 from rlmega.config.overrides import megatron_settings
+from rlmega.config.rl import ADVANTAGE_NAMES, LOSS_NAMES
+from rlmega.config.rl_checks import check_recipe
 from rlmega.data.prompts import Prompt, encode_prompts
 from rlmega.data.rows import Row, load_rows
 from rlmega.launch import Placement
@@ -38,7 +40,9 @@ class Inputs:
 def preflight(config: Config, placement: Placement) -> Inputs:
     """Raises InputError."""
     check_layout(config.parallel, placement.ranks)
+    check_recipe(config)
     check_folder(config)
+    _check_own_algorithm(config, placement)
     inputs = _for_replay(config, placement) if config.replays else _for_generation(config, placement)
     for source in filter(None, (inputs.policy, inputs.critic)):
         require(bool(source.tensors), f"{source.key}: {source.name} holds no weights.")
@@ -47,6 +51,18 @@ def preflight(config: Config, placement: Placement) -> Inputs:
         f"model.path: {inputs.policy.name} is a critic. Give it as critic.path, and an actor here.",
     )
     return inputs
+
+
+def _check_own_algorithm(config: Config, placement: Placement) -> None:
+    algorithm = config.algorithm
+    if algorithm.advantage in ADVANTAGE_NAMES and algorithm.loss in LOSS_NAMES:
+        return
+    from rlmega.algorithms import custom  # it imports torch, which the cheaper checks should not wait for
+
+    if algorithm.advantage not in ADVANTAGE_NAMES:
+        custom.check_advantage(algorithm, placement.ranks)
+    if algorithm.loss not in LOSS_NAMES:
+        custom.check_loss(algorithm, placement.ranks)
 
 
 def _for_generation(config: Config, placement: Placement) -> Inputs:
@@ -98,6 +114,15 @@ def _for_replay(config: Config, placement: Placement) -> Inputs:
         longest = max(len(sample.prompt_ids) + len(sample.response_ids) for sample in samples)
         check_fits(config, longest, f"The longest sample in {file}")
         _check_length(inputs, longest)
+        scored = [sample for sample in samples if sample.reward is not None]
+        require(
+            config.algorithm.advantage != "remax" or all(sample.baseline is not None for sample in scored),
+            f"{file} has rows without a baseline, which ReMax needs. Dump a ReMax run, or change algorithm.advantage.",
+        )
+        require(
+            config.algorithm.importance.mode == "none" or all(sample.logprobs for sample in scored),
+            f"{file} has rows without logprobs, which importance weights need. Set algorithm.importance.mode=none.",
+        )
         groups = len({sample.group for sample in samples})
         require(
             config.algorithm.updates_per_step <= groups,

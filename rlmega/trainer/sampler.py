@@ -1,16 +1,20 @@
 """The generating half of a step: from prompts to each replica's scored samples, and validation."""
 
 from collections import Counter
+from dataclasses import replace
+from statistics import fmean
 
 from rlmega.batch.balance import plan_updates
+from rlmega.batch.groups import groups_with_signal, refill_size, with_baselines
 from rlmega.batch.sample import Sample, Summary
 from rlmega.batch.shard import Shard
 from rlmega.config import Config
+from rlmega.config.rl_checks import recipe_warnings
 from rlmega.data.prompts import PromptStream
 from rlmega.engine.mesh import Mesh
 from rlmega.errors import RolloutError, RunError
 from rlmega.rollout.dumps import write_step
-from rlmega.rollout.protocol import Harvest, Order, Rollout, Sampling
+from rlmega.rollout.protocol import Order, Rollout, Sampling
 from rlmega.trainer.display import Display
 from rlmega.trainer.folder import run_folder
 from rlmega.trainer.handoff import Handoff
@@ -33,18 +37,24 @@ class Sampler:
         self._config, self._inputs, self._rollout = config, inputs, rollout
         self._handoff, self._mesh, self._meter, self._display = handoff, mesh, meter, display
         self._stream = PromptStream(inputs.train, config.data, config.trainer.seed)
+        for warning in recipe_warnings(config):
+            display.say(f"warning: {warning}")
 
     def generate(self, step: int) -> Shard:
         """Every rank learns all lengths and scores. Tokens go only to the replica that trains on them."""
         config, settings = self._config, self._config.rollout
         prompts = [] if config.replays else self._stream.batch(step)
         sampling = Sampling(settings.max_response_tokens, settings.temperature, settings.top_p, settings.top_k)
-        harvest, summaries = self._collect(Order(step, prompts, settings.samples_per_prompt, sampling), "gen")
-        self._meter.metrics["timing_s/gen"] -= harvest.reward_wait
+        order = Order(
+            step, prompts, settings.samples_per_prompt, sampling, greedy=config.algorithm.advantage == "remax"
+        )
+        samples, summaries = self._collect(order)
+        if config.algorithm.refill_rounds and not config.replays:
+            samples, summaries = self._refill(order, samples, summaries)
         if settings.dump:
-            self._dump(step, harvest.samples)
+            self._dump(step, samples)
         self._check_scores(summaries, f"step {step}")
-        self._meter.add(rollout_metrics(summaries) | {"timing_s/reward": harvest.reward_wait})
+        self._meter.add(rollout_metrics(summaries))
 
         mesh, flops = self._mesh, self._inputs.policy.family.flops()
         plan = plan_updates(
@@ -53,7 +63,7 @@ class Sampler:
         self._meter.add({"perf/dp_imbalance": max((update.imbalance for update in plan), default=1.0)})
         home = {group: replica for update in plan for replica, groups in enumerate(update.groups) for group in groups}
         parcels: list[list[Sample]] = [[] for _ in range(mesh.replicas)]
-        for sample in harvest.samples:
+        for sample in samples:
             if sample.group in home:
                 parcels[home[sample.group]].append(sample)
         received = mesh.world.exchange([parcels[replica] for replica in mesh.replica_of_rank])
@@ -65,20 +75,54 @@ class Sampler:
             self._config.rollout.max_response_tokens, settings.temperature, settings.top_p, settings.top_k
         )
         order = Order(step, prompts, settings.samples_per_prompt, sampling, validation=True)
-        _, summaries = self._collect(order, "testing")
+        _, summaries = self._collect(order)
         self._check_scores(summaries, "validation")
         self._meter.add(validation_metrics(summaries, prompts, settings.samples_per_prompt))
 
-    def _collect(self, order: Order, phase: str) -> tuple[Harvest, list[Summary]]:
+    def _refill(
+        self, first: Order, samples: list[Sample], summaries: list[Summary]
+    ) -> tuple[list[Sample], list[Summary]]:
+        """Dynamic sampling. A new group with signal takes the number of one without, so the step keeps its size."""
+        scores = [summary.reward for summary in summaries if summary.reward is not None]
+        if not scores:  # the run is about to stop
+            return samples, summaries
+        size, limit = len(first.prompts), self._config.algorithm.refill_rounds
+        vacant, tried, rounds = sorted(set(range(size)) - set(groups_with_signal(summaries))), size, 0
+        failed = len(summaries) - len(scores)
+        while vacant and rounds < limit:
+            rounds += 1
+            prompts = self._stream.refill(first.step, rounds, refill_size(len(vacant), size - len(vacant), tried, size))
+            new_samples, new_summaries = self._collect(replace(first, prompts=prompts, round=rounds))
+            place = dict(zip(groups_with_signal(new_summaries), vacant, strict=False))
+            filled, vacant, tried = set(place.values()), vacant[len(place) :], tried + len(prompts)
+            samples = [sample for sample in samples if sample.group not in filled]
+            samples += [replace(new, group=place[new.group]) for new in new_samples if new.group in place]
+            summaries = [summary for summary in summaries if summary.group not in filled]
+            summaries += [new._replace(group=place[new.group]) for new in new_summaries if new.group in place]
+            failed += sum(new.reward is None for new in new_summaries)
+        if vacant:
+            self._display.say(
+                f"warning: in step {first.step}, {len(vacant)} of {size} groups still have equal scores after "
+                f"{limit} refill(s) (algorithm.refill_rounds)."
+            )
+        counts = {"rounds": rounds, "prompts": tried - size, "unfilled": len(vacant), "failed": failed}
+        self._meter.add({f"refill/{name}": n for name, n in counts.items()} | {"refill/score_before": fmean(scores)})
+        return samples, summaries
+
+    def _collect(self, order: Order) -> tuple[list[Sample], list[Summary]]:
         """This rank's samples, and the summaries of all ranks'. Engines that fail are started again."""
         restarts = 0
         while True:
-            with self._meter.phase(phase):
+            with self._meter.phase("testing" if order.validation else "gen"):
                 harvest = self._rollout.collect(order)
-                parts = self._mesh.world.gather((harvest.failure, [sample.summary() for sample in harvest.samples]))
+                samples = with_baselines(harvest.samples, harvest.greedy)
+                parts = self._mesh.world.gather((harvest.failure, [sample.summary() for sample in samples]))
             failure = next((failure for failure, _ in parts if failure), None)
             if failure is None:
-                return harvest, [summary for _, part in parts for summary in part]
+                if not order.validation:
+                    self._meter.metrics["timing_s/gen"] -= harvest.reward_wait
+                    self._meter.metrics["timing_s/reward"] += harvest.reward_wait
+                return samples, [summary for _, part in parts for summary in part]
             if restarts == self._config.rollout.sglang.restarts:
                 self._handoff.to_trainer()  # the save that follows needs the GPUs
                 raise RolloutError(f"After {restarts} restart(s) (rollout.sglang.restarts): {failure}")

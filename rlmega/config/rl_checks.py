@@ -1,0 +1,43 @@
+"""What can be seen to be wrong, or doubtful, among the keys that choose an algorithm and a kind of rollout."""
+
+from collections.abc import Iterator
+
+from rlmega.config.checks import require
+from rlmega.config.rl import ADVANTAGE_NAMES, LOSS_NAMES
+from rlmega.config.schema import Config
+from rlmega.errors import did_you_mean
+
+
+def check_recipe(config: Config) -> None:
+    algorithm, rollout = config.algorithm, config.rollout
+    for key, value, names in (
+        ("advantage", algorithm.advantage, ADVANTAGE_NAMES),
+        ("loss", algorithm.loss, LOSS_NAMES),
+    ):
+        require(
+            value in names or ".py" in value,
+            f"algorithm.{key} is {value!r}; it must be file.py:name or one of: {', '.join(names)}."
+            f"{did_you_mean(value, names)}",
+        )
+    require(
+        algorithm.overlong_buffer <= rollout.max_response_tokens,
+        f"algorithm.overlong_buffer ({algorithm.overlong_buffer}) is the last part of rollout.max_response_tokens "
+        f"({rollout.max_response_tokens}), so it cannot be longer. Lower it.",
+    )
+    require(
+        not algorithm.refill_rounds or rollout.samples_per_prompt > 1 or config.replays,
+        "algorithm.refill_rounds replaces groups whose scores are all equal, as they are in every group of one. "
+        "Raise rollout.samples_per_prompt.",
+    )
+
+
+def recipe_warnings(config: Config) -> Iterator[str]:
+    if config.replays:
+        return
+    if config.rollout.top_p < 1 or config.rollout.top_k > 0:
+        yield (
+            "rollout.top_p and rollout.top_k sample from a cut distribution, while log-probs are of the whole one. "
+            "Ratios and importance weights are then not exact."
+        )
+    if config.algorithm.advantage == "rloo" and config.rollout.samples_per_prompt == 1:
+        yield "RLOO has no baseline with one sample a prompt. Raise rollout.samples_per_prompt."

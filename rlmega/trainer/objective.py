@@ -1,0 +1,74 @@
+"""The actor's loss over one step's samples.
+
+The head calls the loss on arbitrary spans of slots, and CP cuts sequences apart. So whatever belongs to a whole
+sequence is worked out beforehand, and each of its tokens is given it as a constant.
+"""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from rlmega.algorithms.advantages import Episodes
+from rlmega.algorithms.custom import PolicyLoss
+from rlmega.algorithms.importance import importance_weights
+from rlmega.algorithms.kl import kl_estimate
+from rlmega.config.rl import AlgorithmConfig
+
+
+def needs_old_logprobs(config: AlgorithmConfig, updates: int) -> bool:
+    """Whether they take a pass of their own. With a single update, the policy that it runs is still the old one."""
+    by_sequence = config.importance.mode != "none" and config.importance.level == "sequence"
+    return updates * config.epochs > 1 or bool(config.kl_reward_coef) or by_sequence
+
+
+class PolicyObjective:
+    """Every tensor is [slots]. `sampled` holds the engine's log-probs."""
+
+    def __init__(
+        self,
+        config: AlgorithmConfig,
+        loss: PolicyLoss,
+        episodes: Episodes,
+        advantages: Tensor,
+        old: Tensor | None,
+        ref: Tensor | None,
+        sampled: Tensor,
+    ) -> None:
+        self._config, self._loss, self._episodes = config, loss, episodes
+        self._advantages, self._old, self._ref, self._sampled = advantages, old, ref, sampled
+        self._sequence_log_ratio = torch.zeros_like(advantages)  # until the weights move
+        self._sequence_gap = None
+        if config.importance.level == "sequence" and old is not None:
+            self._sequence_gap = episodes.per_sample((old - sampled).double()).float()[episodes.sample]
+
+    def idle(self) -> Tensor:
+        """[samples]: those known to have no gradient."""
+        skips = self._loss.needs_advantage and not (self._config.kl_loss_coef or self._config.entropy_coef)
+        return (self._episodes.per_sample(self._advantages.abs()) == 0) & skips
+
+    def follow(self, logprobs_of: Callable[[Sequence[int]], Tensor], chosen: Sequence[int]) -> None:
+        """Call it when the weights have moved, with the samples of the next update."""
+        if self._loss.by_sequence:
+            assert self._old is not None
+            episodes = self._episodes
+            means = episodes.per_sample((logprobs_of(chosen) - self._old).double()) / episodes.lengths
+            self._sequence_log_ratio = means.float()[episodes.sample]
+
+    def __call__(self, outputs: Tensor, slots: Tensor) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        config, (logprobs, entropy) = self._config, outputs
+        old = logprobs.detach() if self._old is None else self._old[slots]
+        loss, statistics = self._loss(logprobs, old, self._advantages[slots], self._sequence_log_ratio[slots])
+        loss = loss.float()
+        if config.importance.mode != "none":
+            gap = old - self._sampled[slots] if self._sequence_gap is None else self._sequence_gap[slots]
+            weights, more = importance_weights(gap, config.importance)
+            loss, statistics = loss * weights, statistics | more
+        losses = {"pg_loss": loss, "entropy": entropy}
+        if config.entropy_coef:
+            loss = loss - config.entropy_coef * entropy
+        if config.kl_loss_coef:
+            assert self._ref is not None
+            losses["kl_loss"] = kl_estimate(config.kl_loss_estimator, logprobs, self._ref[slots])
+            loss = loss + config.kl_loss_coef * losses["kl_loss"]
+        return losses | {"loss": loss}, statistics
