@@ -32,6 +32,14 @@ class SGLangConfig:
 
 
 @dataclass
+class ToolsConfig:
+    functions: list[str] = key([], "Tools that the model may call, each as `file.py:name`.")
+    max_turns: int = key(8, "Most turns of the model in one conversation. Calls in the last are not run.", least=1)
+    timeout_s: float = key(30.0, "Time limit for one call.", above=0)
+    max_output_chars: int = key(2000, "A longer result is cut.", least=1)
+
+
+@dataclass
 class RolloutConfig:
     backend: str = key(
         "auto",
@@ -40,7 +48,7 @@ class RolloutConfig:
         choices=("auto", "sglang", "embedded", "replay"),
     )
     samples_per_prompt: int = key(1, "Responses to each prompt: GRPO's group size.", least=1)
-    max_response_tokens: int = key(512, "Longest response.", least=1)
+    max_response_tokens: int = key(512, "Longest response, with all its turns and the messages between them.", least=1)
     temperature: float = key(1.0, "Used for sampling and for the trainer's log-probs alike.", above=0)
     top_p: float = key(1.0, "Nucleus sampling; 1 is off.", above=0, most=1)
     top_k: int = key(-1, "Top-k sampling; -1 is off.", least=-1)
@@ -50,6 +58,8 @@ class RolloutConfig:
     embedded_batch: int = key(64, "Sequences that the embedded engine decodes at once.", least=1)
     dump: bool = key(False, "Write each step's samples to `rollouts/step_N.jsonl`.")
     replay_dir: str | None = key(None, "A folder of `step_N.jsonl` files to train on in place of generating.")
+    function: str | None = key(None, "`file.py:name` of an async function that drives each conversation.")
+    tools: ToolsConfig = field(default_factory=ToolsConfig)
     val: ValidationSampling = field(default_factory=ValidationSampling)
     sglang: SGLangConfig = field(default_factory=SGLangConfig)
 

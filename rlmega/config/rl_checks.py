@@ -29,6 +29,10 @@ def check_recipe(config: Config) -> None:
         "algorithm.refill_rounds replaces groups whose scores are all equal, as they are in every group of one. "
         "Raise rollout.samples_per_prompt.",
     )
+    require(
+        not (rollout.function and rollout.tools.functions),
+        "rollout.function replaces the loop that calls rollout.tools.functions. Set only one of them.",
+    )
 
 
 def recipe_warnings(config: Config) -> Iterator[str]:

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -22,12 +22,11 @@ class Prompt:
 
 def encode_prompts(rows: Sequence[Row], tokenizer: Any, config: DataConfig) -> list[Prompt]:
     """Leaves out overlong prompts if the config says to drop them."""
-    template = _read_template(config.chat_template) if config.chat_template else None
-    templated = bool(template or tokenizer.chat_template)
+    render, templated = chat_renderer(tokenizer, config), bool(config.chat_template or tokenizer.chat_template)
     prompts = []
     for start in range(0, len(rows), 1024):
         batch = rows[start : start + 1024]
-        texts = [_render(row, tokenizer, template, config) if templated else _plain(row) for row in batch]
+        texts = [_render(row, render) if templated else _plain(row) for row in batch]
         # A template writes its own BOS, so the tokenizer must not add another.
         for row, ids in zip(batch, tokenizer(texts, add_special_tokens=not templated)["input_ids"], strict=True):
             if not ids:
@@ -42,18 +41,24 @@ def encode_prompts(rows: Sequence[Row], tokenizer: Any, config: DataConfig) -> l
     return prompts
 
 
+def chat_renderer(tokenizer: Any, config: DataConfig) -> Callable[[list[dict[str, Any]]], str]:
+    """From messages to the text that asks for the model's next turn."""
+    template = _read_template(config.chat_template) if config.chat_template else None
+    return lambda messages: tokenizer.apply_chat_template(
+        messages, chat_template=template, add_generation_prompt=True, tokenize=False, **config.chat_template_kwargs
+    )
+
+
 def _plain(row: Row) -> str:
     if not isinstance(row.prompt, str):
         raise InputError(f"{row.place} holds messages, but the model has no chat template. Set data.chat_template.")
     return _encodable(row, row.prompt)
 
 
-def _render(row: Row, tokenizer: Any, template: str | None, config: DataConfig) -> str:
+def _render(row: Row, render: Callable[[list[dict[str, Any]]], str]) -> str:
     messages = [{"role": "user", "content": row.prompt}] if isinstance(row.prompt, str) else row.prompt
     try:
-        text = tokenizer.apply_chat_template(
-            messages, chat_template=template, add_generation_prompt=True, tokenize=False, **config.chat_template_kwargs
-        )
+        text = render(messages)
     except Exception as error:  # a template can raise anything
         raise InputError(f"{row.place}: the chat template fails on this prompt: {first_line(error)}") from None
     return _encodable(row, text)

@@ -67,7 +67,12 @@ def _parse(place: str, row: dict[str, Any], vocab_size: int) -> Sample:
     check("group", type(row.get("group")) is int and abs(row["group"]) < 2**63, "an integer")
     for key in ("prompt_ids", "response_ids"):
         ids = row.get(key)
-        valid = isinstance(ids, list) and bool(ids) and all(type(i) is int and 0 <= i < vocab_size for i in ids)
+        may_be_empty = key == "response_ids" and row.get("reward") is None  # a rollout function that failed at once
+        valid = (
+            isinstance(ids, list)
+            and bool(ids or may_be_empty)
+            and all(type(i) is int and 0 <= i < vocab_size for i in ids)
+        )
         check(key, valid, f"a list of one or more token ids below the model's {vocab_size}")
     check("reward", "reward" in row and (row["reward"] is None or is_number(row["reward"])), "a number, or null")
     check("baseline", row.get("baseline") is None or is_number(row["baseline"]), "a number")

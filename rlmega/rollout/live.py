@@ -4,30 +4,28 @@ import abc
 import asyncio
 import contextlib
 import itertools
+import math
 import time
-from collections.abc import Callable
+import traceback
+from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
-from typing import Any
 
 from rlmega.batch.sample import Sample
 from rlmega.data.rows import Row
 from rlmega.rewards.worker import Score
+from rlmega.rollout.conversation import Completion, Conversation, RolloutFunction
 from rlmega.rollout.protocol import Harvest, Order, Sampling
-
-
-@dataclass
-class Completion:
-    ids: list[int]  # the stop token included
-    logprobs: list[float]  # after temperature, before top-k and top-p
+from rlmega.rollout.template import Template
 
 
 @dataclass
 class Task:
-    """What turns token ids into a scored sample."""
+    """What turns a prompt into a scored sample."""
 
-    tokenizer: Any
+    template: Template
     stop_ids: tuple[int, ...]
+    converse: RolloutFunction
     score: Callable[[Row, str], Future[Score]]
     seed: int
 
@@ -40,6 +38,7 @@ class LiveRollout(abc.ABC):
         self.task, self._engine, self._engines = task, engine, engines
         self._order: Order | None = None
         self._finished: dict[tuple[int, int], Sample] = {}  # of that order, by group and place in it
+        self._loop = asyncio.Runner()  # one throughout, so that async tools may keep their clients and locks
 
     @abc.abstractmethod
     async def generate(self, ids: list[int], sampling: Sampling, seed: tuple[int, ...]) -> Completion:
@@ -55,34 +54,23 @@ class LiveRollout(abc.ABC):
         if order is not self._order:
             self._order, self._finished = order, {}
         try:
-            return asyncio.run(self._collect(order, range(self._engine, len(order.prompts), self._engines)))
+            return self._loop.run(self._collect(order, range(self._engine, len(order.prompts), self._engines)))
         except BaseExceptionGroup as errors:  # one dead server fails every request in the same way
             raise errors.exceptions[0] from None
 
     async def _collect(self, order: Order, groups: range) -> Harvest:
-        last_token = time.perf_counter()
+        last_token, requests = time.perf_counter(), []
+
+        async def generate(ids: list[int], sampling: Sampling, seed: tuple[int, ...]) -> Completion:
+            """As a task of its own, so a rollout function can neither swallow the engine's failure nor cancel it."""
+            nonlocal last_token
+            requests.append(tasks.create_task(self.generate(ids, sampling, seed)))
+            reply = await asyncio.shield(requests[-1])
+            last_token = time.perf_counter()
+            return reply
 
         async def sample(group: int, index: int) -> None:
-            nonlocal last_token
-            prompt, task = order.prompts[group], self.task
-            sampling = order.sampling if index < order.samples_per_prompt else replace(order.sampling, temperature=0)
-            seed = (task.seed, order.validation, order.step, group, index, *[order.round] * bool(order.round))
-            reply = await self.generate(prompt.ids, sampling, seed)
-            last_token = time.perf_counter()
-            stopped = reply.ids[-1] in task.stop_ids
-            text = task.tokenizer.decode(reply.ids[:-1] if stopped else reply.ids, skip_special_tokens=True)
-            score = await asyncio.wrap_future(task.score(prompt.row, text))
-            self._finished[group, index] = Sample(
-                group,
-                prompt.ids,
-                reply.ids,
-                score.value,
-                logprobs=reply.logprobs,
-                truncated=not stopped,
-                response=text,
-                extras=score.extras,
-                error=score.error and f"{score.error} ({prompt.row.place})",
-            )
+            self._finished[group, index] = await self._sample(order, group, index, generate)
 
         places = list(itertools.product(groups, range(order.samples_per_prompt)))
         greedy = [(group, order.samples_per_prompt) for group in groups if order.greedy]
@@ -90,5 +78,44 @@ class LiveRollout(abc.ABC):
             missing = [place for place in places + greedy if place not in self._finished]
             for pending in [tasks.create_task(sample(*place)) for place in missing]:
                 await pending
+            for request in requests:  # any that were given up on; the engine must be idle before it sleeps
+                await request
         samples, baselines = ([self._finished[place] for place in part] for part in (places, greedy))
         return Harvest(samples, time.perf_counter() - last_token, greedy=baselines)
+
+    async def _sample(
+        self, order: Order, group: int, index: int, generate: Callable[..., Awaitable[Completion]]
+    ) -> Sample:
+        """A failure of the rollout function costs this one sample."""
+        prompt, task = order.prompts[group], self.task
+        sampling = order.sampling if index < order.samples_per_prompt else replace(order.sampling, temperature=0)
+
+        async def request(ids: list[int], max_tokens: int, turn: int) -> Completion:
+            later = (order.round, turn) if order.round or turn else ()
+            seed = (task.seed, order.validation, order.step, group, index, *later)
+            return await generate(ids, replace(sampling, max_tokens=max_tokens), seed)
+
+        chat, score = Conversation(prompt, sampling.max_tokens, task.template, task.stop_ids, request), None
+        try:
+            reward = await task.converse(chat)
+            extras = {str(name): _finite(value) for name, value in chat.extras.items()}
+            if not chat.turns:
+                raise ValueError("it returned without calling `generate`")
+            if reward is not None:
+                score = Score(_finite(reward))
+        except Exception as error:
+            traceback.print_exc()
+            extras, score = (
+                {},
+                Score(None, error=f"the rollout function failed: {type(error).__name__}: {error!s:.300}"),
+            )
+        sample = chat.sample(group)
+        score = score or await asyncio.wrap_future(task.score(prompt.row, sample.response or ""))
+        cause = score.error and f"{score.error} ({prompt.row.place})"
+        return replace(sample, reward=score.value, extras=extras | score.extras, error=cause)
+
+
+def _finite(value: float) -> float:
+    if not math.isfinite(value):
+        raise ValueError(f"rewards and extras must be finite, not {value}")
+    return float(value)

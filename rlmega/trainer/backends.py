@@ -6,11 +6,13 @@ import torch
 
 from rlmega.config import Config
 from rlmega.rewards.pool import RewardPool
+from rlmega.rollout.dialogue import open_dialogue
 from rlmega.rollout.embedded import EmbeddedRollout
 from rlmega.rollout.live import Task
 from rlmega.rollout.protocol import Rollout
 from rlmega.rollout.replay import ReplayRollout
 from rlmega.rollout.sglang import SGLangRollout
+from rlmega.rollout.template import Template
 from rlmega.trainer.folder import replay_folder, run_folder
 from rlmega.trainer.preflight import Inputs
 from rlmega.world import World
@@ -24,7 +26,9 @@ def open_rollout(
         return ReplayRollout(replay_folder(config), policy.hf.vocab_size, world.rank)
     pool = RewardPool(config.reward)
     stack.callback(pool.close)
-    task = Task(inputs.tokenizer, policy.stop_ids(inputs.tokenizer), pool.submit, config.trainer.seed)
+    converse, data = open_dialogue(config)
+    template = Template(inputs.tokenizer, data)
+    task = Task(template, policy.stop_ids(inputs.tokenizer), converse, pool.submit, config.trainer.seed)
     rollout: Rollout
     if inputs.backend == "sglang":
         rollout = SGLangRollout(

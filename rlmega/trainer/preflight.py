@@ -21,6 +21,7 @@ from rlmega.launch import Placement
 from rlmega.models.source import ModelSource
 from rlmega.rewards.checks import check_scorable
 from rlmega.rewards.pool import RewardPool
+from rlmega.rollout.dialogue import check_tool_template, open_dialogue
 from rlmega.rollout.dumps import count_steps, read_step, step_file
 from rlmega.trainer.folder import check_folder, replay_folder
 
@@ -66,10 +67,11 @@ def _check_own_algorithm(config: Config, placement: Placement) -> None:
 
 
 def _for_generation(config: Config, placement: Placement) -> Inputs:
-    data = config.data
+    _, data = open_dialogue(config)
     train_rows, val_rows = load_rows(data.train_files, data.prompt_key), load_rows(data.val_files, data.prompt_key)
     _check_enough(config, train_rows, "rows")
-    check_scorable(train_rows + val_rows, config.reward)
+    if not config.rollout.function:  # which may give the rewards itself
+        check_scorable(train_rows + val_rows, config.reward)
     if config.reward.function:
         RewardPool(dataclasses.replace(config.reward, workers=1)).close()
     if config.rollout.backend == "sglang" or (config.rollout.backend == "auto" and config.rollout.sglang.python):
@@ -98,6 +100,8 @@ def _for_generation(config: Config, placement: Placement) -> Inputs:
             max(prompt.ids) < inputs.policy.hf.vocab_size,
             f"{prompt.row.place} has a token that lies outside the model's vocabulary. Use the model's own tokenizer.",
         )
+    if config.rollout.tools.functions:
+        check_tool_template(inputs.tokenizer, data, inputs.train)
     inputs.steps = config.trainer.steps or data.epochs * len(inputs.train) // data.prompts_per_step
     return inputs
 

@@ -1,0 +1,99 @@
+"""One sample in the making: what a rollout function is given.
+
+Invariants, which the tests assert:
+- Ids are only ever appended. Each request to the engine is a prefix of what the trainer gets.
+- Only the tokens that the model drew carry loss.
+- The response, with all that was added to it, stays within the budget.
+"""
+
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from rlmega.batch.sample import Sample
+from rlmega.data.prompts import Prompt
+from rlmega.rollout.template import Template
+
+
+@dataclass
+class Completion:
+    ids: list[int]  # the stop token included
+    logprobs: list[float]  # after temperature, before top-k and top-p
+
+
+class Conversation:
+    def __init__(
+        self,
+        prompt: Prompt,
+        budget: int,
+        template: Template,
+        stop_ids: tuple[int, ...],
+        request: Callable[[list[int], int, int], Awaitable[Completion]],
+    ) -> None:
+        """`request` takes the ids so far, the most tokens to draw and the number of earlier turns."""
+        self.row, self.tokenizer = prompt.row, template.tokenizer
+        self.extras: dict[str, float] = {}  # logged like a scorer's other numbers
+        self.truncated = False  # the budget has run out
+        self._prompt, self._budget, self._template = prompt.ids, budget, template
+        self._stop_ids, self._request = stop_ids, request
+        self._ids: list[int] = []
+        self._mask: list[int] = []
+        self._logprobs: list[float] = []
+        self._texts: list[str] = []  # of the model's turns
+        self._pending: list[Mapping[str, Any]] = []
+        self._between: list[int] = []  # the ids of those messages, which join the rest with the model's answer
+        self._busy = False
+
+    @property
+    def turns(self) -> int:
+        return len(self._texts)
+
+    async def generate(self) -> str:
+        """The model's next turn, without its stop token."""
+        if self.truncated:
+            raise ValueError("rollout.max_response_tokens is used up. Check `truncated` before `generate`")
+        if self._busy:
+            raise ValueError("a conversation has one turn at a time. Await `generate` before the next call")
+        if self.turns and not self._pending:
+            raise ValueError("the model has just spoken. `add` a message before the next `generate`")
+        self._busy, context = True, self._ids + self._between
+        try:
+            reply = await self._request(self._prompt + context, self._budget - len(context), self.turns)
+        finally:
+            self._busy = False
+        self._ids = context + reply.ids
+        self._mask += [0] * len(self._between) + [1] * len(reply.ids)
+        self._logprobs += [0.0] * len(self._between) + reply.logprobs
+        self._pending, self._between = [], []
+        self.truncated = reply.ids[-1] not in self._stop_ids
+        spoken = reply.ids if self.truncated else reply.ids[:-1]
+        self._texts.append(self.tokenizer.decode(spoken, skip_special_tokens=True))
+        return str(self.tokenizer.decode(spoken))
+
+    def add(self, *messages: Mapping[str, Any]) -> None:
+        """Messages for the model to answer. Sets `truncated` if they leave it no token to answer with."""
+        if not self.turns or self._busy:
+            raise ValueError("messages follow a turn of the model. Await `generate` before `add`")
+        self._pending += messages
+        self._between = self._template.between_turns(self._ids[-1], self._pending)
+        self.truncated |= len(self._ids) + len(self._between) >= self._budget
+
+    def sample(self, group: int) -> Sample:
+        """Not yet scored. It ends with the model's last turn."""
+        return Sample(
+            group,
+            self._prompt,
+            self._ids,
+            loss_mask=None if all(self._mask) else self._mask,
+            logprobs=self._logprobs,
+            truncated=self.truncated,
+            response="\n".join(self._texts),
+        )
+
+
+# It returns the reward, or None to leave that to the scorer.
+RolloutFunction = Callable[[Conversation], Awaitable[float | None]]
+
+
+async def one_turn(chat: Conversation) -> None:
+    await chat.generate()

@@ -1,0 +1,50 @@
+"""Chooses what drives each conversation: one turn, the tool loop or the user's function."""
+
+import inspect
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from rlmega.config import Config
+from rlmega.config.checks import require
+from rlmega.config.schema import DataConfig
+from rlmega.data.prompts import Prompt
+from rlmega.errors import InputError, first_line
+from rlmega.plugins import load_function
+from rlmega.rollout.conversation import RolloutFunction, one_turn
+from rlmega.rollout.template import Template
+from rlmega.rollout.tools import OPENING, Toolbox
+
+
+def open_dialogue(config: Config) -> tuple[RolloutFunction, DataConfig]:
+    """The function, and the data settings with the tools added for the chat template. Raises InputError."""
+    settings, data = config.rollout, config.data
+    function: RolloutFunction = one_turn
+    if settings.tools.functions:
+        tools = Toolbox(settings.tools)
+        function = tools.converse
+        data = replace(data, chat_template_kwargs=data.chat_template_kwargs | {"tools": tools.schemas})
+    if settings.function:
+        function = load_function(settings.function, "rollout.function")
+        wanted = f"rollout.function {settings.function} must be an `async def` that takes the conversation alone."
+        require(inspect.iscoroutinefunction(function), wanted)
+        try:
+            inspect.signature(function).bind(None)
+        except TypeError:
+            raise InputError(wanted) from None
+    return function, data
+
+
+def check_tool_template(tokenizer: Any, data: DataConfig, prompts: Sequence[Prompt]) -> None:
+    """A template that knows no tools, or teaches another syntax, would give a run in which none is ever called."""
+    fix = "Set data.chat_template to a template for tools; see docs/tools.md."
+    text = tokenizer.decode(prompts[0].ids)
+    require(
+        OPENING in text and all(tool["function"]["name"] in text for tool in data.chat_template_kwargs["tools"]),
+        f"{prompts[0].row.place}: the prompt does not show the model its tools and the {OPENING} syntax. {fix}",
+    )
+    try:
+        ids = Template(tokenizer, data).between_turns(prompts[0].ids[-1], [{"role": "tool", "content": "31415"}])
+    except Exception as error:  # a template can raise anything
+        raise InputError(f"The chat template fails on a tool's message: {first_line(error)}. {fix}") from None
+    require("31415" in tokenizer.decode(ids), f"The chat template leaves out messages with the role `tool`. {fix}")

@@ -1,0 +1,118 @@
+"""Python functions as tools, and the loop in which the model calls them."""
+
+import asyncio
+import inspect
+import json
+import re
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+from rlmega.config.checks import require
+from rlmega.config.rl import ToolsConfig
+from rlmega.errors import InputError, first_line
+from rlmega.plugins import load_function
+from rlmega.rollout.conversation import Conversation
+
+OPENING = "<tool_call>"
+_CALL = re.compile(f"{OPENING}(.*?)(?:</tool_call>|\\Z)", re.DOTALL)
+_KEY = "rollout.tools.functions"
+_TYPES: dict[str, tuple[type, ...]] = {
+    "string": (str,),
+    "integer": (int,),
+    "number": (int, float),
+    "boolean": (bool,),
+    "array": (list,),
+}
+
+
+class _BadCall(Exception):
+    """The message is for the model."""
+
+
+class Toolbox:
+    def __init__(self, config: ToolsConfig) -> None:
+        """Raises InputError."""
+        from transformers.utils import get_json_schema  # slow to import, and most runs have no tools
+
+        self._config = config
+        self._tools: dict[str, tuple[Callable[..., Any], dict[str, Any]]] = {}
+        self.schemas: list[dict[str, Any]] = []  # for the chat template
+        for reference in config.functions:
+            function = load_function(reference, _KEY)
+            try:
+                self.schemas.append(get_json_schema(function))
+            except Exception as error:  # its own have no common base
+                raise InputError(
+                    f"{_KEY}: {reference} needs type hints, and a docstring that describes each argument under "
+                    f"`Args:`. {first_line(error)}"
+                ) from None
+            schema = self.schemas[-1]["function"]
+            require(schema["name"] not in self._tools, f"{_KEY} has two tools named {schema['name']}. Rename one.")
+            self._tools[schema["name"]] = function, schema["parameters"]["properties"]
+
+    async def converse(self, chat: Conversation) -> None:
+        """The model speaks, and its calls are answered, until it makes none or meets a limit."""
+        calls = errors = 0
+        while (found := _CALL.findall(await chat.generate())) and chat.turns < self._config.max_turns:
+            if not chat.truncated:
+                results = await asyncio.gather(*map(self.call, found))
+                calls, errors = calls + len(results), errors + sum(failed for _, failed in results)
+                chat.add(*({"role": "tool", "content": text} for text, _ in results))
+            if chat.truncated:
+                break
+        chat.extras |= {"turns": chat.turns, "tool_calls": calls, "tool_errors": errors}
+
+    async def call(self, request: str) -> tuple[str, bool]:
+        """What goes back to the model, and whether it is an error."""
+        limit, failed = asyncio.timeout(self._config.timeout_s), True
+        try:
+            function, arguments = self._parse(request)
+            async with limit:
+                result = await _run(function, arguments)
+            text = result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
+            failed = False
+        except _BadCall as error:
+            text = f"Error: {error}"
+        except (Exception, SystemExit) as error:
+            late = f"no answer in {self._config.timeout_s:g} s"
+            text = f"Error: {late}" if limit.expired() else f"Error: {type(error).__name__}: {error}"
+        most = self._config.max_output_chars
+        return text if len(text) <= most else f"{text[:most]}... (cut)", failed
+
+    def _parse(self, request: str) -> tuple[Callable[..., Any], dict[str, Any]]:
+        try:
+            call = json.loads(request)
+            name, arguments = call["name"], dict(call.get("arguments", {}))
+        except (ValueError, TypeError, KeyError):
+            raise _BadCall('write a call as {"name": ..., "arguments": {...}}') from None
+        if str(name) not in self._tools:
+            raise _BadCall(f"there is no tool {name}. The tools are: {', '.join(self._tools)}")
+        function, parameters = self._tools[name]
+        for key, value in arguments.items():
+            wanted = parameters.get(key, {})
+            kinds = _TYPES.get(str(wanted.get("type")), (type(value),))
+            if type(value) not in kinds and not (value is None and wanted.get("nullable")):
+                raise _BadCall(f"{key} must be of type {wanted['type']}")
+        return function, arguments
+
+
+async def _run(function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
+    """A sync tool gets a thread of its own. Calls that hang would fill a pool, and keep the process from ending."""
+    if inspect.iscoroutinefunction(function):
+        return await function(**arguments)
+    outcome: Future[tuple[Any, BaseException | None]] = Future()
+    outcome.set_running_or_notify_cancel()  # so that a late result is dropped quietly
+
+    def work() -> None:
+        try:
+            outcome.set_result((function(**arguments), None))
+        except BaseException as error:  # as a value, since an asyncio future refuses StopIteration
+            outcome.set_result((None, error))
+
+    threading.Thread(target=work, daemon=True).start()
+    result, error = await asyncio.wrap_future(outcome)
+    if error:
+        raise error
+    return result
