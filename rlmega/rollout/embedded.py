@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import copy
 from collections.abc import AsyncIterator, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -86,8 +86,8 @@ class EmbeddedRollout(LiveRollout):
     async def _serve(self) -> None:
         while True:
             await self._arrival.wait()
-            sampling = self._waiting[0].sampling
-            batch = [request for request in self._waiting if request.sampling == sampling][: self._batch]
+            sampling = replace(self._waiting[0].sampling, max_tokens=0)  # each request keeps its own limit
+            batch = [r for r in self._waiting if replace(r.sampling, max_tokens=0) == sampling][: self._batch]
             taken = set(map(id, batch))
             self._waiting = [request for request in self._waiting if id(request) not in taken]
             if not self._waiting:
@@ -112,7 +112,7 @@ class EmbeddedRollout(LiveRollout):
             for request, token, logprob in zip(batch, tokens.tolist(), logprobs.tolist(), strict=True):
                 request.reply.ids.append(token)
                 request.reply.logprobs.append(logprob)
-                if token in self.task.stop_ids or len(request.reply.ids) == sampling.max_tokens:
+                if token in self.task.stop_ids or len(request.reply.ids) == request.sampling.max_tokens:
                     request.done.set_result(request.reply)
             alive = [row for row, request in enumerate(batch) if not request.done.done()]
             yield

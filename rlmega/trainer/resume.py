@@ -20,7 +20,7 @@ from rlmega.trainer.preflight import Inputs
 _BINDING = (
     *("algorithm.", "actor.", "critic.", "reward.function", "reward.kwargs", "trainer.seed", "trainer.critic_warmup"),
     *("data.prompts_per_step", "data.shuffle", "rollout.samples_per_prompt", "rollout.max_response_tokens"),
-    *("rollout.temperature", "rollout.top_"),
+    *("rollout.temperature", "rollout.top_", "rollout.function", "rollout.tools.functions", "rollout.tools.max_"),
 )
 # Exceptions, by suffix.
 _FREE = (".path", ".tokens_per_microbatch", ".recompute", ".share_prompts", ".layers", ".transformer_overrides")
