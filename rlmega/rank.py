@@ -11,14 +11,16 @@ from multiprocessing.connection import Connection
 from rlmega.errors import InputError, RlmegaError
 
 
-def _end_with_launcher(lifeline: int) -> None:
-    """Forks a guard that kills this rank's process group once the launcher is gone, however that died. A thread would
-    not do: it needs the GIL, and Ray may kill the rank alone."""
+def end_with_parent(lifeline: int, closing: int | None = None) -> None:
+    """Forks a guard that kills this process's group once its parent is gone, however that died. A thread would not
+    do: it needs the GIL, and Ray may kill a rank alone. The guard closes `closing`, so its other end sees us exit."""
     if os.fork() == 0:
         try:
+            if closing is not None:
+                os.close(closing)
             for number in (signal.SIGINT, signal.SIGTERM):
                 signal.signal(number, signal.SIG_IGN)
-            os.read(lifeline, 1)  # the launcher sends nothing more
+            os.read(lifeline, 1)  # the parent sends nothing more
         finally:
             os.killpg(0, signal.SIGKILL)
 
@@ -28,7 +30,7 @@ def _run(launcher: Connection) -> None:
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT})
     function, argument = launcher.recv()
-    _end_with_launcher(launcher.fileno())
+    end_with_parent(launcher.fileno())
     try:
         pkgutil.resolve_name(function)(argument)
         return

@@ -87,6 +87,7 @@ class PlainTrainer:
                     ref = self.distribution(self.reference, row)[0]
                     samples.append(row | {"old": old[_mask(row)], "ref": ref[_mask(row)]})
                     samples[-1]["values"] = self.critic(row) if self.critic else None
+                    samples[-1]["had_peers"] = [other["group"] for other in rows].count(row["group"]) > 1
 
         if gaps := [torch.tensor(sample["gap"])[_mask(sample)] for sample in samples if "gap" in sample]:
             metrics["training/rollout_logprobs_diff_max"] = torch.cat(gaps).abs().max().item()
@@ -124,6 +125,8 @@ class PlainTrainer:
             if len(scores) > 1:
                 advantage -= fmean(scores)
                 advantage /= stdev(scores) + 1e-6 if self.config.algorithm.normalize_std else 1
+            elif sample["had_peers"]:
+                advantage = 0
             sample["advantages"] = torch.full_like(sample["old"], advantage)
 
     def _rloo(self, samples):

@@ -123,6 +123,13 @@ def test_equal_rewards_give_exactly_zero_and_a_group_of_one_stays_finite():
     assert found.tolist() == [0] * 7 + [0.8]
 
 
+@pytest.mark.parametrize("name", ["grpo", "rloo"])
+def test_the_last_survivor_of_a_group_has_no_advantage(name):
+    batch = episodes([10.0, 0.8], [1, 1], [0, 1])
+    batch.thinned = torch.tensor([True, False])
+    assert ADVANTAGES[name](batch, AlgorithmConfig()).tolist() == [0, 0.8]
+
+
 @pytest.mark.parametrize(("kl", "factor"), [(0.1, 1.0), (0.11, 1.01), (5.0, 1.02), (0.0, 0.98)])
 def test_the_kl_coefficient_moves_towards_its_target(kl, factor):
     config = AlgorithmConfig(kl_target=0.1, kl_horizon=1000)

@@ -1,5 +1,6 @@
 """A resumed run is the run that was never interrupted."""
 
+import hashlib
 import json
 import math
 import os
@@ -167,9 +168,45 @@ def test_another_run_is_refused_with_what_differs(run, finished, tmp_path, llama
 def test_a_run_without_a_checkpoint_is_not_overwritten(finished, tmp_path):
     run = copy_without(finished[0], tmp_path / "run", 1, 2)
     with pytest.raises(InputError, match="already holds a run, with no checkpoint"):
-        start_of(run, finished[1])
+        start_of(run, finished[1] | {"actor.lr": 0.5})
     write_jsonl(run / "metrics.jsonl", read_jsonl(run / "metrics.jsonl")[:1])  # it failed in its first step
     assert start_of(run, finished[1]).step == 0
+
+
+def test_a_run_that_stopped_before_its_first_checkpoint_starts_over(finished, tmp_path):
+    run = copy_without(finished[0], tmp_path / "run", 1, 2)
+    earlier = read_jsonl(run / "metrics.jsonl")
+    assert [row["step"] for row in run_job(run, finished[1])] == [row["step"] for row in earlier]
+    assert read_jsonl(run / "metrics.attempt_1.jsonl") == earlier
+
+
+def test_a_key_newer_than_the_saved_run_was_at_its_default(run, finished):
+    identity = json.loads((run / "run.json").read_text())
+    del identity["config"]["algorithm.clip_low"]
+    (run / "run.json").write_text(json.dumps(identity))
+    assert start_of(run, finished[1]).step == 2
+    with pytest.raises(InputError, match=r"clip_low was 0\.2 and is 0\.5"):
+        start_of(run, finished[1] | {"algorithm.clip_low": 0.5})
+
+
+def test_the_data_hash_of_format_1_holds_on_any_day(tmp_path, finished):
+    (tmp_path / "dated.jinja").write_text("{{ strftime_now('%f') }}{{ messages[0].content }}")
+    rows = [{"prompt": f"{n}?", "data_source": "sums", "reward_model": {"ground_truth": n}} for n in range(9)]
+    settings = {
+        "data.train_files": write_jsonl(tmp_path / "a.jsonl", rows),
+        "data.chat_template": tmp_path / "dated.jinja",
+    }
+    hashed = json.dumps([(tmp_path / "dated.jinja").read_text(), {}])
+    hashed += "".join(f'["{n}?", "sums", {n}, {{}}]' for n in range(9))
+    identity = start_of(tmp_path / "run", finished[1] | settings).identity
+    assert identity["data_sha256"] == hashlib.sha256(hashed.encode()).hexdigest()
+
+
+def test_the_checkpoint_that_a_run_starts_from_is_never_deleted(run, finished):
+    (run / "run.json").unlink()
+    changes = {"model.path": run / "global_step_1", "trainer.steps": 3, "trainer.keep_checkpoints": 1}
+    run_job(run, finished[1] | changes | {"trainer.keep_best": False})
+    assert sorted(path.name for path in run.glob("global_step_*")) == ["global_step_1", "global_step_3"]
 
 
 def test_two_live_runs_cannot_share_a_folder(run, finished):

@@ -94,6 +94,10 @@ def test_an_unsupported_model_is_refused_by_name(job, capsys, change, message):
     assert message in refusal(capsys, job)
 
 
+def test_the_users_own_config_file_is_not_overwritten(job, capsys):
+    assert "that file is yours" in refusal(capsys, shutil.copy(job, "run/config.yaml"))
+
+
 def test_weights_that_were_cut_short(job, capsys):
     file = Path("model/model.safetensors")
     file.write_bytes(file.read_bytes()[:-100])

@@ -9,6 +9,7 @@ import rlmega
 from rlmega.config import Config, load_config
 from rlmega.config.load import RECIPES
 from rlmega.config.reference import reference
+from rlmega.config.rl_checks import recipe_warnings
 from rlmega.config.schema import leaves
 from rlmega.errors import InputError
 
@@ -63,6 +64,8 @@ def test_a_path_with_characters_that_hydra_reserves(tmp_path):
         ("actor.tokens_per_microbatch=100", "Raise that to 1024 or more"),
         ("algorithm.updates_per_step=2000", "each update needs a prompt"),
         ("trainer.critic_warmup=1", "needs a critic"),
+        ("data.train_files=[[a]]", "must be a flat list"),
+        ("data.val_files=~no_such_user/a.jsonl", "names no user's home"),
     ],
 )
 def test_a_bad_override_is_named(tmp_path, override, message):
@@ -85,6 +88,21 @@ def test_a_bad_override_is_named(tmp_path, override, message):
 def test_a_bad_file_is_named(tmp_path, text, message):
     with pytest.raises(InputError, match=re.escape(message)):
         load(tmp_path, text)
+
+
+def test_overrides_keep_their_text_and_can_empty_a_list(tmp_path):
+    config = load(
+        tmp_path, "defaults: [quickstart]", "trainer.output_dir=1.10", "data.val_files=null", "reward.kwargs.a.b=1"
+    )
+    assert (config.trainer.output_dir, config.data.val_files, config.reward.kwargs) == ("1.10", [], {"a": {"b": 1}})
+
+
+def test_keys_that_another_setting_turns_off_are_warned_of(tmp_path):
+    def warnings(*overrides):
+        return " ".join(recipe_warnings(load(tmp_path, MINIMAL, "critic.lr=5", "algorithm.gamma=0.5", *overrides)))
+
+    assert "critic.lr" in warnings() and "algorithm.gamma" in warnings()
+    assert warnings("algorithm.advantage=gae") == ""
 
 
 def test_a_missing_file_lists_the_recipes():

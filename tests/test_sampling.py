@@ -43,6 +43,12 @@ def test_buckets_keep_the_order_and_the_limit(sizes, limit):
     assert all(len(bucket) == 1 or sum(tensor.nbytes for _, tensor in bucket) <= limit for bucket in buckets)
 
 
+def test_the_two_tensors_that_sglang_fuses_share_a_bucket():
+    names = ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj", "kv_a_proj_with_mqa", "o_proj"]
+    buckets = in_buckets(((f"self_attn.{name}.weight", torch.empty(1)) for name in names), limit=1)
+    assert [len(bucket) for bucket in buckets] == [3, 1, 1, 1]
+
+
 def test_a_bucket_of_mixed_dtypes_reads_back():
     tensors = {"odd": torch.randn(3).bfloat16(), "strided": torch.randn(4, 5).T}
     _flat, handle = share(list(tensors.items()), 0)

@@ -19,6 +19,7 @@ class Episodes:
     values: Tensor | None = None  # [tokens], the critic's estimate before each token is chosen
     total: Callable[[Tensor], Tensor] = lambda tensor: tensor  # sums a tensor over all replicas
     baselines: Tensor | None = None  # [samples], the score of the greedy response to the same prompt
+    thinned: Tensor | None = None  # [samples], whether the sample's group has lost one to a failure
 
     @property
     def sample(self) -> Tensor:
@@ -39,13 +40,18 @@ def grpo(episodes: Episodes, config: AlgorithmConfig) -> Tensor:
     scores, centred, size = _against_group(episodes)
     if config.normalize_std:
         centred /= (episodes.per_group(centred**2) / (size - 1).clamp(min=1)).sqrt() + 1e-6
-    return torch.where(size > 1, centred, scores)[episodes.sample]
+    return torch.where(size > 1, centred, _alone(episodes, scores))[episodes.sample]
 
 
 def rloo(episodes: Episodes, config: AlgorithmConfig) -> Tensor:
     """Each sample against the mean of the others in its group, if there are any."""
     scores, centred, size = _against_group(episodes)
-    return torch.where(size > 1, centred * size / (size - 1), scores)[episodes.sample]
+    return torch.where(size > 1, centred * size / (size - 1), _alone(episodes, scores))[episodes.sample]
+
+
+def _alone(episodes: Episodes, scores: Tensor) -> Tensor:
+    """The advantage in a group of one. The last survivor of a larger group gets none, or failures would add reward."""
+    return scores if episodes.thinned is None else scores * ~episodes.thinned
 
 
 def _against_group(episodes: Episodes) -> tuple[Tensor, Tensor, Tensor]:

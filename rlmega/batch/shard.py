@@ -18,9 +18,12 @@ class Shard:
 
     def __init__(self, samples: Iterable[Sample], plan: Sequence[Update], replica: int) -> None:
         members = defaultdict(list)
+        self.thinned: set[int] = set()  # groups that have lost a sample
         for sample in samples:
             if sample.summary().trainable:
                 members[sample.group].append(sample)
+            else:
+                self.thinned.add(sample.group)
         self.plan = plan
         self.samples: list[Sample] = []
         self.updates: list[range] = []  # the samples of each optimizer step

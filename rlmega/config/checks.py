@@ -3,6 +3,7 @@
 import importlib.util
 import math
 import operator
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -21,6 +22,8 @@ _BOUNDS = {
 def check_config(config: Config) -> None:
     for name, spec, value in leaves(config):
         for item in value if isinstance(value, list) else [value]:
+            if spec.type == list[str]:
+                require(isinstance(item, str), f"{name} must be a flat list of names, and holds {item!r}.")
             if item is not None:
                 _check_value(name, item, spec.metadata)
     data, rollout, algorithm = config.data, config.rollout, config.algorithm
@@ -92,6 +95,8 @@ def require(condition: bool, message: str) -> None:
 def _check_value(name: str, value: Any, rules: Mapping[str, Any]) -> None:
     if isinstance(value, float):
         require(math.isfinite(value), f"{name} is {value}; it must be a finite number.")
+    if isinstance(value, str):
+        require(not os.path.expanduser(value).startswith("~"), f"{name}: {value} names no user's home. Is ~/ meant?")
     if choices := rules.get("choices"):
         require(value in choices, f"{name} is {value!r}; it must be one of: {', '.join(choices)}.")
     for rule, (holds, words) in _BOUNDS.items():

@@ -21,6 +21,8 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel holds the recipes inside the package; a checkout holds them beside it.
 RECIPES = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 _DEFAULTS = {name: value for name, _, value in leaves(Config())}
+_OPEN = tuple(f"{name}." for name, value in _DEFAULTS.items() if isinstance(value, dict))  # any key may follow
+_TYPES = {name: spec.type for name, spec, _ in leaves(Config())}
 
 
 def load_config(source: str | Path, overrides: Sequence[str] = ()) -> Config:
@@ -34,8 +36,8 @@ def load_config(source: str | Path, overrides: Sequence[str] = ()) -> Config:
     typed = OmegaConf.structured(Config)
     try:
         for name, value in settings:
-            if isinstance(_DEFAULTS.get(name), list) and isinstance(value, str):
-                value = [value]
+            if isinstance(_DEFAULTS.get(name), list) and isinstance(value, str | None):
+                value = [value] if value else []
             OmegaConf.update(typed, name, value)
     except OmegaConfBaseException as error:
         raise InputError(f"{name} cannot be {value!r}: {first_line(error)}.") from None
@@ -94,13 +96,16 @@ def _parse(override: str) -> tuple[str, Any]:
         raise InputError(f"Cannot read the override {override!r}. Check its brackets and quotes.") from None
     if parsed.is_sweep_override():
         raise InputError(f"The override {override!r} has several values. Write a list as key=[a,b].")
-    return parsed.key_or_group, parsed.value()
+    name, value = parsed.key_or_group, parsed.value()
+    if _TYPES.get(name) in (str, str | None) and isinstance(value, int | float):
+        return name, override.partition("=")[2]  # a folder called 1.10 is not 1.1
+    return name, value
 
 
 def _flatten(node: Mapping[Any, Any], prefix: str, origin: str) -> Iterator[tuple[str, Any]]:
     for part, value in node.items():
         name = f"{prefix}{part}"
-        if name in _DEFAULTS or isinstance(_DEFAULTS.get(name.rpartition(".")[0]), dict):
+        if name in _DEFAULTS or name.startswith(_OPEN):
             yield name, value
         elif any(known.startswith(f"{name}.") for known in _DEFAULTS):
             if not isinstance(value, Mapping | None):

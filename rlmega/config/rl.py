@@ -54,7 +54,11 @@ class RolloutConfig:
     top_k: int = key(-1, "Top-k sampling; -1 is off.", least=-1)
     tp: int = key(1, "GPUs for each SGLang server.", least=1)
     memory_fraction: float = key(0.5, "Share of each GPU for SGLang's weights and KV cache.", above=0, below=1)
-    bucket_mib: int = key(2048, "Most weights sent to SGLang at once; a larger tensor travels alone.", least=1)
+    bucket_mib: int = key(
+        2048,
+        "Most weights sent to SGLang at once. From shards, it takes twice that memory.",
+        least=1,
+    )
     embedded_batch: int = key(64, "Sequences that the embedded engine decodes at once.", least=1)
     dump: bool = key(False, "Write each step's samples to `rollouts/step_N.jsonl`.")
     replay_dir: str | None = key(None, "A folder of `step_N.jsonl` files to train on in place of generating.")

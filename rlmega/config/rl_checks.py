@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from rlmega.config.checks import require
 from rlmega.config.rl import ADVANTAGE_NAMES, LOSS_NAMES
-from rlmega.config.schema import Config
+from rlmega.config.schema import Config, leaves
 from rlmega.errors import did_you_mean
 
 
@@ -36,6 +36,7 @@ def check_recipe(config: Config) -> None:
 
 
 def recipe_warnings(config: Config) -> Iterator[str]:
+    yield from _ignored_keys(config)
     if config.replays:
         return
     if config.rollout.top_p < 1 or config.rollout.top_k > 0:
@@ -45,3 +46,26 @@ def recipe_warnings(config: Config) -> Iterator[str]:
         )
     if config.algorithm.advantage == "rloo" and config.rollout.samples_per_prompt == 1:
         yield "RLOO has no baseline with one sample a prompt. Raise rollout.samples_per_prompt."
+
+
+def _ignored_keys(config: Config) -> Iterator[str]:
+    """Keys that are set, and that another setting turns off."""
+    algorithm, defaults = config.algorithm, {name: value for name, _, value in leaves(Config())}
+    changed = [name for name, _, value in leaves(config) if value != defaults[name]]
+    built_in, advantage = algorithm.advantage in ADVANTAGE_NAMES, f"algorithm.advantage is {algorithm.advantage}"
+    rules = [
+        (not config.has_critic, ("critic.", "algorithm.value_clip"), "there is no critic (algorithm.advantage=gae)"),
+        (built_in and not config.has_critic, ("algorithm.lam",), advantage),
+        (built_in and algorithm.advantage not in ("gae", "reinforce++"), ("algorithm.gamma",), advantage),
+        (built_in and algorithm.advantage != "grpo", ("algorithm.normalize_std",), advantage),
+        (not algorithm.kl_loss_coef, ("algorithm.kl_loss_",), "algorithm.kl_loss_coef is 0"),
+        (not algorithm.kl_reward_coef, ("algorithm.kl_reward_",), "algorithm.kl_reward_coef is 0"),
+        (algorithm.kl_target is None, ("algorithm.kl_horizon",), "algorithm.kl_target is null"),
+        (not config.rollout.val.temperature, ("rollout.val.top_",), "validation is greedy (rollout.val.temperature)"),
+        (config.replays, ("data.", "reward.", "rollout.val.", "trainer.validate_every"), "the run is a replay"),
+    ]
+    for name, role in config.trained_roles().items():
+        rules.append((role.lr_schedule == "constant", (f"{name}.min_lr",), f"{name}.lr_schedule is constant"))
+    for applies, prefixes, reason in rules:
+        if applies and (ignored := [name for name in changed if name.startswith(prefixes)]):
+            yield f"no effect, since {reason}: {', '.join(ignored)}."

@@ -26,11 +26,11 @@ class _Worker:
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", "rlmega.rewards.worker", str(theirs.fileno())],
             pass_fds=[theirs.fileno()],
-            stdin=subprocess.DEVNULL,
+            stdin=subprocess.PIPE,  # it ends when this closes
             start_new_session=True,
         )
         theirs.close()
-        self._connection.send((config.function, config.kwargs, config.timeout_s))
+        self._connection.send((config.function, config.kwargs))
 
     @property
     def alive(self) -> bool:
@@ -61,7 +61,7 @@ class _Worker:
         if self.alive:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(self._process.pid, signal.SIGKILL)
-            self._process.wait()
+            self._process.communicate()
 
     def _receive(self, timeout: float) -> Any:
         if not self._connection.poll(timeout):

@@ -1,9 +1,9 @@
 """One scoring process: `python -m rlmega.rewards.worker FD`. It answers one request at a time on that socket."""
 
 import asyncio
-import faulthandler
 import inspect
 import math
+import os
 import sys
 import traceback
 from collections.abc import Callable
@@ -13,6 +13,7 @@ from typing import Any
 
 from rlmega.errors import InputError
 from rlmega.plugins import load_function
+from rlmega.rank import end_with_parent
 from rlmega.rewards import scorers
 
 ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
@@ -27,7 +28,7 @@ class Score:
 
 def serve(connection: Connection) -> None:
     """Replies are plain tuples, since this module is __main__ here and its classes would not unpickle."""
-    reference, kwargs, timeout = connection.recv()
+    reference, kwargs = connection.recv()
     try:
         function = _load(reference, kwargs)
     except InputError as error:
@@ -36,15 +37,12 @@ def serve(connection: Connection) -> None:
     with asyncio.Runner() as runner:  # one loop throughout, so that an async scorer may keep its clients
         while True:
             arguments = connection.recv()
-            # The pool kills a worker that overruns. This ends one whose pool has died, and it needs no GIL.
-            faulthandler.dump_traceback_later(timeout + 5, exit=True)
             try:
                 result = function(**arguments, **kwargs)
                 reply: tuple[Any, ...] = _read(runner.run(result) if inspect.iscoroutine(result) else result)
             except Exception as error:
                 traceback.print_exc()
                 reply = None, {}, f"{type(error).__name__}: {error!s:.300}"
-            faulthandler.cancel_dump_traceback_later()
             connection.send(reply)
 
 
@@ -76,6 +74,8 @@ def _finite(value: Any) -> float | None:
 
 
 if __name__ == "__main__":
+    end_with_parent(0, closing=int(sys.argv[1]))
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # a scorer that reads its input must not wait for ever
     try:
         serve(Connection(int(sys.argv[1])))
     except (EOFError, ConnectionError):

@@ -12,19 +12,23 @@ from torch.multiprocessing.reductions import reduce_tensor
 
 Named = list[tuple[str, Tensor]]
 _ALIGNMENT = 256  # bytes; SGLang views each slice as its own dtype
+# SGLang fuses these two of a DeepSeek layer, which we send in this order,
+# and silently drops one that comes without the other.
+_PAIR = ("q_a_proj.weight", "kv_a_proj_with_mqa.weight")
 _DEVICE_ARGUMENT = 6  # of torch's rebuild_cuda_tensor
 
 
 def in_buckets(tensors: Iterable[tuple[str, Tensor]], limit: int) -> Iterator[Named]:
-    """No bucket is over `limit` bytes, except one that holds a single tensor."""
+    """No bucket is over `limit` bytes, except one that holds a single tensor or had to wait for a pair."""
     bucket: Named = []
-    size = 0
+    size, unpaired = 0, False
     for name, tensor in tensors:
-        if bucket and size + _padded(tensor) > limit:
+        if bucket and not unpaired and size + _padded(tensor) > limit:
             yield bucket
             bucket, size = [], 0
         bucket.append((name, tensor))
         size += _padded(tensor)
+        unpaired = name.endswith(_PAIR[0]) or (unpaired and not name.endswith(_PAIR[1]))
     if bucket:
         yield bucket
 

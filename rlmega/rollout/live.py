@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 
 from rlmega.batch.sample import Sample
 from rlmega.data.rows import Row
+from rlmega.errors import RolloutError
 from rlmega.rewards.worker import Score
 from rlmega.rollout.conversation import Completion, Conversation, RolloutFunction
 from rlmega.rollout.protocol import Harvest, Order, Sampling
@@ -28,6 +29,7 @@ class Task:
     converse: RolloutFunction
     score: Callable[[Row, str], Future[Score]]
     seed: int
+    stopping: Callable[[], bool]  # whether the job has been told to end
 
 
 class LiveRollout(abc.ABC):
@@ -49,6 +51,12 @@ class LiveRollout(abc.ABC):
         """Whatever must run in the background, as part of `tasks`, for `generate` to return."""
 
     def collect(self, order: Order) -> Harvest:
+        try:
+            return self._run(order)
+        except RolloutError as error:
+            return Harvest([], failure=str(error), interrupted=self.task.stopping())
+
+    def _run(self, order: Order) -> Harvest:
         if self._engine is None:
             return Harvest([])
         if order is not self._order:
@@ -75,13 +83,21 @@ class LiveRollout(abc.ABC):
         places = list(itertools.product(groups, range(order.samples_per_prompt)))
         greedy = [(group, order.samples_per_prompt) for group in groups if order.greedy]
         async with asyncio.TaskGroup() as tasks, self.serving(tasks):
+            listener = tasks.create_task(self._give_up_when_stopping())
             missing = [place for place in places + greedy if place not in self._finished]
             for pending in [tasks.create_task(sample(*place)) for place in missing]:
                 await pending
             for request in requests:  # any that were given up on; the engine must be idle before it sleeps
                 await request
+            listener.cancel()
         samples, baselines = ([self._finished[place] for place in part] for part in (places, greedy))
         return Harvest(samples, time.perf_counter() - last_token, greedy=baselines)
+
+    async def _give_up_when_stopping(self) -> None:
+        """These samples would not be trained on, and a launcher's grace period is better spent on the checkpoint."""
+        while not self.task.stopping():
+            await asyncio.sleep(0.1)
+        raise RolloutError("Generation was cut short.")
 
     async def _sample(
         self, order: Order, group: int, index: int, generate: Callable[..., Awaitable[Completion]]

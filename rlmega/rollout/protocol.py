@@ -38,6 +38,7 @@ class Harvest:
     samples: list[Sample]  # this rank's part, in whole groups
     reward_wait: float = 0.0  # seconds of scoring that generation did not hide
     failure: str | None = None  # why this rank's engine is lost; the samples are then incomplete
+    interrupted: bool = False  # the failure came with SIGTERM, so a restart is of no use
     greedy: list[Sample] = field(default_factory=list)  # one for each of this rank's groups, if ordered
 
 

@@ -6,6 +6,7 @@ Every `rollout.tp` consecutive ranks form a team, whose first rank runs one serv
 import asyncio
 import contextlib
 import functools
+import json
 import os
 import resource
 import time
@@ -58,6 +59,10 @@ class SGLangRollout(LiveRollout):
             "skip_server_warmup": True,
             "grammar_backend": "none",
         }
+        if json.loads((model / "config.json").read_bytes()).get("model_type") == "deepseek_v3":
+            # SGLang reads these, and a config that transformers wrote lacks them.
+            assumed = {"moe_layer_freq": 1, "topk_method": "noaux_tc", "scoring_func": "sigmoid"}
+            flags["json_model_override_args"] = assumed
         env = {"SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN": "1"}
         if world.device.type == "cuda":
             # Unless told, the memory saver leaves CUDA graphs on the GPU, and it cannot release those for prefill.
@@ -87,6 +92,8 @@ class SGLangRollout(LiveRollout):
     def load_weights(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
         self._call("begin_weight_update", if_present=True)  # SGLang 1.0 wants it, and 0.5 lacks it
         for bucket in in_buckets(tensors, self._bucket_bytes):
+            if any(self._team.gather(self._failure)):  # torch would hold a bucket that nobody opens for ever
+                continue
             flat, handle = share(bucket, self._team.rank)
             handles = self._team.gather(handle)  # the server's TP rank r reads the copy on its own GPU
             self._call(
@@ -96,7 +103,7 @@ class SGLangRollout(LiveRollout):
                 flush_cache=False,
             )
             self._team.barrier()
-            del flat
+            del flat, bucket
         self._call("end_weight_update", if_present=True)
 
     def wake_cache(self) -> None:
@@ -112,8 +119,8 @@ class SGLangRollout(LiveRollout):
     def collect(self, order: Order) -> Harvest:
         if not self._failure:
             with self._guard():
-                return super().collect(order)
-        return Harvest([], failure=self._failure)
+                return self._run(order)
+        return Harvest([], failure=self._failure, interrupted=self.task.stopping())
 
     def sleep(self) -> None:
         if self._server and not self._started:

@@ -4,6 +4,7 @@ import contextlib
 import http.client
 import json
 import os
+import re
 import secrets
 import shutil
 import signal
@@ -23,6 +24,10 @@ from rlmega.errors import RolloutError
 _LAUNCHER_PREFIXES = ("TORCHELASTIC_", "MASTER_", "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD", "GROUP_", "ROLE_")
 # Expandable segments would turn its memory saver off.
 _ALLOCATOR_SETTINGS = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
+_HINTS = {  # by what its log says
+    "out of memory": " It ran out of GPU memory: lower rollout.memory_fraction, or raise rollout.tp.",
+    "not enough memory": " The model leaves it no room for a KV cache: raise rollout.memory_fraction or rollout.tp.",
+}
 
 
 class Server:
@@ -49,8 +54,9 @@ class Server:
         flags |= {"port": self.port, "admin_api_key": key, "api_key": key}
         python = shutil.which(os.path.expanduser(config.python)) if config.python else sys.executable
         with log.open("ab") as output:
+            self._quote_from = output.tell()  # what comes before says nothing of a later failure
             self._process = subprocess.Popen(
-                [str(python), "-P", str(Path(__file__).with_name("sglang_main.py"))],
+                [str(python), "-P", str(Path(__file__).parents[1] / "compat/sglang_main.py")],
                 env=inherited | private | dict(env),
                 stdin=subprocess.PIPE,
                 stdout=output,
@@ -70,6 +76,7 @@ class Server:
         while self.running and time.monotonic() < deadline:
             with contextlib.suppress(OSError, http.client.HTTPException):
                 if self._request("GET", "health", None, timeout=5)[0] == 200:
+                    self._quote_from = self.log.stat().st_size
                     return
             time.sleep(0.2)
         raise self.failure(
@@ -90,10 +97,11 @@ class Server:
         """An error that quotes the server's own last words."""
         with contextlib.suppress(subprocess.TimeoutExpired):
             what += f" and exited with code {self._process.wait(timeout=2)}"
-        lines = self.log.read_bytes()[-20000:].decode(errors="replace").strip().splitlines()
-        errors = [line for line in lines if "error" in line.lower() and not line.startswith(" ")]
+        lines = self.log.read_bytes()[self._quote_from :][-20000:].decode(errors="replace").strip().splitlines()
+        errors = [line for line in lines if re.match(r"(?! )(?!.*Ignore import).*error", line, re.IGNORECASE)]
         quoted = "".join(f"\n  {line[:400]}" for line in (errors or lines)[-3:])
-        return RolloutError(f"SGLang {what}. Its log is {self.log}.{quoted}")
+        hint = next((hint for sign, hint in _HINTS.items() if any(sign in line.lower() for line in lines)), "")
+        return RolloutError(f"SGLang {what}.{hint} Its log is {self.log}.{quoted}")
 
     def stop(self) -> None:
         assert self._process.stdin

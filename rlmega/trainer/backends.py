@@ -15,11 +15,12 @@ from rlmega.rollout.sglang import SGLangRollout
 from rlmega.rollout.template import Template
 from rlmega.trainer.folder import replay_folder, run_folder
 from rlmega.trainer.preflight import Inputs
+from rlmega.trainer.watch import Watch
 from rlmega.world import World
 
 
 def open_rollout(
-    config: Config, inputs: Inputs, world: World, dtype: torch.dtype, stack: contextlib.ExitStack
+    config: Config, inputs: Inputs, world: World, dtype: torch.dtype, watch: Watch, stack: contextlib.ExitStack
 ) -> Rollout:
     policy, settings = inputs.policy, config.rollout
     if inputs.backend == "replay":
@@ -28,7 +29,14 @@ def open_rollout(
     stack.callback(pool.close)
     converse, data = open_dialogue(config)
     template = Template(inputs.tokenizer, data)
-    task = Task(template, policy.stop_ids(inputs.tokenizer), converse, pool.submit, config.trainer.seed)
+    task = Task(
+        template,
+        policy.stop_ids(inputs.tokenizer),
+        converse,
+        pool.submit,
+        config.trainer.seed,
+        lambda: watch.terminated,
+    )
     rollout: Rollout
     if inputs.backend == "sglang":
         rollout = SGLangRollout(

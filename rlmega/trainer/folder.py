@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import importlib.metadata
+import itertools
 import json
 import os
 import platform
@@ -21,6 +22,7 @@ from rlmega.launch import Placement
 from rlmega.models.manifest import write_whole
 
 RUN_FILE = "run.json"
+_HEADER = "# The resolved config. rlmega writes this file anew at every start.\n"
 _LIBRARIES = ("torch", "triton", "megatron-core", "mbridge", "transformers", "sglang")
 
 
@@ -38,6 +40,12 @@ def check_folder(config: Config) -> None:
     require(
         nearest.is_dir() and os.access(nearest, os.W_OK),
         f"trainer.output_dir: cannot write to {folder}, since {nearest} is not a writable folder. Choose another.",
+    )
+    file = folder / "config.yaml"
+    require(
+        not file.is_file() or file.read_bytes().startswith(_HEADER.encode()) or (folder / RUN_FILE).exists(),
+        f"A run writes its resolved config to {file}, and that file is yours. Rename it, or choose another "
+        "trainer.output_dir.",
     )
 
 
@@ -70,11 +78,15 @@ def read_metrics(folder: Path) -> dict[int, dict[str, Any]]:
 def describe_run(config: Config, identity: dict[str, Any], resumed: int) -> None:
     """Writes the resolved config and the run's identity, and drops the metrics of steps that will run again."""
     folder = run_folder(config)
-    write_whole(folder / "config.yaml", yaml.safe_dump(asdict(config), sort_keys=False))
+    write_whole(folder / "config.yaml", _HEADER + yaml.safe_dump(asdict(config), sort_keys=False))
     versions = {"python": platform.python_version(), "rlmega": rlmega.__version__}
     for name in _LIBRARIES:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions[name] = importlib.metadata.version(name)
     write_whole(folder / RUN_FILE, json.dumps({"versions": versions, **identity}, indent=2))
-    kept = [row for step, row in read_metrics(folder).items() if resumed and step <= resumed]
+    rows = read_metrics(folder)
+    if any(rows) and not resumed:
+        names = (folder / f"metrics.attempt_{number}.jsonl" for number in itertools.count(1))
+        (folder / "metrics.jsonl").rename(next(name for name in names if not name.exists()))
+    kept = [row for step, row in rows.items() if resumed and step <= resumed]
     write_whole(folder / "metrics.jsonl", "".join(f"{json.dumps(row)}\n" for row in kept))

@@ -87,6 +87,16 @@ class Job:
             return f"Step {self.saver.step} is saved, and the same command resumes from it."
         return "Nothing was saved, since trainer.save_every is null." if self.trained else "No step had finished."
 
+    @contextlib.contextmanager
+    def saving_on_failure(self) -> Iterator[None]:
+        """A RolloutError comes on every rank together, with the GPUs free. SIGTERM also ends generation in one."""
+        try:
+            yield
+        except RolloutError as error:
+            if self._terminated():
+                self._stop()
+            raise RolloutError(f"{error}\n{self.save_for_exit()}") from None
+
     def _terminated(self) -> bool:
         return any(self.models.actor.mesh.world.gather(self.watch.terminated))
 
@@ -122,6 +132,8 @@ def open_job(
         display.say(f"resuming from {start.checkpoint}")
     for change in start.changes:
         display.say(f"changed  {change}")
+    if start.again:
+        display.say("starting over: this run stopped before its first checkpoint. Its metrics so far are kept aside.")
 
     def announce(phase: str) -> None:
         watch.phase = phase
@@ -137,7 +149,7 @@ def open_job(
             trackers = [stack.enter_context(TRACKERS[name](config, start.step + start.logged)) for name in names]
 
         announce("starting the rollout engine")
-        rollout = open_rollout(config, inputs, world, dtype, stack)
+        rollout = open_rollout(config, inputs, world, dtype, watch, stack)
         mesh = Mesh(world, config.parallel, config.trainer.seed)
         rollout.sleep()  # SGLang sizes its cache by the free memory, so the models load only now
 
@@ -167,9 +179,8 @@ def open_job(
         stack.push(lambda kind, *_: saver.drain() if kind and issubclass(kind, Exception) else None)
         job = Job(models, sampler, learner, handoff, meter, display, trackers, saver, watch, start, start.step)
         try:
-            yield job
-        except RolloutError as error:  # on every rank together, with the server stopped
-            raise RolloutError(f"{error}\n{job.save_for_exit()}") from None
+            with job.saving_on_failure():
+                yield job
         except Terminated as error:
             stopped = error
         saver.finish()

@@ -98,6 +98,7 @@ class Learner:
             self._meter.add({"actor/overlong_penalty": float(self._mesh.total(penalties.sum())) / samples})
         rewards[lengths.cumsum(0) - 1] = scores
         episodes = Episodes(rewards, lengths, groups, None if values is None else values.double(), self._mesh.total)
+        episodes.thinned = torch.isin(groups, groups.new_tensor(sorted(shard.thinned)))
         if algorithm.advantage == "remax":
             episodes.baselines = rewards.new_tensor([sample.baseline for sample in shard.samples])
         if algorithm.kl_reward_coef:

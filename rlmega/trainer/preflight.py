@@ -82,6 +82,10 @@ def _for_generation(config: Config, placement: Placement) -> Inputs:
     inputs.backend = _pick_backend(config)
     if inputs.backend == "sglang":
         check_engines(config.rollout.tp, placement.local_ranks, inputs.policy.family.divisible())
+        require(
+            not inputs.policy.family.latent or _has_gpu(),
+            "SGLang cannot run latent attention on a CPU. Set rollout.backend=embedded.",
+        )
     else:
         require(
             config.rollout.tp == 1, "The embedded engine has no tensor parallelism. Set rollout.tp=1, or use SGLang."
@@ -165,12 +169,16 @@ def _check_enough(config: Config, found: list[Row] | list[Prompt], what: str) ->
     )
 
 
-def _pick_backend(config: Config) -> str:
+def _has_gpu() -> bool:
     import torch
 
+    return torch.cuda.is_available()
+
+
+def _pick_backend(config: Config) -> str:
     if config.rollout.backend != "auto":
         return config.rollout.backend
-    at_hand = config.rollout.sglang.python or (torch.cuda.is_available() and importlib.util.find_spec("sglang"))
+    at_hand = config.rollout.sglang.python or (_has_gpu() and importlib.util.find_spec("sglang"))
     return "sglang" if at_hand else "embedded"
 
 

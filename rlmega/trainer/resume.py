@@ -1,6 +1,7 @@
 """Decides, before any model loads, whether a run starts, resumes, or must not touch its folder."""
 
 import hashlib
+import itertools
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -27,7 +28,7 @@ _FREE = (".path", ".tokens_per_microbatch", ".recompute", ".share_prompts", ".la
 _CONTENTS = {
     "model_sha256": "the model (model.path)",
     "critic_sha256": "the critic's starting model (critic.path)",
-    "data_sha256": "the training data, as encoded",
+    "data_sha256": "the training data or its chat template",
 }
 
 
@@ -38,6 +39,7 @@ class Start:
     checkpoint: Path | None = None
     manifest: dict[str, Any] = field(default_factory=dict)
     logged: bool = False  # whether metrics.jsonl has that step
+    again: bool = False  # the same run stopped before its first checkpoint
     changes: list[str] = field(default_factory=list)
 
 
@@ -46,12 +48,16 @@ def find_start(config: Config, inputs: Inputs) -> Start:
     folder, identity = run_folder(config), _identity(config, inputs)
     checkpoints, rows = step_folders(folder), read_metrics(folder)
     if not checkpoints:
+        if not any(rows):  # validation before training is no loss
+            return Start(identity)
+        old = _read_identity(folder)
+        meant_to_save = old.get("config", {}).get("trainer.save_every") is not None
         require(
-            not any(rows),  # validation before training is no loss
+            meant_to_save and not any(binds for _, binds in _differences(old, identity)),
             f"{folder} already holds a run, with no checkpoint to resume from. Choose another trainer.output_dir, "
             "or delete that folder.",
         )
-        return Start(identity)
+        return Start(identity, again=True)
 
     *earlier, step = checkpoints
     try:
@@ -73,19 +79,26 @@ def find_start(config: Config, inputs: Inputs) -> Start:
         "Give that folder as model.path, with another trainer.output_dir.",
     )
     changes = [text for text, _ in _differences(manifest["run"], identity)]
-    return Start(identity, step, checkpoints[step], manifest, step in rows, changes)
+    return Start(identity, step, checkpoints[step], manifest, step in rows, changes=changes)
 
 
 def _identity(config: Config, inputs: Inputs) -> dict[str, Any]:
     data = hashlib.sha256(step_file(replay_folder(config), 1).read_bytes() if config.replays else b"")
-    for prompt in inputs.train:
-        data.update(repr((prompt.ids, prompt.row.data_source, prompt.row.ground_truth, prompt.row.extra_info)).encode())
+    # The rows and the template, not the token ids: some templates print today's date. Part of checkpoint format 1.
+    if inputs.train:
+        own = config.data.chat_template
+        template = Path(own).expanduser().read_text("utf-8-sig") if own else inputs.tokenizer.chat_template
+        rows = ((p.row.prompt, p.row.data_source, p.row.ground_truth, p.row.extra_info) for p in inputs.train)
+        for item in itertools.chain([(template, config.data.chat_template_kwargs)], rows):
+            data.update(json.dumps(item, default=str).encode())
     identity = {"model_sha256": inputs.policy.fingerprint(), "data_sha256": data.hexdigest()}
     identity |= {"critic_sha256": inputs.critic.fingerprint()} if inputs.critic else {}
-    # Through JSON, so that it compares equal to what is read back.
-    return identity | {
-        "config": json.loads(json.dumps({name: value for name, _, value in leaves(config)}, default=str))
-    }
+    return identity | {"config": _settings(config)}
+
+
+def _settings(config: Config) -> dict[str, Any]:
+    """Through JSON, so that they compare equal to what is read back."""
+    return json.loads(json.dumps({name: value for name, _, value in leaves(config)}, default=str))
 
 
 def _read_identity(folder: Path) -> dict[str, Any]:
@@ -98,11 +111,12 @@ def _read_identity(folder: Path) -> dict[str, Any]:
 
 
 def _differences(old: dict[str, Any], new: dict[str, Any]) -> Iterator[tuple[str, bool]]:
-    """Each difference in words, and whether it makes this another run. A key that only one side knows is none."""
+    """Each difference in words, and whether it makes this another run. A key newer than `old` was at its default."""
     for name, what in _CONTENTS.items():
         if name in old and name in new and old[name] != new[name]:
             yield what, True
+    before = _settings(Config()) | old.get("config", new["config"])
     for name, value in new["config"].items():
-        if (was := old.get("config", {}).get(name, value)) != value:
+        if (was := before[name]) != value:
             binds = name.startswith(_BINDING) and not name.endswith(_FREE)
             yield f"{name} was {json.dumps(was)} and is {json.dumps(value)}", binds

@@ -123,7 +123,7 @@ class Sampler:
                     self._meter.metrics["timing_s/gen"] -= harvest.reward_wait
                     self._meter.metrics["timing_s/reward"] += harvest.reward_wait
                 return samples, [summary for _, part in parts for summary in part]
-            if restarts == self._config.rollout.sglang.restarts:
+            if any(self._mesh.world.gather(harvest.interrupted)) or restarts == self._config.rollout.sglang.restarts:
                 self._handoff.to_trainer()  # the save that follows needs the GPUs
                 raise RolloutError(f"After {restarts} restart(s) (rollout.sglang.restarts): {failure}")
             restarts += 1

@@ -96,6 +96,10 @@ class Saver:
                 scores[step] = fmean(rewards)
         if settings.keep_best and scores:
             keep.append(max(scores, key=lambda step: (scores[step], step)))
+        for engine in self._engines:  # a resumed run reads its reference from there again
+            keep += [
+                step for step, path in checkpoints.items() if path.resolve() in engine.source.folder.resolve().parents
+            ]
         for step in checkpoints.keys() - keep:
             try:
                 remove(checkpoints[step])
