@@ -1,7 +1,9 @@
 """The converter and the merger. Both run in one process on a CPU, and hold a tensor or an output shard at a time."""
 
 import contextlib
+import json
 import os
+import re
 import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -10,15 +12,16 @@ from typing import TypeVar
 import torch
 from rich.console import Console
 from rich.progress import track
-from safetensors import SafetensorError, safe_open
-from torch import Tensor
+from safetensors import SafetensorError
+from safetensors.torch import save
 
 from rlmega.checkpoint.hf_files import SHARD_BYTES, small_files, write_files, write_weights
 from rlmega.checkpoint.outline import outline
 from rlmega.compat.checkpoint import Piece, write_index, write_shard
 from rlmega.config.checks import require
 from rlmega.errors import InputError, RunError, first_line
-from rlmega.models.bridge import EMBEDDING, Bridge
+from rlmega.models.adapted import AdaptedWeights, SavedAdapters
+from rlmega.models.bridge import Bridge
 from rlmega.models.manifest import HF_FILES, MANIFEST, SHARDS, sync, write_manifest
 from rlmega.models.saved import SavedWeights, parameters_of
 from rlmega.models.source import ModelSource
@@ -44,10 +47,10 @@ def convert(source: ModelSource, output: Path, test: bool = False) -> None:
             shape = (source.hf.vocab_size, *piece.shape[1:]) if piece.padded else piece.shape
             names, tensor = bridge.hf_names(name), None
             with contextlib.suppress(RuntimeError):
-                tensor = bridge.to_megatron(name, [_read(source, hf_name) for hf_name in names])
+                tensor = bridge.to_megatron(name, [source.read(hf_name) for hf_name in names])
             if tensor is None or tensor.shape != shape[len(index) :]:
                 raise InputError(
-                    f"{source.key}: {names[0]} of {source.name} has the shape {list(_read(source, names[0]).shape)}, "
+                    f"{source.key}: {names[0]} of {source.name} has the shape {list(source.read(names[0]).shape)}, "
                     "which does not fit its config.json. Use the config that was saved with these weights."
                 )
             yield Piece.whole(piece.key, shape, index, tensor)
@@ -60,11 +63,14 @@ def convert(source: ModelSource, output: Path, test: bool = False) -> None:
             compare(SavedWeights(folder, source.family), source)
 
 
-def open_saved(source: ModelSource) -> SavedWeights:
+def open_saved(source: ModelSource) -> SavedWeights | AdaptedWeights:
     """Checks that the checkpoint holds all of the model that its config.json describes, and no more."""
     if not source.saved:
         raise InputError(f"{source.key}: {source.name} is a Hugging Face model already, not a Megatron checkpoint.")
-    saved, expected = source.saved_weights, outline(source.family, source.saved_weights.is_critic)
+    saved = source.saved_weights
+    if isinstance(saved, AdaptedWeights):  # its base is, by its fingerprint, a model that a run has loaded
+        return saved
+    expected = outline(source.family, saved.is_critic)
     for piece in expected:
         saved.reader.check_shape(piece.key, piece.shape, piece.padded)
     if extra := sorted(set(saved.keys) - {piece.key for piece in expected}):
@@ -75,11 +81,35 @@ def open_saved(source: ModelSource) -> SavedWeights:
 def merge(source: ModelSource, target: Path, shard_bytes: int = SHARD_BYTES) -> None:
     saved = open_saved(source)
     with _new_folder(target) as folder:
-        write_files(folder, small_files(source, saved.reader.dtype(EMBEDDING), saved.is_critic))
+        write_files(folder, small_files(source, saved.dtype, saved.is_critic))
         write_weights(folder, _progress(saved.tensors(), len(saved.names()), "merging"), shard_bytes)
 
 
-def compare(saved: SavedWeights, reference: ModelSource) -> int:
+def export_adapter(source: ModelSource, target: Path) -> None:
+    """Writes PEFT's two files and the tokenizer. The base model is not opened."""
+    if not (source.saved and source.lora):
+        raise InputError(f"{source.key}: {source.name} is not a checkpoint of a LoRA run. Drop --lora_adapter.")
+    saved, record = SavedAdapters(source.saved, source.lora), source.lora
+    settings = {
+        "peft_type": "LORA",
+        "task_type": "TOKEN_CLS" if saved.is_critic else "CAUSAL_LM",
+        "base_model_name_or_path": record.base_model,
+        "r": record.rank,
+        "lora_alpha": record.alpha,
+        # As a pattern: in a list, peft takes a shared expert's projections for the routed experts'.
+        "target_modules": "|".join(map(re.escape, sorted(saved.projections))),
+        "modules_to_save": ["score"] if saved.is_critic else None,
+    }
+    tensors = {f"base_model.model.{name}": tensor for name, tensor in saved.trained()}
+    files = small_files(source, None, critic=False)
+    del files["config.json"]  # with one, transformers takes the folder for a whole model
+    files["adapter_config.json"] = json.dumps(settings, indent=2).encode() + b"\n"
+    files["adapter_model.safetensors"] = save(tensors, {"format": "pt"})
+    with _new_folder(target) as folder:
+        write_files(folder, files)
+
+
+def compare(saved: SavedWeights | AdaptedWeights, reference: ModelSource) -> int:
     """Returns the number of tensors. They must be equal once ours are cast to the reference's dtype."""
     require(not reference.saved, f"{reference.key}: {reference.name} is not a Hugging Face model.")
     names, problems = set(saved.names()), []
@@ -87,7 +117,7 @@ def compare(saved: SavedWeights, reference: ModelSource) -> int:
     for name, ours in _progress(saved.tensors(), len(names), "comparing"):
         if name not in reference.tensors:
             problems.append(f"{reference.name} lacks {name}")
-        elif (theirs := _read(reference, name)).shape != ours.shape:
+        elif (theirs := reference.read(name)).shape != ours.shape:
             problems.append(f"{name} has the shape {list(ours.shape)}, not {list(theirs.shape)}")
         elif not torch.equal(ours.to(theirs.dtype), theirs):
             problems.append(f"{name} differs by up to {(ours.float() - theirs.float()).abs().max():.3g}")
@@ -96,11 +126,6 @@ def compare(saved: SavedWeights, reference: ModelSource) -> int:
             f"The checkpoint and {reference.name} differ in {len(problems)} tensor(s): {'; '.join(problems[:5])}."
         )
     return len(names)
-
-
-def _read(source: ModelSource, name: str) -> Tensor:
-    with safe_open(source.tensors[name], "pt") as file:
-        return file.get_tensor(name)
 
 
 def _progress(items: Iterable[T], total: int, activity: str) -> Iterable[T]:
@@ -114,6 +139,10 @@ def _new_folder(path: Path) -> Iterator[Path]:
     # An empty folder that exists may be a mount point, which cannot be replaced.
     partial = (path if path.is_dir() else path.parent) / f"{path.name}.{os.getpid()}.partial"
     try:
+        require(
+            not (path.name == HF_FILES and (path.parent / SHARDS).is_dir()),
+            f"{path} is part of a checkpoint, which keeps its config and tokenizer there. Choose a folder outside it.",
+        )
         require(
             not path.exists() or (path.is_dir() and not any(path.iterdir())),
             f"{path} exists and is not an empty folder. Choose another, or delete it.",

@@ -10,16 +10,18 @@ import shutil
 import threading
 import traceback
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
 from rlmega.checkpoint.hf_files import write_files, write_weights
 from rlmega.compat.checkpoint import Piece, Reader, Record, write_index, write_shard
 from rlmega.errors import InputError, RunError, first_line
+from rlmega.models.adapted import AdaptedWeights
 from rlmega.models.families import Family
-from rlmega.models.manifest import HF_FILES, SHARDS, sync, write_manifest, write_whole
+from rlmega.models.manifest import HF_FILES, SHARDS, LoraRecord, sync, write_manifest, write_whole
 from rlmega.models.saved import SavedWeights
+from rlmega.models.source import ModelSource
 from rlmega.world import Team
 
 T = TypeVar("T")
@@ -27,8 +29,17 @@ LATEST = "latest_checkpointed_iteration.txt"
 
 
 @dataclass
-class ModelSnapshot:
+class Snapshot:
+    """A rank's share of a model."""
+
     pieces: list[Piece]
+    source: ModelSource  # what the model started from
+    lora: LoraRecord | None  # if the pieces are adapters to that
+
+
+@dataclass
+class ModelSnapshot:
+    state: Snapshot
     files: Mapping[str, bytes]
     merge_as: Family | None  # if it is to be written as a Hugging Face model too
 
@@ -76,8 +87,8 @@ class Writer:
     def _write(self, partial: Path, models: dict[str, ModelSnapshot]) -> dict[str, list[Record]]:
         records = {}
         for role, model in models.items():
-            records[role] = write_shard(partial / role / SHARDS, self._team.rank, model.pieces)
-            model.pieces.clear()
+            records[role] = write_shard(partial / role / SHARDS, self._team.rank, model.state.pieces)
+            model.state.pieces.clear()
         return records
 
     def _commit(
@@ -96,9 +107,11 @@ class Writer:
             except InputError as error:
                 raise RunError(f"{error} trainer.output_dir must be on a file system that all nodes share.") from None
             write_files(folder / HF_FILES, model.files)
+            lora, base = model.state.lora, model.state.source
             if model.merge_as:
-                write_weights(folder / HF_FILES, SavedWeights(folder, model.merge_as).tensors())
-            write_manifest(folder)
+                weights = AdaptedWeights(folder, lora, base) if lora else SavedWeights(folder, model.merge_as)
+                write_weights(folder / HF_FILES, weights.tensors())
+            write_manifest(folder, **({"lora": asdict(lora)} if lora else {}))
         write_manifest(partial, step=step, **state)
         os.rename(partial, whole := partial.with_suffix(""))
         sync(self._run)

@@ -7,6 +7,7 @@ from typing import Any
 
 from rlmega.cli.convert import add_shared_flags, on_cpu_quietly, open_model, spellings, upload
 from rlmega.errors import InputError
+from rlmega.models.manifest import SHARDS
 
 
 def register(commands: Any) -> None:
@@ -21,6 +22,8 @@ def register(commands: Any) -> None:
         add_shared_flags(action)
     merge.add_argument(*spellings("target_dir"), required=True, type=Path, metavar="DIR", help="a new folder")
     merge.add_argument(*spellings("max_shard_size"), default="2GB", type=_size, metavar="SIZE", help="default: 2GB")
+    adapter = "of a LoRA checkpoint, write a PEFT adapter and not the merged model"
+    merge.add_argument(*spellings("lora_adapter"), action="store_true", help=adapter)
     merge.set_defaults(run=_merge)
     test.add_argument(*spellings("test_hf_dir"), required=True, metavar="MODEL", help="a folder or a hub name")
     test.set_defaults(run=_test)
@@ -43,10 +46,15 @@ def _open(options: argparse.Namespace) -> Any:
 def _merge(options: argparse.Namespace) -> int:
     with on_cpu_quietly():
         source = _open(options)
-        from rlmega.checkpoint.tools import merge
+        from rlmega.checkpoint.tools import export_adapter, merge
 
-        merge(source, options.target_dir, options.max_shard_size)
+        if options.lora_adapter:
+            export_adapter(source, options.target_dir)
+        else:
+            merge(source, options.target_dir, options.max_shard_size)
     print(f"wrote {options.target_dir} from {source.saved}")
+    if options.lora_adapter and Path(base := source.lora.base_model, SHARDS).is_dir():
+        print(f"its base, {base}, is a Megatron checkpoint: merge that too, and load the adapter onto the result")
     upload(options.target_dir, options)
     return 0
 

@@ -5,6 +5,7 @@ from dataclasses import Field, dataclass, field, fields, is_dataclass
 from typing import Any
 
 from rlmega.config.keys import key
+from rlmega.config.lora import LoraConfig
 from rlmega.config.rl import AlgorithmConfig, RewardConfig, RolloutConfig
 
 
@@ -63,6 +64,7 @@ class RoleConfig:
         choices=("auto", "te", "torch"),
     )
     transformer_overrides: dict[str, Any] = key({}, "Settings for Megatron's TransformerConfig; see parallelism.md.")
+    lora: LoraConfig = field(default_factory=LoraConfig)
 
 
 @dataclass

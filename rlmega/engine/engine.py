@@ -14,16 +14,19 @@ from rlmega.batch.microbatch import bundle, fit, spread
 from rlmega.batch.pack import Pack, pack
 from rlmega.batch.shard import Shard
 from rlmega.checkpoint import state
-from rlmega.compat.checkpoint import Piece, Reader
-from rlmega.config.checks import microbatch_capacity
+from rlmega.checkpoint.writer import Snapshot
+from rlmega.compat.checkpoint import Reader
+from rlmega.config.checks import microbatch_capacity, require
 from rlmega.config.schema import RoleConfig
 from rlmega.engine.mesh import Mesh
 from rlmega.engine.offload import Stash
 from rlmega.engine.optimizer import Optimizer
 from rlmega.kernels.attention import Runs
+from rlmega.models.adapted import saved_projections
 from rlmega.models.gpt import build_chunks, transformer_config
 from rlmega.models.layers import TokenLayout
-from rlmega.models.manifest import SHARDS
+from rlmega.models.lora import Adapters
+from rlmega.models.manifest import SHARDS, LoraRecord, read_lora
 from rlmega.models.rope import Rotary
 from rlmega.models.source import ModelSource
 from rlmega.models.weights import Weights
@@ -71,30 +74,41 @@ class Engine:
     ) -> None:
         self.kind, self.source, self.role, self.mesh, self.dtype = kind, source, role, mesh, dtype
         self.updates = saved.updates if saved else 0
+        projections = set() if kind == "reference" else source.lora_projections(kind, role)
+        reader = Reader(saved.folder / SHARDS) if saved else None
+        if saved and reader:
+            rank = record.rank if (record := read_lora(saved.folder)) else 0
+            require(
+                (rank, saved_projections(reader)) == (role.lora.rank, projections),
+                f"{saved.folder} was trained with {kind}.lora.rank={rank}, and a run cannot change its rank or its "
+                "targets. Give that checkpoint as model.path, with another trainer.output_dir.",
+            )
         config = transformer_config(source.family, mesh.parallel, role, dtype)
         self.chunks = build_chunks(config, source.family, critic=kind == "critic")
         self._weights = Weights(self.chunks, source, critic=kind == "critic")
-        reader = Reader(saved.folder / SHARDS) if saved else None
+        if projections or not reader:
+            self._load_source()
+        self._adapters, self._lora = None, None
+        if projections:
+            self._adapters = Adapters(self.chunks, self._weights.bridge, projections, role.lora, mesh.seed)
+            self._lora = LoraRecord(source.address, source.fingerprint(), role.lora.rank, role.lora.alpha)
         if reader:
             state.load_weights(self.chunks, reader)
-        elif source.saved:
-            new_head = kind == "critic" and not source.saved_weights.is_critic
-            state.load_weights(self.chunks, source.saved_weights.reader, skip="output_layer." if new_head else None)
-        else:
-            self._weights.load()
         self._rotary = Rotary(source.family, mesh.device)
         self.optimizer = optimizer = None if kind == "reference" else Optimizer(self.chunks, role)
         if optimizer and reader:
             state.load_optimizer(self.chunks, optimizer.megatron, reader, self.updates)
 
-        self._parameters = Stash(lambda: (p for chunk in self.chunks for p in chunk.parameters()))
+        parameters = [parameter for chunk in self.chunks for parameter in chunk.parameters()]
+        self._frozen = Stash(lambda: (p for p in parameters if not p.requires_grad))  # copied to the host only once
+        self._parameters = Stash(lambda: (p for p in parameters if p.requires_grad))
         self._gradients = Stash(optimizer.gradients if optimizer else list, keep=False)
         self._state = Stash(optimizer.state if optimizer else list)
 
     @torch.no_grad()
     def forward(self, shard: Shard, temperature: float = 1.0) -> Tensor:
         """[2, slots] log-probs and entropies, or the critic's [1, slots] values, on every rank of the replica."""
-        self._parameters.restore()
+        self._restore_weights()
         # The update's own micro-batches, so that its first log-probs round as these do.
         packs = [item for chosen in shard.updates for item in self._packs(shard, chosen)]
         return self._run(packs, shard.size, temperature, None)
@@ -104,6 +118,7 @@ class Engine:
     ) -> UpdateResult:
         """One optimizer step on the sum of `loss` over the `chosen` samples of all replicas."""
         assert self.optimizer, "the reference does not train"
+        self._frozen.restore()
         for stash in (self._parameters, self._gradients, self._state):
             stash.restore()
             stash.changed = True
@@ -111,22 +126,30 @@ class Engine:
         self.optimizer.zero_grad()
         outputs = self._run(packs, shard.size, temperature, loss)
         tokens, targets = sum(item.tokens for item in packs), sum(shard.lengths[index] for index in chosen)
-        flops = self.source.family.flops().of(tokens, sum(item.pairs for item in packs), targets)
+        cost, pairs = self.source.family.flops(), sum(item.pairs for item in packs)
+        flops = 3 * cost.of(tokens, pairs, targets)
+        if self._adapters:  # frozen weights get no gradient, and the adapters' own work is not counted
+            flops -= cost.of(tokens, 0, targets)
         grad_norm = self.optimizer.step(lr)
         self.updates += math.isfinite(grad_norm)
-        return UpdateResult(outputs, grad_norm, tokens, 3 * flops)
+        return UpdateResult(outputs, grad_norm, tokens, flops)
 
-    def snapshot(self) -> list[Piece]:
-        """A copy, on the host, of this rank's share of the weights and the optimizer's state."""
+    def snapshot(self) -> Snapshot:
+        """A copy, on the host, of this rank's share of the trained weights and the optimizer's state."""
         assert self.optimizer, "the reference does not change"
         self._parameters.restore()
         self._state.restore()
-        return state.snapshot(self.chunks, self.optimizer.megatron, self.updates)
+        return Snapshot(state.snapshot(self.chunks, self.optimizer.megatron, self.updates), self.source, self._lora)
 
     def hf_weights(self) -> Iterator[tuple[str, Tensor]]:
-        """The whole model under its checkpoint names, a tensor at a time."""
-        self._parameters.restore()
-        return self._weights.export()
+        """The whole model under its checkpoint names, a tensor at a time, with any adapters merged in."""
+        self._restore_weights()
+        return self._weights.export(self._adapters.merge if self._adapters else None)
+
+    def without_adapters(self) -> "Engine":
+        """The model that LoRA started from, as a reference that shares this one's weights."""
+        assert self._adapters, "without LoRA the weights themselves change"
+        return _Base(self, self._adapters)
 
     def offload_optimizer(self) -> None:
         self._gradients.offload()
@@ -135,6 +158,19 @@ class Engine:
     def offload(self) -> None:
         self.offload_optimizer()
         self._parameters.offload()
+        self._frozen.offload()
+
+    def _restore_weights(self) -> None:
+        self._frozen.restore()
+        self._parameters.restore()
+
+    def _load_source(self) -> None:
+        source = self.source
+        if source.saved and not source.lora:
+            new_head = self.kind == "critic" and not source.saved_weights.is_critic
+            state.load_weights(self.chunks, source.saved_weights.reader, skip="output_layer." if new_head else None)
+        else:
+            self._weights.load()
 
     def _packs(self, shard: Shard, chosen: Sequence[int]) -> list[Pack]:
         mesh, parallel = self.mesh, self.mesh.parallel
@@ -187,3 +223,17 @@ class Engine:
             forward_only=loss is None,
         )
         return self.mesh.assemble(outputs)
+
+
+class _Base(Engine):
+    """Has only what a reference is asked for."""
+
+    def __init__(self, actor: Engine, adapters: Adapters) -> None:
+        self.kind, self._actor, self._off = "reference", actor, adapters.off
+
+    def forward(self, shard: Shard, temperature: float = 1.0) -> Tensor:
+        with self._off():
+            return self._actor.forward(shard, temperature)
+
+    def offload(self) -> None:
+        """The weights are the actor's, which runs next."""

@@ -27,7 +27,7 @@ class Mesh:
         )
         torch.manual_seed(seed)
         tensor_parallel.model_parallel_cuda_manual_seed(seed)
-        self.world, self.parallel, self.device = world, parallel, world.device
+        self.world, self.parallel, self.device, self.seed = world, parallel, world.device, seed
         self.replica: int = parallel_state.get_data_parallel_rank()
         self.replicas: int = parallel_state.get_data_parallel_world_size()
         self.replica_of_rank = world.gather(self.replica)

@@ -28,7 +28,7 @@ def transformer_config(
         **family.architecture(),
         **_expert_settings(family, parallel),
         **megatron_settings(role, parallel, family.divisible()),
-        transformer_impl=transformer_impl(role.layers),
+        transformer_impl=transformer_impl("torch" if role.lora.rank else role.layers),
         normalization="RMSNorm",
         gated_linear_unit=True,
         activation_func=F.silu,
@@ -104,6 +104,7 @@ class Chunk(GPTModel):
             vp_stage=vp_stage,
         )
         self.true_vocab_size = family.hf.vocab_size
+        self.adapters: torch.nn.Module | None = None  # LoRA's, which freeze the rest
         if critic and self.post_process:
             self.output_layer = ValueHead(config)
         self.to(torch.cuda.current_device())  # Megatron leaves a shared expert's gate on the host
@@ -112,12 +113,16 @@ class Chunk(GPTModel):
     def sharded_state_dict(
         self, prefix: str = "", sharded_offsets: tuple[Any, ...] = (), metadata: dict[str, Any] | None = None
     ) -> dict[str, Any]:
-        """Tensors only, with the same keys under every layout and layer spec. Only vocabulary padding may differ."""
+        """Tensors only, with the same keys under every layout and layer spec. Only vocabulary padding may differ.
+
+        With adapters, only what trains.
+        """
         state = super().sharded_state_dict(prefix, sharded_offsets, metadata)
         if self.post_process and isinstance(self.output_layer, ValueHead):
             for name in ("weight", "bias"):  # or a policy's first vocabulary row would load as a value head
                 state[f"{prefix}output_layer.{name}"].allow_shape_mismatch = False
-        return {name: shard for name, shard in state.items() if not name.endswith("_extra_state")}
+        state = {name: shard for name, shard in state.items() if not name.endswith("_extra_state")}
+        return {name: shard for name, shard in state.items() if self.adapters is None or shard.data.requires_grad}
 
     def _postprocess(self, hidden_states: Tensor, **_: Any) -> Tensor:
         return hidden_states

@@ -15,10 +15,10 @@ from torch import Tensor
 
 from rlmega.kernels.pointwise import rotate
 from rlmega.models.families.base import Latent
-from rlmega.models.layers import PackedAttention, Parts, TokenLayout, replicated
+from rlmega.models.layers import Adaptable, PackedAttention, Parts, TokenLayout, replicated
 
 
-class _DownProjection(torch.nn.Module):
+class _DownProjection(Adaptable, torch.nn.Module):
     """Whole on every TP rank, for that rank's tokens: the norm that follows needs all of its output."""
 
     def __init__(self, config: TransformerConfig, size: int) -> None:
@@ -26,7 +26,7 @@ class _DownProjection(torch.nn.Module):
         self.weight = replicated(config, size, config.hidden_size)
 
     def forward(self, hidden: Tensor) -> Tensor:
-        return F.linear(hidden, self.weight)
+        return (self.adapted_product or F.linear)(hidden, self.weight, None)
 
 
 class LatentAttention(MegatronModule):

@@ -1,13 +1,15 @@
 """The parts of a transformer layer in plain torch, under Transformer Engine's parameter names."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+from megatron.core.extensions import transformer_engine as te
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear, gather_from_sequence_parallel_region
 from megatron.core.transformer import TransformerConfig
-from megatron.core.transformer.mlp import MLP
+from megatron.core.transformer.mlp import MLP, MLPSubmodules
 from torch import Tensor
 
 from rlmega.kernels.attention import Runs, packed_attention
@@ -41,7 +43,27 @@ class RMSNorm(torch.nn.Module):
         return F.rms_norm(hidden, self.weight.shape, self.weight, self.eps)
 
 
-class NormedColumnLinear(ColumnParallelLinear):
+class Adaptable:
+    """A linear whose product LoRA can take over. Megatron's linears call `_forward_impl` for that product."""
+
+    weight: Tensor
+    adapted_product: Callable[[Tensor, Tensor, Tensor | None], Tensor] | None = None
+
+    def _forward_impl(self, input: Tensor, weight: Tensor, bias: Tensor | None, **options: Any) -> Tensor:
+        if self.adapted_product:
+            return self.adapted_product(input, weight, bias)
+        return super()._forward_impl(input, weight, bias=bias, **options)  # type: ignore[misc]
+
+
+class ColumnLinear(Adaptable, ColumnParallelLinear):
+    pass
+
+
+class RowLinear(Adaptable, RowParallelLinear):
+    pass
+
+
+class NormedColumnLinear(ColumnLinear):
     def __init__(self, input_size: int, output_size: int, *, config: TransformerConfig, **options: Any) -> None:
         super().__init__(input_size, output_size, config=config, **options)
         self.layer_norm_weight = replicated(config, input_size)
@@ -54,6 +76,10 @@ class NormedColumnLinear(ColumnParallelLinear):
 class FusedMLP(MLP):
     """Megatron's own fused SwiGLU goes through torch.compile, which takes seconds and runs again for new shapes."""
 
+    def __init__(self, config: TransformerConfig) -> None:
+        parts = Parts.of(config)
+        super().__init__(config, MLPSubmodules(linear_fc1=parts.normed_column, linear_fc2=parts.row))
+
     def forward(self, hidden: Tensor, **_: Any) -> tuple[Tensor, Tensor | None]:
         return self.linear_fc2(swiglu(self.linear_fc1(hidden)[0]))
 
@@ -63,9 +89,15 @@ class Parts:
     """The classes that a layer spec supplies."""
 
     norm: type = RMSNorm
-    column: type = ColumnParallelLinear
+    column: type = ColumnLinear
     normed_column: type = NormedColumnLinear
-    row: type = RowParallelLinear
+    row: type = RowLinear
+
+    @classmethod
+    def of(cls, config: TransformerConfig) -> "Parts":
+        if config.transformer_impl != "transformer_engine":
+            return cls()
+        return cls(te.TENorm, te.TEColumnParallelLinear, te.TELayerNormColumnParallelLinear, te.TERowParallelLinear)
 
 
 class PackedAttention(torch.nn.Module):

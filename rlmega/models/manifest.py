@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,16 @@ from rlmega.errors import InputError, first_line
 FORMAT = 1
 MANIFEST = "manifest.json"
 SHARDS, HF_FILES = "dist_ckpt", "huggingface"  # the two folders of a model in Megatron's form
+
+
+@dataclass(frozen=True)
+class LoraRecord:
+    """Under "lora" in the manifest of a model that holds only adapters."""
+
+    base_model: str  # a hub name or an absolute path
+    base_sha256: str
+    rank: int
+    alpha: float
 
 
 def write_manifest(folder: Path, **content: Any) -> None:
@@ -27,6 +38,9 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     try:
         manifest = json.loads(path.read_bytes())
         version = int(manifest["format"])
+        if version <= FORMAT:  # a later format may have other fields
+            manifest["files"] = {name: int(size) for name, size in dict(manifest["files"]).items()}
+            manifest["lora"] = LoraRecord(**manifest["lora"]) if "lora" in manifest else None
     except FileNotFoundError:
         raise InputError(f"{folder} is not a whole checkpoint: it has no {MANIFEST}.") from None
     except (OSError, ValueError, TypeError, KeyError) as error:
@@ -36,6 +50,10 @@ def read_manifest(folder: Path) -> dict[str, Any]:
             f"{folder} has checkpoint format {version}, and this rlmega reads up to format {FORMAT}. Upgrade rlmega."
         )
     return manifest
+
+
+def read_lora(model: Path) -> LoraRecord | None:
+    return read_manifest(model)["lora"] if (model / MANIFEST).exists() else None
 
 
 def check_files(folder: Path, manifest: dict[str, Any]) -> None:

@@ -1,10 +1,12 @@
 """A model's weights in a Megatron checkpoint, seen under their Hugging Face names."""
 
+import functools
 import itertools
 import re
 from collections.abc import Iterator
 from pathlib import Path
 
+import torch
 from torch import Tensor
 
 from rlmega.compat.checkpoint import Reader
@@ -36,16 +38,28 @@ class SavedWeights:
             if shapes[key][0] < self._vocabulary:
                 raise InputError(f"{key} in {folder} has {shapes[key][0]} rows, and config.json {self._vocabulary}.")
 
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.reader.dtype(EMBEDDING)
+
     def names(self) -> list[str]:
-        return [hf_name for _, name, _ in self._parameters() for hf_name in self._bridge.hf_names(name)]
+        return list(self._places)
 
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
         """One parameter is in memory at a time."""
-        for key, name, index in self._parameters():
-            tensor = self.reader.read(key, index)
-            yield from self._bridge.to_hf(
-                name, tensor[: self._vocabulary] if key in self._vocabulary_keys() else tensor
-            )
+        for place in self._parameters():
+            yield from self._read(*place)
+
+    def read(self, name: str) -> Tensor:
+        return dict(self._read(*self._places[name]))[name]
+
+    @functools.cached_property
+    def _places(self) -> dict[str, tuple[str, str, tuple[int, ...]]]:
+        return {hf_name: place for place in self._parameters() for hf_name in self._bridge.hf_names(place[1])}
+
+    def _read(self, key: str, name: str, index: tuple[int, ...]) -> list[tuple[str, Tensor]]:
+        tensor = self.reader.read(key, index)
+        return self._bridge.to_hf(name, tensor[: self._vocabulary] if key in self._vocabulary_keys() else tensor)
 
     def _parameters(self) -> Iterator[tuple[str, str, tuple[int, ...]]]:
         return ((key, *found) for key in self.keys for found in parameters_of(key, self.reader.shapes[key]))

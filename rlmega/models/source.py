@@ -13,11 +13,16 @@ from huggingface_hub import snapshot_download
 from huggingface_hub.utils import tqdm
 from safetensors import SafetensorError, safe_open
 
+from rlmega.config.lora import chosen_projections
+from rlmega.config.schema import RoleConfig
 from rlmega.errors import InputError, first_line
 from rlmega.models.families import FAMILIES, Family
-from rlmega.models.manifest import HF_FILES, SHARDS, find_saved_model
+from rlmega.models.manifest import HF_FILES, MANIFEST, SHARDS, find_saved_model, read_lora
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
+    from rlmega.models.adapted import AdaptedWeights
     from rlmega.models.saved import SavedWeights
 
 SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py"]
@@ -31,6 +36,7 @@ class ModelSource:
         self.name, self.key = name, key
         root = self._fetch([*SMALL_FILES, f"{SHARDS}/*"])
         self.saved = find_saved_model(root, role)  # the model's folder, if it is in Megatron's form
+        self.lora = read_lora(self.saved) if self.saved else None  # if that folder holds only adapters
         self.folder = self.saved / HF_FILES if self.saved else root  # holds the config and the tokenizer
         if not (self.folder / "config.json").is_file():
             if self.saved:
@@ -60,6 +66,12 @@ class ModelSource:
         if problems := list(self.family.unsupported(longest)):
             raise InputError(f"{self.key}: {self.name} asks for {'; '.join(problems)}, which rlmega does not compute.")
 
+    def lora_projections(self, name: str, role: RoleConfig) -> set[str]:
+        """Those that the role called `name` adapts; none without LoRA. Refuses settings that do not fit."""
+        if role.lora.rank and role.layers == "te":
+            raise InputError(f"LoRA runs on torch's layers, and {name}.layers is te. Set it to auto or torch.")
+        return chosen_projections(name, role.lora, self.policy_tensors()) if role.lora.rank else set()
+
     def tokenizer(self, trust_remote_code: bool) -> Any:
         from transformers import AutoTokenizer
 
@@ -81,12 +93,30 @@ class ModelSource:
         return tuple(sorted(token for token in ids if token is not None))
 
     @functools.cached_property
-    def saved_weights(self) -> "SavedWeights":
+    def saved_weights(self) -> "SavedWeights | AdaptedWeights":
         with warnings.catch_warnings(action="ignore"):  # Megatron's, on import, of GPU libraries that are optional
+            from rlmega.models.adapted import AdaptedWeights
             from rlmega.models.saved import SavedWeights
 
         assert self.saved
-        return SavedWeights(self.saved, self.family)
+        if not self.lora:
+            return SavedWeights(self.saved, self.family)
+        key = f"{self.key}: {self.name} holds only LoRA adapters. Their base_model, named in {self.saved / MANIFEST}"
+        base = ModelSource(self.lora.base_model, key)
+        if base.fingerprint() != self.lora.base_sha256:
+            raise InputError(f"{key}: {base.name} is not the model that they were trained on. Name that one there.")
+        return AdaptedWeights(self.saved, self.lora, base)
+
+    @property
+    def address(self) -> str:
+        """A name that finds this model from any folder, and that does not follow a run to its later checkpoints."""
+        return str((self.saved or self.folder).resolve()) if Path(self.name).expanduser().is_dir() else self.name
+
+    def read(self, name: str) -> "Tensor":
+        if self.saved:
+            return self.saved_weights.read(name)
+        with safe_open(self.tensors[name], "pt") as file:
+            return file.get_tensor(name)
 
     @functools.cached_property
     def tensors(self) -> dict[str, Path]:

@@ -35,9 +35,7 @@ def transformer_impl(layers: str) -> str:
 
 
 def block_spec(config: TransformerConfig, family: Family, vp_stage: int | None) -> TransformerBlockSubmodules:
-    parts = Parts()
-    if config.transformer_impl == "transformer_engine":
-        parts = Parts(te.TENorm, te.TEColumnParallelLinear, te.TELayerNormColumnParallelLinear, te.TERowParallelLinear)
+    parts = Parts.of(config)
     first = get_transformer_layer_offset(config, vp_stage=vp_stage)
     numbers = range(first, first + get_num_layers_to_build(config, vp_stage=vp_stage))
     return TransformerBlockSubmodules([_layer(config, family, parts, n) for n in numbers], layer_norm=parts.norm)
@@ -64,6 +62,5 @@ def _layer(config: TransformerConfig, family: Family, parts: Parts, number: int)
         mixture = MoESubmodules(GroupedExperts, shared, functools.partial(Router, experts))
         layer.pre_mlp_layernorm, layer.mlp = parts.norm, ModuleSpec(MoELayer, submodules=mixture)
     else:
-        linears = MLPSubmodules(linear_fc1=parts.normed_column, linear_fc2=parts.row)
-        layer.mlp = ModuleSpec(FusedMLP, submodules=linears)
+        layer.mlp = FusedMLP  # in a ModuleSpec, Megatron would warn in every layer that it does not know the class
     return ModuleSpec(TransformerLayer, submodules=layer)

@@ -1,13 +1,12 @@
 """Hugging Face tensors into and out of this rank's shards, one tensor at a time."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from safetensors import safe_open
 from torch import Tensor
 
 from rlmega.errors import InputError
@@ -44,10 +43,10 @@ class _Entry:
 class Weights:
     def __init__(self, chunks: Sequence[Chunk], source: ModelSource, critic: bool) -> None:
         self._source, self._critic = source, critic
-        self._bridge = Bridge(source.family, critic)
+        self.bridge = Bridge(source.family, critic)
         self._groups = chunks[0].pg_collection
         self._parameters = {
-            _global_name(chunk, name): tensor
+            global_name(chunk, name): tensor
             for chunk in chunks
             for name, tensor in chunk.state_dict(keep_vars=True).items()  # the routers' biases are buffers
             if tensor is not None and not name.endswith("_extra_state")
@@ -68,10 +67,10 @@ class Weights:
             else:
                 self._load(entry, entry.name, parameter, groups.tp)
 
-    def export(self) -> Iterator[tuple[str, Tensor]]:
+    def export(self, adapt: Callable[[Tensor], Tensor] | None = None) -> Iterator[tuple[str, Tensor]]:
         """Yields every tensor whole, under its checkpoint name, on every rank. All ranks must run it together.
 
-        A tensor may be a view of the live parameter.
+        A tensor may be a view of the live parameter. `adapt` gives what to send in the place of a parameter.
         """
         device, groups = next(iter(self._parameters.values())).device, self._groups
         for stage, entries in enumerate(self._stages):
@@ -79,7 +78,8 @@ class Weights:
                 if entry.name == HEAD and self._source.hf.tie_word_embeddings and not self._critic:
                     continue
                 if stage == groups.pp.rank():
-                    tensor = self._parameters[entry.name].detach()
+                    parameter = self._parameters[entry.name]
+                    tensor = (adapt(parameter) if adapt else parameter).detach()
                 else:
                     tensor = torch.empty(entry.shape, dtype=entry.dtype, device=device)
                 if groups.pp.size() > 1:
@@ -91,7 +91,7 @@ class Weights:
                     tensor = entry.join(_gather(tensor, groups.tp))
                 if self._has_vocabulary(entry):
                     tensor = tensor[: self._source.hf.vocab_size]
-                yield from self._bridge.to_hf(entry.name, tensor)
+                yield from self.bridge.to_hf(entry.name, tensor)
 
     def _export_experts(self, entry: _Entry, stack: Tensor) -> Iterator[tuple[str, Tensor]]:
         """One expert from each EP rank at a time, so that a whole layer's never lie on one rank."""
@@ -100,16 +100,16 @@ class Weights:
             shards = _gather(matrix, self._groups.tp_ep)  # expert TP varies fastest
             for owner in range(self._groups.ep.size()):
                 whole = entry.join(shards[owner * tp : (owner + 1) * tp])
-                yield from self._bridge.to_hf(expert_name(entry.name, owner * len(stack) + index), whole)
+                yield from self.bridge.to_hf(expert_name(entry.name, owner * len(stack) + index), whole)
 
     def _load(self, entry: _Entry, name: str, target: Tensor, tp: dist.ProcessGroup) -> None:
-        source, names = self._source, self._bridge.hf_names(name)
+        source, names = self._source, self.bridge.hf_names(name)
         if missing := [name for name in names if name not in source.tensors]:
             if missing[0].startswith("score."):  # a critic that starts from a policy keeps its new head
                 return
             raise InputError(f"{source.key}: the weights of {source.name} lack {missing[0]}. Fetch them again.")
         try:
-            whole = self._bridge.to_megatron(name, [self._read(name) for name in names])
+            whole = self.bridge.to_megatron(name, [source.read(name) for name in names])
             if self._has_vocabulary(entry):
                 whole = F.pad(whole, (0, 0, 0, len(target) * tp.size() - source.hf.vocab_size))
             shard = entry.cut(whole, tp.rank(), tp.size())
@@ -117,17 +117,13 @@ class Weights:
             shard = None
         if shard is None or shard.shape != target.shape:
             raise InputError(
-                f"{source.key}: {names[0]} of {source.name} has the shape {list(self._read(names[0]).shape)}, "
+                f"{source.key}: {names[0]} of {source.name} has the shape {list(source.read(names[0]).shape)}, "
                 "which does not fit its config.json. Use the config that was saved with these weights."
             )
         target.copy_(shard)
 
     def _has_vocabulary(self, entry: _Entry) -> bool:
         return entry.name == EMBEDDING or (entry.name == HEAD and not self._critic)
-
-    def _read(self, name: str) -> Tensor:
-        with safe_open(self._source.tensors[name], "pt") as file:
-            return file.get_tensor(name)
 
 
 def _gather(tensor: Tensor, group: dist.ProcessGroup) -> list[Tensor]:
@@ -138,7 +134,7 @@ def _gather(tensor: Tensor, group: dist.ProcessGroup) -> list[Tensor]:
     return shards
 
 
-def _global_name(chunk: Chunk, name: str) -> str:
+def global_name(chunk: Chunk, name: str) -> str:
     def renumber(match: re.Match[str]) -> str:
         return f"decoder.layers.{chunk.decoder.layers[int(match[1])].layer_number - 1}"
 

@@ -1,0 +1,43 @@
+"""The LoRA section of the actor and the critic, and which of a model's projections it chooses."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+from rlmega.config.keys import key
+from rlmega.errors import InputError, did_you_mean
+
+ALL = "all-linear"
+_ADAPTABLE = re.compile(r"model\.layers\.\d+\.(self_attn|mlp|mlp\.shared_experts?)\.\w+_proj\w*")
+
+
+@dataclass
+class LoraConfig:
+    rank: int = key(0, "The rank of LoRA's adapters; 0 trains all weights. See lora.md.", least=0)
+    alpha: float = key(16.0, "An adapter's output is scaled by `alpha / rank`.", above=0)
+    targets: list[str] = key([ALL], "Projections to adapt, by the end of their Hugging Face names; `*` is a wildcard.")
+    exclude: list[str] = key([], "Projections to leave out of `targets`, named in the same way.")
+
+
+def chosen_projections(role: str, lora: LoraConfig, tensors: Iterable[str]) -> set[str]:
+    """Takes a model's tensor names, and gives module names. Refuses a target or an exclusion that does nothing."""
+    modules = {name.removesuffix(".weight") for name in tensors if name.endswith(".weight")}
+    adaptable = set(filter(_ADAPTABLE.fullmatch, modules))
+    kinds = sorted({name.rpartition(".")[2] for name in adaptable})
+
+    def find(setting: str, pattern: str, among: set[str]) -> set[str]:
+        found = adaptable if pattern == ALL else {name for name in among if fnmatchcase(f".{name}", f"*.{pattern}")}
+        if not found:
+            raise InputError(
+                f"{role}.lora.{setting} lists {pattern!r}, which names no projection that LoRA adapts."
+                f"{did_you_mean(pattern, [ALL, *kinds])} This model has: {', '.join(kinds)}. "
+                "Embeddings, the head, routers and routed experts stay frozen."
+            )
+        return found
+
+    chosen = {name for pattern in lora.targets for name in find("targets", pattern, adaptable)}
+    chosen -= {name for pattern in lora.exclude for name in find("exclude", pattern, modules | {"lm_head"})}
+    if not chosen:
+        raise InputError(f"{role}.lora.targets and {role}.lora.exclude leave nothing to train. Change one of them.")
+    return chosen
