@@ -23,7 +23,8 @@ def load(tmp_path, text=MINIMAL, *overrides, name="job.yaml"):
 
 @pytest.mark.parametrize("recipe", sorted(RECIPES.glob("*.yaml")), ids=lambda path: path.stem)
 def test_a_recipe_loads_by_name_and_writes_to_its_own_folder(recipe):
-    assert load_config(recipe.stem).trainer.output_dir == f"outputs/{recipe.stem}"
+    trainer = "sft" if "sft" in recipe.stem.split("_") else "ppo"
+    assert load_config(recipe.stem, trainer=trainer).trainer.output_dir == f"outputs/{recipe.stem}"
 
 
 def test_defaults_lists_then_the_file_then_overrides(tmp_path):

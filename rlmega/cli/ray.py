@@ -6,7 +6,7 @@ from typing import Any
 
 from rlmega.launch import Placement, Program
 
-_TRAINERS = ("ppo",)  # modules of rlmega.trainer that have train(config)
+_TRAINERS = ("ppo", "sft")  # modules of rlmega.trainer that have train(config)
 
 
 def register(commands: Any) -> None:
@@ -26,7 +26,7 @@ def run(options: argparse.Namespace) -> int:
     from rlmega.config.checks import require
     from rlmega.config.layout import check_layout
 
-    config, workers = load_config(options.config, options.overrides), options.workers
+    config, workers = load_config(options.config, options.overrides, options.trainer), options.workers
     require(workers >= 1, f"--workers is {workers}; it must be at least 1.")
     require(options.wait > 0, f"--wait is {options.wait:g}; it must be above 0.")
     require(Placement.from_environment().ranks == 1, "`rlmega ray` starts the ranks itself. Run it without torchrun.")

@@ -9,6 +9,7 @@ from typing import Any
 
 from rlmega.config.overrides import check_overrides
 from rlmega.config.schema import Config, leaves
+from rlmega.config.sft import RL_ONLY
 from rlmega.errors import InputError
 
 _BOUNDS = {
@@ -19,13 +20,14 @@ _BOUNDS = {
 }
 
 
-def check_config(config: Config) -> None:
+def check_config(config: Config, trainer: str) -> None:
     for name, spec, value in leaves(config):
         for item in value if isinstance(value, list) else [value]:
             if spec.type == list[str]:
                 require(isinstance(item, str), f"{name} must be a flat list of names, and holds {item!r}.")
             if item is not None:
                 _check_value(name, item, spec.metadata)
+    _check_trainer(config, trainer)
     data, rollout, algorithm = config.data, config.rollout, config.algorithm
 
     require(bool(config.model.path), "model.path is not set. Give a hub name or a model's folder.")
@@ -64,11 +66,22 @@ def check_config(config: Config) -> None:
         f"algorithm.updates_per_step ({algorithm.updates_per_step}) is more than data.prompts_per_step "
         f"({data.prompts_per_step}), and each update needs a prompt. Lower it.",
     )
-    check_fits(
-        config,
-        config.context,
-        "data.max_prompt_tokens + rollout.max_response_tokens",
-    )
+    if trainer == "sft":
+        check_fits(config, config.sft.max_tokens, "sft.max_tokens")
+    else:
+        check_fits(config, config.context, "data.max_prompt_tokens + rollout.max_response_tokens")
+
+
+def _check_trainer(config: Config, trainer: str) -> None:
+    """Refuses the other trainer's keys, unless they are at their defaults, as they are in a run's config.yaml."""
+    defaults, foreign = {name: value for name, _, value in leaves(Config())}, RL_ONLY if trainer == "sft" else "sft."
+    if not (
+        names := [name for name, _, value in leaves(config) if name.startswith(foreign) and value != defaults[name]]
+    ):
+        return
+    require(trainer == "sft", f"RL does not use {', '.join(names)}. Remove that, or run `rlmega sft`.")
+    hint = " In SFT, sft.max_tokens limits the whole row." if "data.max_prompt_tokens" in names else ""
+    raise InputError(f"SFT does not use {', '.join(names)}. Remove that, or run `rlmega ppo`.{hint}")
 
 
 def microbatch_capacity(tokens_per_microbatch: int, tp: int, cp: int) -> int:

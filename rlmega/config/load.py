@@ -15,6 +15,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from rlmega.config.checks import check_config
 from rlmega.config.schema import Config, leaves
+from rlmega.config.sft import SFT_DEFAULTS
 from rlmega.errors import InputError, did_you_mean, first_line
 
 _PACKAGE = Path(__file__).resolve().parents[1]
@@ -25,10 +26,10 @@ _OPEN = tuple(f"{name}." for name, value in _DEFAULTS.items() if isinstance(valu
 _TYPES = {name: spec.type for name, spec, _ in leaves(Config())}
 
 
-def load_config(source: str | Path, overrides: Sequence[str] = ()) -> Config:
-    """Raises InputError for anything that can be seen to be wrong from the config alone."""
+def load_config(source: str | Path, overrides: Sequence[str] = (), trainer: str = "ppo") -> Config:
+    """Raises InputError for anything that can be seen to be wrong from the config alone. `trainer` is ppo or sft."""
     path = _find(str(source))
-    settings = list(_flatten(_compose(path), "", str(path)))
+    settings = [*(SFT_DEFAULTS.items() if trainer == "sft" else ()), *_flatten(_compose(path), "", str(path))]
     for override in overrides:
         name, value = _parse(override)
         settings += _flatten({name: value}, "", "the command line")
@@ -45,7 +46,7 @@ def load_config(source: str | Path, overrides: Sequence[str] = ()) -> Config:
         config = cast(Config, OmegaConf.to_object(typed))
     except OmegaConfBaseException as error:
         raise InputError(f"{error.full_key} has no usable value: {first_line(error)}.") from None
-    check_config(config)
+    check_config(config, trainer)
     return config
 
 

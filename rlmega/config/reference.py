@@ -13,6 +13,8 @@ def reference() -> str:
         lines += [f"## {section.name}", ""]
         if section.name == "critic":
             lines += ["The critic takes all of the actor's keys. These are new, or have another default:", ""]
+        if section.name == "sft":
+            lines += ["For [supervised fine-tuning](sft.md) alone, which also changes three defaults.", ""]
         lines += ["| Key | Default | Meaning |", "|---|---|---|"]
         for name, spec, value in leaves(getattr(config, section.name)):
             if section.name == "critic" and name in actor and actor[name] == value:

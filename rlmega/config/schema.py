@@ -7,6 +7,7 @@ from typing import Any
 from rlmega.config.keys import key
 from rlmega.config.lora import LoraConfig
 from rlmega.config.rl import AlgorithmConfig, RewardConfig, RolloutConfig
+from rlmega.config.sft import SFTConfig
 
 
 @dataclass
@@ -80,7 +81,7 @@ class TrainerConfig:
     validate_every: int = key(0, "Steps between validations, besides those before and after training.", least=0)
     save_every: int | None = key(50, "Steps between checkpoints; 0 saves only at the end, and null never.", least=0)
     keep_checkpoints: int = key(2, "How many of the latest checkpoints stay on disk.", least=1)
-    keep_best: bool = key(True, "Also keep the checkpoint with the best validation reward.")
+    keep_best: bool = key(True, "Also keep the checkpoint with the best validation reward, or in SFT the lowest loss.")
     save_hf: bool = key(False, "Each save also writes the actor as a Hugging Face model.")
     critic_warmup: int = key(0, "Steps at the start in which only the critic trains.", least=0)
     seed: int = key(0, "Seeds the data order and the sampling.", least=0, below=2**31)
@@ -95,6 +96,7 @@ class Config:
     rollout: RolloutConfig = field(default_factory=RolloutConfig)
     reward: RewardConfig = field(default_factory=RewardConfig)
     algorithm: AlgorithmConfig = field(default_factory=AlgorithmConfig)
+    sft: SFTConfig = field(default_factory=SFTConfig)
     parallel: ParallelConfig = field(default_factory=ParallelConfig)
     actor: RoleConfig = field(default_factory=RoleConfig)
     critic: CriticConfig = field(default_factory=CriticConfig)

@@ -12,6 +12,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
 _COLUMNS = (
+    ("loss", "train/loss", ".4f"),
     ("reward", "critic/score/mean", ".3f"),
     ("length", "response_length/mean", ".0f"),
     ("entropy", "actor/entropy", ".2f"),
@@ -56,6 +57,7 @@ class Display:
             self.say(f"step {step:>{len(str(self._steps))}}/{self._steps}  " + "  ".join(cells))
             self.progress.update(self._bar, completed=step)
         scores = [f"{name[9:]} {value:.3f}" for name, value in metrics.items() if name.startswith("val-core/")]
+        scores += [f"loss {metrics['val/loss']:.3f}"] if "val/loss" in metrics else []
         if scores:
             self.say(f"validation {f'after step {step}' if step else 'before training'}: {', '.join(scores)}")
 

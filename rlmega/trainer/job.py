@@ -29,6 +29,7 @@ from rlmega.trainer.preflight import Inputs
 from rlmega.trainer.resume import Start
 from rlmega.trainer.sampler import Sampler
 from rlmega.trainer.saver import Saver
+from rlmega.trainer.sft_preflight import SFTInputs
 from rlmega.trainer.trackers import TRACKERS, Tracker
 from rlmega.trainer.watch import Terminated, Watch
 from rlmega.world import World, join_world, pick_device
@@ -37,9 +38,9 @@ from rlmega.world import World, join_world, pick_device
 @dataclass
 class Job:
     models: Models
-    sampler: Sampler
+    sampler: Sampler | None  # SFT has neither this nor the handoff
     learner: Learner
-    handoff: Handoff
+    handoff: Handoff | None
     meter: Meter
     display: Display
     trackers: list[Tracker]
@@ -59,7 +60,8 @@ class Job:
     def steps(self, last: int) -> Iterator[int]:
         for step in range(self.trained + 1, last + 1):
             if self._terminated():
-                self.handoff.to_trainer()
+                if self.handoff:
+                    self.handoff.to_trainer()
                 self._stop()
             self.watch.step = step
             yield step
@@ -69,6 +71,11 @@ class Job:
         if save:
             self.save()
         self.safe_point()
+
+    def timed(self, start: float) -> None:
+        seconds = self.meter.clock() - start
+        throughput = self.meter.metrics["perf/total_num_tokens"] / seconds / self.models.actor.mesh.world.size
+        self.meter.add({"timing_s/step": seconds, "perf/throughput": throughput})
 
     def safe_point(self) -> None:
         """The trainer has the GPUs and no update is under way. Stops here after SIGTERM or a failed write."""
@@ -148,10 +155,13 @@ def open_job(
             names = dict.fromkeys(["jsonl", *config.trainer.loggers])
             trackers = [stack.enter_context(TRACKERS[name](config, start.step + start.logged)) for name in names]
 
-        announce("starting the rollout engine")
-        rollout = open_rollout(config, inputs, world, dtype, watch, stack)
+        rollout = sampler = handoff = None
+        if inputs.trainer == "ppo":
+            announce("starting the rollout engine")
+            rollout = open_rollout(config, inputs, world, dtype, watch, stack)
         mesh = Mesh(world, config.parallel, config.trainer.seed)
-        rollout.sleep()  # SGLang sizes its cache by the free memory, so the models load only now
+        if rollout:
+            rollout.sleep()  # SGLang sizes its cache by the free memory, so the models load only now
 
         announce("loading the models")
         staged = moves_memory(device)
@@ -170,12 +180,14 @@ def open_job(
         models = Models(build("actor", inputs.policy, config.actor), critic, reference)
 
         meter = Meter(device, announce)
-        handoff = Handoff(models.actor, rollout, meter, probe_ids(inputs.train, min(128, config.context)), staged)
-        learner = Learner(config, inputs.steps, models, meter, handoff.park)
+        if rollout:
+            handoff = Handoff(models.actor, rollout, meter, probe_ids(inputs.train, min(128, config.context)), staged)
+            sampler = Sampler(config, inputs, rollout, handoff, mesh, meter, display)
+        park = handoff.park if handoff else lambda engine: None
+        learner = Learner(config, inputs.steps, models, meter, park)
         if config.algorithm.kl_target and start.manifest.get("kl_coef"):
             learner.kl_coef = start.manifest["kl_coef"]
-        sampler = Sampler(config, inputs, rollout, handoff, mesh, meter, display)
-        saver = Saver(config, start, models, learner, handoff, meter, display)
+        saver = Saver(config, start, models, learner, park, meter, display)
         stack.push(lambda kind, *_: saver.drain() if kind and issubclass(kind, Exception) else None)
         job = Job(models, sampler, learner, handoff, meter, display, trackers, saver, watch, start, start.step)
         try:
@@ -205,7 +217,10 @@ def _introduce(config: Config, inputs: Inputs, world: World, dtype: torch.dtype,
     display.say(
         f"model    {config.model.path}, {str(dtype).removeprefix('torch.')}, on {world.size} x {hardware}{layout}"
     )
-    if config.replays:
+    if isinstance(inputs, SFTInputs):
+        dropped = f"; {inputs.dropped} over {config.sft.max_tokens} tokens dropped" if inputs.dropped else ""
+        display.say(f"data     {len(inputs.examples)} training and {len(inputs.val_examples)} validation rows{dropped}")
+    elif config.replays:
         display.say(f"rollouts replay of {config.rollout.replay_dir}")
     else:
         dropped = f"; {inputs.dropped} over {config.data.max_prompt_tokens} tokens dropped" if inputs.dropped else ""

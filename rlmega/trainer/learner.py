@@ -83,6 +83,16 @@ class Learner:
         if old_logprobs is not None:
             self._measure_engine_gap(sampled, old_logprobs)
 
+    def imitate(self, shard: Shard, step: int) -> None:
+        """SFT. It leaves the algorithm at its defaults: one update, a mean over tokens, and a temperature of 1."""
+
+        def objective(outputs: Tensor, _slots: Tensor) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+            return {"loss": -outputs[0], "entropy": outputs[1]}, {}
+
+        with self._meter.phase("update_actor"):
+            self._train(self._models.actor, shard, step, objective)
+        self._meter.add({"train/loss": self._meter.metrics.pop("actor/loss")})
+
     def _episodes(self, shard: Shard, values: Tensor | None, old: Tensor | None, ref: Tensor | None) -> Episodes:
         """In float64, since whitening and long discounted sums magnify rounding."""
         device, algorithm = self._mesh.device, self._config.algorithm

@@ -6,8 +6,9 @@ import os
 import shutil
 import subprocess
 import sys
+from collections.abc import Iterator, Sized
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 from rlmega.config import Config
 from rlmega.config.checks import check_fits, require
@@ -16,7 +17,7 @@ from rlmega.config.overrides import megatron_settings
 from rlmega.config.rl import ADVANTAGE_NAMES, LOSS_NAMES
 from rlmega.config.rl_checks import check_recipe
 from rlmega.data.prompts import Prompt, encode_prompts
-from rlmega.data.rows import Row, load_rows
+from rlmega.data.rows import load_rows
 from rlmega.launch import Placement
 from rlmega.models.source import ModelSource
 from rlmega.rewards.checks import check_scorable
@@ -28,6 +29,7 @@ from rlmega.trainer.folder import check_folder, replay_folder
 
 @dataclass
 class Inputs:
+    trainer: ClassVar[str] = "ppo"
     policy: ModelSource
     critic: ModelSource | None
     backend: str = "replay"
@@ -37,6 +39,10 @@ class Inputs:
     val: list[Prompt] = field(default_factory=list)
     dropped: int = 0  # overlong prompts
 
+    def contents(self) -> Iterator[Any]:
+        """The training rows, for the hash that tells runs apart."""
+        return ((p.row.prompt, p.row.data_source, p.row.ground_truth, p.row.extra_info) for p in self.train)
+
 
 def preflight(config: Config, placement: Placement) -> Inputs:
     """Raises InputError."""
@@ -45,13 +51,18 @@ def preflight(config: Config, placement: Placement) -> Inputs:
     check_folder(config)
     _check_own_algorithm(config, placement)
     inputs = _for_replay(config, placement) if config.replays else _for_generation(config, placement)
+    check_weights(inputs)
+    return inputs
+
+
+def check_weights(inputs: Inputs) -> None:
+    """The last check, since it downloads them."""
     for source in filter(None, (inputs.policy, inputs.critic)):
         require(bool(source.tensors), f"{source.key}: {source.name} holds no weights.")
     require(
         not (inputs.policy.saved and inputs.policy.saved_weights.is_critic),
         f"model.path: {inputs.policy.name} is a critic. Give it as critic.path, and an actor here.",
     )
-    return inputs
 
 
 def _check_own_algorithm(config: Config, placement: Placement) -> None:
@@ -69,7 +80,7 @@ def _check_own_algorithm(config: Config, placement: Placement) -> None:
 def _for_generation(config: Config, placement: Placement) -> Inputs:
     _, data = open_dialogue(config)
     train_rows, val_rows = load_rows(data.train_files, data.prompt_key), load_rows(data.val_files, data.prompt_key)
-    _check_enough(config, train_rows, "rows")
+    check_enough(config, train_rows, "rows")
     if not config.rollout.function:  # which may give the rewards itself
         check_scorable(train_rows + val_rows, config.reward)
     if config.reward.function:
@@ -77,7 +88,7 @@ def _for_generation(config: Config, placement: Placement) -> Inputs:
     if config.rollout.backend == "sglang" or (config.rollout.backend == "auto" and config.rollout.sglang.python):
         _check_sglang(config.rollout.sglang.python)
 
-    inputs = _open_models(config, placement)
+    inputs = open_models(config, placement)
     _check_length(inputs, config.context)
     inputs.backend = _pick_backend(config)
     if inputs.backend == "sglang":
@@ -94,7 +105,7 @@ def _for_generation(config: Config, placement: Placement) -> Inputs:
     inputs.tokenizer = inputs.policy.tokenizer(config.model.trust_remote_code)
     inputs.train, inputs.val = (encode_prompts(rows, inputs.tokenizer, data) for rows in (train_rows, val_rows))
     inputs.dropped = len(train_rows) + len(val_rows) - len(inputs.train) - len(inputs.val)
-    _check_enough(config, inputs.train, f"prompts within data.max_prompt_tokens ({data.max_prompt_tokens})")
+    check_enough(config, inputs.train, f"prompts within data.max_prompt_tokens ({data.max_prompt_tokens})")
     require(
         bool(inputs.val) or not val_rows,
         f"Every prompt in data.val_files is over data.max_prompt_tokens ({data.max_prompt_tokens}). Raise that.",
@@ -115,7 +126,7 @@ def _for_replay(config: Config, placement: Placement) -> Inputs:
     available = count_steps(folder)
     steps = config.trainer.steps or available
     require(steps <= available, f"trainer.steps is {steps}, but {folder} holds only {available}. Lower it.")
-    inputs = _open_models(config, placement)
+    inputs = open_models(config, placement)
     inputs.steps = steps
     for step in range(1, steps + 1):
         samples, file = read_step(folder, step, inputs.policy.hf.vocab_size), step_file(folder, step)
@@ -139,7 +150,7 @@ def _for_replay(config: Config, placement: Placement) -> Inputs:
     return inputs
 
 
-def _open_models(config: Config, placement: Placement) -> Inputs:
+def open_models(config: Config, placement: Placement) -> Inputs:
     policy = ModelSource(config.model.path)
     critic = None
     if config.has_critic:
@@ -161,7 +172,7 @@ def _check_length(inputs: Inputs, longest: int) -> None:
         source.check_supported(longest)
 
 
-def _check_enough(config: Config, found: list[Row] | list[Prompt], what: str) -> None:
+def check_enough(config: Config, found: Sized, what: str) -> None:
     require(
         len(found) >= config.data.prompts_per_step,
         f"data.train_files ({', '.join(config.data.train_files)}) hold {len(found)} {what}, fewer than "

@@ -26,6 +26,7 @@ _BINDING = (
 # Exceptions, by suffix.
 _FREE = (".path", ".tokens_per_microbatch", ".recompute", ".share_prompts", ".layers", ".transformer_overrides")
 _CONTENTS = {
+    "trainer": "the trainer (ppo or sft)",
     "model_sha256": "the model (model.path)",
     "critic_sha256": "the critic's starting model (critic.path)",
     "data_sha256": "the training data or its chat template",
@@ -67,6 +68,12 @@ def find_start(config: Config, inputs: Inputs) -> Start:
         instead = f"resume from step {earlier[-1]}" if earlier else "leave the run without a checkpoint"
         raise InputError(f"Cannot resume. {error} Moving {checkpoints[step]} away would {instead}.") from None
 
+    # By the checkpoint and not run.json, so that deleting that file does not allow it.
+    require(
+        (trainer := manifest["run"].get("trainer", "ppo")) == inputs.trainer,
+        f"{folder} holds a run of `rlmega {trainer}`, which `rlmega {inputs.trainer}` cannot resume. Choose another "
+        "trainer.output_dir. To start from that run's weights, give its folder as model.path.",
+    )
     differences = list(_differences(_read_identity(folder), identity))
     if binding := [text for text, binds in differences if binds]:
         raise InputError(
@@ -85,15 +92,14 @@ def find_start(config: Config, inputs: Inputs) -> Start:
 def _identity(config: Config, inputs: Inputs) -> dict[str, Any]:
     data = hashlib.sha256(step_file(replay_folder(config), 1).read_bytes() if config.replays else b"")
     # The rows and the template, not the token ids: some templates print today's date. Part of checkpoint format 1.
-    if inputs.train:
+    if not config.replays:
         own = config.data.chat_template
         template = Path(own).expanduser().read_text("utf-8-sig") if own else inputs.tokenizer.chat_template
-        rows = ((p.row.prompt, p.row.data_source, p.row.ground_truth, p.row.extra_info) for p in inputs.train)
-        for item in itertools.chain([(template, config.data.chat_template_kwargs)], rows):
+        for item in itertools.chain([(template, config.data.chat_template_kwargs)], inputs.contents()):
             data.update(json.dumps(item, default=str).encode())
     identity = {"model_sha256": inputs.policy.fingerprint(), "data_sha256": data.hexdigest()}
     identity |= {"critic_sha256": inputs.critic.fingerprint()} if inputs.critic else {}
-    return identity | {"config": _settings(config)}
+    return identity | {"trainer": inputs.trainer, "config": _settings(config)}
 
 
 def _settings(config: Config) -> dict[str, Any]:

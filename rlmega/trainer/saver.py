@@ -1,16 +1,17 @@
 """When a run saves, what it saves, and which checkpoints it keeps."""
 
+from collections.abc import Callable
 from pathlib import Path
 from statistics import fmean
 
 from rlmega.checkpoint.hf_files import small_files
 from rlmega.checkpoint.writer import ModelSnapshot, Writer, remove
 from rlmega.config import Config
+from rlmega.engine.engine import Engine
 from rlmega.errors import RunError
 from rlmega.models.manifest import step_folders
 from rlmega.trainer.display import Display
 from rlmega.trainer.folder import read_metrics, run_folder
-from rlmega.trainer.handoff import Handoff
 from rlmega.trainer.learner import Learner, Models
 from rlmega.trainer.meter import Meter
 from rlmega.trainer.resume import Start
@@ -25,12 +26,12 @@ class Saver:
         start: Start,
         models: Models,
         learner: Learner,
-        handoff: Handoff,
+        park: Callable[[Engine], None],
         meter: Meter,
         display: Display,
     ) -> None:
         self._config, self._identity, self._folder = config, start.identity, run_folder(config)
-        self._learner, self._handoff, self._meter, self._display = learner, handoff, meter, display
+        self._learner, self._park, self._meter, self._display = learner, park, meter, display
         self._engines = [engine for engine in (models.actor, models.critic) if engine]
         self._world = world = models.actor.mesh.world
         self._writer = Writer(self._folder, world.teams(world.size), self._on_saved)
@@ -57,7 +58,7 @@ class Saver:
                 family = engine.source.family if merge else None
                 models[engine.kind] = ModelSnapshot(engine.snapshot(), self._files[engine.kind], family)
                 if len(self._engines) > 1:  # the two need not fit on a GPU together
-                    self._handoff.park(engine)
+                    self._park(engine)
             updates = {engine.kind: engine.updates for engine in self._engines}
             state = {"updates": updates, "kl_coef": self._learner.kl_coef, "metrics": metrics, "run": self._identity}
             self._writer.start(step, models, state)
@@ -92,6 +93,7 @@ class Saver:
         scores = {}
         for step, row in read_metrics(self._folder).items():
             rewards = [value for name, value in row.items() if name.startswith("val-core/") and value is not None]
+            rewards += [] if row.get("val/loss") is None else [-row["val/loss"]]
             if step in checkpoints and rewards:
                 scores[step] = fmean(rewards)
         if settings.keep_best and scores:

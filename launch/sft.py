@@ -1,0 +1,8 @@
+"""torchrun [--nproc-per-node N] launch/sft.py --config FILE [key=value ...]"""
+
+import sys
+
+from rlmega.cli.main import main
+
+if __name__ == "__main__":
+    main(["sft", *sys.argv[1:]])

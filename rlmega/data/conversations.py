@@ -1,0 +1,192 @@
+"""SFT rows: a prompt with its response, or a conversation. They are checked without a model, and encoded once."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rlmega.batch.sample import Sample
+from rlmega.config import Config
+from rlmega.config.checks import require
+from rlmega.config.sft import SFTConfig
+from rlmega.data.files import read_rows
+from rlmega.data.prompts import _read_template
+from rlmega.data.rows import _message
+from rlmega.errors import InputError, first_line
+
+
+@dataclass
+class Conversation:
+    place: str
+    messages: list[dict[str, Any]]
+    taught: list[int]  # the messages that carry loss
+    tools: list[Any] | None = None
+    plain: bool = False  # a prompt and a response that are both text, and so need no chat template
+
+
+class Passage(NamedTuple):
+    """Starts with a token that carries no loss, and ends with one that does. Arrays, since every rank holds all."""
+
+    ids: np.ndarray
+    mask: np.ndarray
+
+    def sample(self, group: int) -> Sample:
+        """Only a sample with a reward trains, and nothing reads this one."""
+        first = int(self.mask.argmax())
+        mask = self.mask[first:].astype(int).tolist()
+        return Sample(group, self.ids[:first].tolist(), self.ids[first:].tolist(), reward=0.0, loss_mask=mask)
+
+
+Example = list[Passage]  # a row: one passage, or several where the template rewrites earlier turns
+
+
+def load_conversations(files: Sequence[str], config: Config) -> list[Conversation]:
+    rows = []
+    for name in files:
+        found = [_parse(place, raw, config.data.prompt_key, config.sft) for place, raw in read_rows(name)]
+        require(bool(found), f"The data file {name} has no rows.")
+        rows += found
+    return rows
+
+
+def _parse(place: str, raw: dict[str, Any], prompt_key: str, keys: SFTConfig) -> Conversation:
+    prompt, response, whole = (_look_up(raw, key) for key in (prompt_key, keys.response_key, keys.messages_key))
+    require(not raw.get("images"), f"{place} has images, and rlmega trains on text alone. Remove such rows.")
+    tools = raw.get("tools") or None
+    if not isinstance(tools, list | None):
+        raise InputError(f"{place}: tools must be a list of schemas, not {tools!r:.80}.")
+    if response is None:
+        if whole is None or keys.response_key != SFTConfig().response_key:  # a column that was asked for must exist
+            raise InputError(
+                f"{place} has no {keys.response_key!r}. It has: {', '.join(_columns(raw))}. Name the response's "
+                "column in sft.response_key, or leave that unset and name a conversation's in sft.messages_key."
+            )
+        messages = _messages(place, keys.messages_key, whole, None)
+        start = 0
+    else:
+        if prompt is None:
+            raise InputError(
+                f"{place} has no {prompt_key!r}. It has: {', '.join(_columns(raw))}. "
+                "Add the column, or name another in data.prompt_key."
+            )
+        messages = _messages(place, prompt_key, prompt, "user")
+        start = len(messages)
+        messages += _messages(place, keys.response_key, response, "assistant")
+
+    taught = [index for index in range(start, len(messages)) if messages[index]["role"] == "assistant"]
+    require(bool(taught), f'{place} has no message of the role "assistant" to learn from. Add one, or remove the row.')
+    require(taught[0] > 0, f"{place} starts with the assistant's message. Put a prompt before it.")
+    return Conversation(place, messages, taught, tools, isinstance(prompt, str) and isinstance(response, str))
+
+
+def _look_up(value: Any, key: str) -> Any:
+    if key in value:  # a column's own name may hold a dot
+        return value[key]
+    for part in key.split("."):
+        value = value.get(part) if isinstance(value, dict) else None
+    return value
+
+
+def _columns(row: dict[str, Any], prefix: str = "") -> Iterator[str]:
+    for name, value in row.items():
+        if isinstance(value, dict):
+            yield from _columns(value, f"{prefix}{name}.")
+        elif value is not None:
+            yield prefix + name
+
+
+def _messages(place: str, key: str, value: Any, role: str | None) -> list[dict[str, Any]]:
+    """`role` is who speaks if the value is text."""
+    if role and isinstance(value, str) and value.strip():
+        return [{"role": role, "content": value}]
+    if not isinstance(value, list) or not value:
+        hint = f" Name a key inside it, such as {key}.{next(iter(value))}." if value and isinstance(value, dict) else ""
+        wanted = "some text or a list of messages" if role else "a list of messages"
+        raise InputError(f"{place}: {key!r} must be {wanted}, not {value!r:.80}.{hint}")
+    return [_message(place, number, message) for number, message in enumerate(value, 1)]
+
+
+class Encoder:
+    """A turn carries loss from where the template's generation prompt ends to the token that stops generation."""
+
+    def __init__(self, tokenizer: Any, stop_ids: Sequence[int], vocabulary: int, config: Config) -> None:
+        require(bool(stop_ids), "model.path: the model has no end-of-sequence token. Set eos_token_id in its config.")
+        require(tokenizer.is_fast, "model.path: SFT needs a tokenizer.json, for the tokens' offsets. Save one there.")
+        self._tokenizer, self._stop_ids, self._vocabulary, self._config = tokenizer, stop_ids, vocabulary, config
+        self._eos = stop_ids[0] if tokenizer.eos_token_id is None else tokenizer.eos_token_id
+        self._template = _read_template(config.data.chat_template) if config.data.chat_template else None
+
+    def encode(self, row: Conversation) -> Example | None:
+        """None for an overlong row, if the config says to drop those."""
+        if self._template or self._tokenizer.chat_template:
+            example = [self._passage(row, text, spans) for text, spans in self._texts(row)]
+        else:
+            example = [self._plain(row)]
+        require(
+            max(passage.ids.max() for passage in example) < self._vocabulary,
+            f"{row.place} has a token that lies outside the model's vocabulary. Use the model's own tokenizer.",
+        )
+        length, limit = max(len(passage.ids) for passage in example), self._config.sft.max_tokens
+        require(
+            length <= limit or self._config.data.overlong == "drop",
+            f"{row.place} has {length} tokens, and sft.max_tokens is {limit}. Raise that, or set data.overlong=drop.",
+        )
+        return example if length <= limit else None
+
+    def _texts(self, row: Conversation) -> list[tuple[str, list[range]]]:
+        """Texts, each with the characters that carry loss.
+
+        Every turn follows the very text that the model would be given to write it. Where the template rewrites earlier
+        turns, as Qwen3's drops their reasoning, that takes a new text.
+        """
+        texts: list[tuple[str, list[range]]] = []
+        for index in row.taught:
+            before, after = self._render(row, index, True), self._render(row, index + 1, False).rstrip()
+            require(
+                len(after) > len(before) and after.startswith(before),
+                f"{row.place}: the chat template does not write message {index + 1} after its own generation prompt, "
+                "so the assistant's part cannot be found. Give one that does in data.chat_template.",
+            )
+            spans = texts.pop()[1] if texts and before.startswith(texts[-1][0]) else []
+            texts.append((after, [*spans, range(len(before), len(after))]))
+        return texts
+
+    def _render(self, row: Conversation, count: int, ask: bool) -> str:
+        variables = self._config.data.chat_template_kwargs | ({"tools": row.tools} if row.tools else {})
+        try:
+            return self._tokenizer.apply_chat_template(
+                row.messages[:count],
+                chat_template=self._template,
+                add_generation_prompt=ask,
+                tokenize=False,
+                **variables,
+            )
+        except Exception as error:  # a template can raise anything
+            raise InputError(f"{row.place}: the chat template fails on this row: {first_line(error)}") from None
+
+    def _passage(self, row: Conversation, text: str, spans: list[range]) -> Passage:
+        # A template writes its own BOS, so the tokenizer must not add another.
+        tokens = self._tokenize(row, text, add_special_tokens=False, return_offsets_mapping=True)
+        starts, ends = np.array(tokens["offset_mapping"]).T
+        mask = np.any([(ends > span.start) & (starts < span.stop) for span in spans], axis=0)
+        return self._finish(row, tokens["input_ids"], mask.tolist())
+
+    def _plain(self, row: Conversation) -> Passage:
+        require(row.plain, f"{row.place} holds messages, but the model has no chat template. Set data.chat_template.")
+        prompt = self._tokenize(row, row.messages[0]["content"])["input_ids"]
+        response = self._tokenize(row, row.messages[1]["content"], add_special_tokens=False)["input_ids"]
+        return self._finish(row, prompt + response, [False] * len(prompt) + [True] * len(response))
+
+    def _tokenize(self, row: Conversation, text: str, **options: bool) -> Any:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise InputError(f"{row.place} has half a character, {text[error.start]!a}. Remove it.") from None
+        return self._tokenizer(text, verbose=False, **options)
+
+    def _finish(self, row: Conversation, ids: list[int], mask: list[bool]) -> Passage:
+        require(not mask[0], f"{row.place}: the prompt comes out with no tokens. Check the chat template.")
+        if ids[-1] not in self._stop_ids:  # else the model would never learn to stop
+            ids, mask = [*ids, self._eos], [*mask, True]
+        return Passage(np.array(ids, np.int32), np.array(mask))

@@ -1,0 +1,65 @@
+"""The loop of supervised fine-tuning. Every rank runs this same function."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, cast
+
+from rlmega.batch.balance import plan_updates
+from rlmega.batch.shard import Shard
+from rlmega.config import Config
+from rlmega.data.conversations import Example
+from rlmega.data.prompts import PromptStream
+from rlmega.launch import Placement
+from rlmega.trainer.run import due, run
+from rlmega.trainer.sft_preflight import SFTInputs, preflight
+
+if TYPE_CHECKING:
+    from rlmega.engine.engine import Engine
+    from rlmega.trainer.job import Job
+
+
+def train(config: Config, placement: Placement | None = None) -> None:
+    placement = placement or Placement.from_environment()
+    run(config, preflight(config, placement), placement, _loop)
+
+
+def _loop(config: Config, inputs: SFTInputs, job: "Job") -> None:
+    actor, meter = job.models.actor, job.meter
+    stream: Any = PromptStream(cast(Any, inputs.examples), config.data, config.trainer.seed)
+
+    def finish(step: int) -> None:
+        if inputs.val_examples and due(step, inputs.steps, config.trainer.validate_every):
+            with meter.phase("testing"):
+                meter.add({"val/loss": _mean_loss(actor, inputs.val_examples, config.data.prompts_per_step)})
+        job.log(step)
+
+    if job.begin():  # the step that the run starts from has yet to be validated and logged
+        finish(job.trained)
+
+    for step in job.steps(inputs.steps):
+        start, examples = meter.clock(), stream.batch(step)
+        shard = _shard(actor, examples)
+        job.learner.imitate(shard, step)
+        tokens = sum(len(passage.ids) for example in examples for passage in example)
+        meter.add({"perf/total_num_tokens": tokens, "perf/dp_imbalance": shard.plan[0].imbalance})
+        meter.add({"train/loss_tokens": shard.plan[0].loss_tokens})
+        job.updated(step, save=due(step, inputs.steps, config.trainer.save_every))
+        job.timed(start)
+        finish(step)
+
+
+def _shard(actor: "Engine", examples: Sequence[Example]) -> Shard:
+    """Every rank holds all the data, so no tokens travel."""
+    passages = (passage for example in examples for passage in example)
+    samples = [passage.sample(group) for group, passage in enumerate(passages)]
+    summaries, mesh = [sample.summary() for sample in samples], actor.mesh
+    return Shard(samples, plan_updates(summaries, 1, mesh.replicas, actor.source.family.flops(), False), mesh.replica)
+
+
+def _mean_loss(actor: "Engine", examples: Sequence[Example], size: int) -> float:
+    """Over all tokens that carry loss. `size` rows run at a time, so this needs no more memory than a step."""
+    total, tokens = 0.0, 0
+    for start in range(0, len(examples), size):
+        shard = _shard(actor, examples[start : start + size])
+        total -= float(actor.mesh.total(actor.forward(shard)[0].double().sum()))
+        tokens += shard.plan[0].loss_tokens
+    return total / tokens
