@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 from ranks import on_ranks, terminal_of
 from saving import checkpoints, learned, replayed
 from test_sft_data import CHATML, chat
@@ -23,6 +24,7 @@ from rlmega.config import load_config
 from rlmega.data import sums
 from rlmega.errors import InputError
 from rlmega.launch import Placement
+from rlmega.models.lora import initial_down
 from rlmega.trainer import preflight, sft_preflight
 from rlmega.trainer.resume import find_start
 
@@ -129,6 +131,19 @@ def test_full_sft_follows_transformers(whole, llama):
     assert "7 training and 4 validation rows; 1 over 160 tokens dropped" in shown
     assert f"step 6/6  loss {whole[1][6]['train/loss']:.4f}" in shown
     assert f"validation after step 6: loss {whole[1][6]['val/loss']:.3f}" in shown
+
+
+def test_lora_with_cp_follows_peft(tmp_path, settings, llama):
+    """The longest rows fit a micro-batch only across both ranks."""
+    lora = {"actor": {"lr": 1e-2, "tokens_per_microbatch": 48, "lora": {"rank": 4, "alpha": 12}}, "parallel.cp": 2}
+    rows = run_sft(tmp_path / "run", settings | lora | {"sft.max_tokens": 96}, ranks=2)
+    assert max(len(tokenizer().apply_chat_template(row, chat_template=CHATML).input_ids) for row in TRAIN) > 50
+    model = AutoModelForCausalLM.from_pretrained(llama)
+    get_peft_model(model, LoraConfig(r=4, lora_alpha=12, target_modules="all-linear"))
+    for name, parameter in model.named_parameters():
+        if name.endswith(".lora_A.default.weight"):  # only their random start is taken from rlmega
+            parameter.data = initial_down(0, name.partition(".lora_A")[0], *parameter.shape)
+    assert_follows(rows, model, 1e-2)
 
 
 def test_a_run_stopped_by_sigterm_resumes_under_another_layout(tmp_path, settings, whole):

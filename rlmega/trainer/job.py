@@ -175,9 +175,11 @@ def open_job(
                 engine.offload()
             return engine
 
-        reference = build("reference", inputs.policy, config.actor) if config.has_reference else None
+        lora = config.actor.lora.rank > 0  # the reference is then the actor with its adapters off
+        reference = build("reference", inputs.policy, config.actor) if config.has_reference and not lora else None
         critic = build("critic", inputs.critic, config.critic) if inputs.critic else None
-        models = Models(build("actor", inputs.policy, config.actor), critic, reference)
+        actor = build("actor", inputs.policy, config.actor)
+        models = Models(actor, critic, actor.without_adapters() if config.has_reference and lora else reference)
 
         meter = Meter(device, announce)
         if rollout:

@@ -51,11 +51,11 @@ def preflight(config: Config, placement: Placement) -> Inputs:
     check_folder(config)
     _check_own_algorithm(config, placement)
     inputs = _for_replay(config, placement) if config.replays else _for_generation(config, placement)
-    check_weights(inputs)
+    check_weights(config, inputs)
     return inputs
 
 
-def check_weights(inputs: Inputs) -> None:
+def check_weights(config: Config, inputs: Inputs) -> None:
     """The last check, since it downloads them."""
     for source in filter(None, (inputs.policy, inputs.critic)):
         require(bool(source.tensors), f"{source.key}: {source.name} holds no weights.")
@@ -63,6 +63,9 @@ def check_weights(inputs: Inputs) -> None:
         not (inputs.policy.saved and inputs.policy.saved_weights.is_critic),
         f"model.path: {inputs.policy.name} is a critic. Give it as critic.path, and an actor here.",
     )
+    for name, role, model in (("actor", config.actor, inputs.policy), ("critic", config.critic, inputs.critic)):
+        if model:
+            model.lora_projections(name, role)  # refuses targets that name nothing
 
 
 def _check_own_algorithm(config: Config, placement: Placement) -> None:

@@ -45,5 +45,5 @@ def preflight(config: Config, placement: Placement) -> SFTInputs:
     check_enough(config, inputs.examples, f"rows within {limit}")
     require(bool(inputs.val_examples) or not val_rows, f"Every row in data.val_files is over {limit}. Raise that.")
     inputs.steps = config.trainer.steps or data.epochs * len(inputs.examples) // data.prompts_per_step
-    check_weights(inputs)
+    check_weights(config, inputs)
     return inputs
