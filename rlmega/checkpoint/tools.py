@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import re
 import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -96,8 +95,7 @@ def export_adapter(source: ModelSource, target: Path) -> None:
         "base_model_name_or_path": record.base_model,
         "r": record.rank,
         "lora_alpha": record.alpha,
-        # As a pattern: in a list, peft takes a shared expert's projections for the routed experts'.
-        "target_modules": "|".join(map(re.escape, sorted(saved.projections))),
+        "target_modules": sorted(saved.projections),  # in full, or peft would take in routed experts of the same name
         "modules_to_save": ["score"] if saved.is_critic else None,
     }
     tensors = {f"base_model.model.{name}": tensor for name, tensor in saved.trained()}

@@ -71,11 +71,13 @@ class _Adapter(torch.nn.Module):
             down, up = (copy_to_tensor_model_parallel_region(matrix, self._tp) for matrix in (down, up))
             hidden = copy_to_tensor_model_parallel_region(hidden, self._tp) if self._column else hidden
         down, up = self.shard(down, up)
-        hidden = hidden[:, 0]
+        hidden = hidden.squeeze(1)
         narrow = F.linear(hidden, down)  # before the gather, so that the backward pass keeps only this rank's tokens
         if self._column and self._sequence_parallel:
             hidden, narrow = (gather_from_sequence_parallel_region(x, group=self._tp) for x in (hidden, narrow))
-        return F.linear(hidden, weight, bias).addmm_(narrow, up.T, alpha=self._scale)[:, None]
+        output = F.linear(hidden, weight).addmm_(narrow, up.T, alpha=self._scale)
+        # The bias apart, as Megatron adds it, so that a new adapter rounds exactly as the reference does.
+        return (output if bias is None else output + bias)[:, None]
 
     def merge(self, weight: Tensor) -> Tensor:
         return merged(weight, *self.shard(*self.factors()), self._scale)
