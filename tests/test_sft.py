@@ -135,9 +135,9 @@ def test_full_sft_follows_transformers(whole, llama):
 
 def test_lora_with_cp_follows_peft(tmp_path, settings, llama):
     """The longest rows fit a micro-batch only across both ranks."""
-    lora = {"actor": {"lr": 1e-2, "tokens_per_microbatch": 48, "lora": {"rank": 4, "alpha": 12}}, "parallel.cp": 2}
-    rows = run_sft(tmp_path / "run", settings | lora | {"sft.max_tokens": 96}, ranks=2)
-    assert max(len(tokenizer().apply_chat_template(row, chat_template=CHATML).input_ids) for row in TRAIN) > 50
+    lora = {"actor": {"lr": 1e-2, "tokens_per_microbatch": 64, "lora": {"rank": 4, "alpha": 12}}, "parallel.cp": 2}
+    rows = run_sft(tmp_path / "run", settings | lora | {"sft.max_tokens": 128}, ranks=2)
+    assert max(len(tokenizer().apply_chat_template(row, chat_template=CHATML).input_ids) for row in TRAIN) > 66
     model = AutoModelForCausalLM.from_pretrained(llama)
     get_peft_model(model, LoraConfig(r=4, lora_alpha=12, target_modules="all-linear"))
     for name, parameter in model.named_parameters():
