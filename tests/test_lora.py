@@ -9,7 +9,7 @@ import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from plain import TOLERANCE, PlainTrainer, assert_same_metrics, assert_trains_like_transformers
 from ranks import configure, on_ranks, run_job
-from saving import assert_identical, command, copy_without, hf_tensors, saved_tensors
+from saving import assert_identical, command, copy_without, hf_tensors, offload_as_on_a_gpu, saved_tensors
 from tiny import FAMILIES, uneven_steps, write_model, write_steps
 from transformers import AutoModelForCausalLM, AutoModelForTokenClassification
 
@@ -27,14 +27,6 @@ GRPO = {
     "algorithm.kl_loss_coef": 0.1,
     "rollout.temperature": 0.7,
 }
-
-
-def share_the_reference():
-    from rlmega.trainer import job
-
-    models = job.Models
-    job.Models = lambda actor, critic, reference: models(actor, critic, reference and actor.without_adapters())
-    job.moves_memory = lambda device: True
 
 
 def adapt(model, role, seed, targets="all-linear"):
@@ -79,7 +71,7 @@ def assert_same_outputs(model, expected):
 )
 def test_three_steps(request, tmp_path, model, layout):
     settings, steps = GRPO | layout | {"model.path": request.getfixturevalue(model)}, uneven_steps(groups=3)
-    metrics = assert_trains_like_transformers(tmp_path, steps, settings, 4, share_the_reference, trainer=with_peft())
+    metrics = assert_trains_like_transformers(tmp_path, steps, settings, 4, offload_as_on_a_gpu, trainer=with_peft())
     assert metrics[0]["actor/kl_loss"] == 0 and metrics[2]["actor/kl_loss"] > 10 * TOLERANCE
 
 
@@ -89,7 +81,7 @@ def test_latent_attention_and_shared_experts_beside_frozen_routed_ones(tmp_path)
     layers = AutoModelForCausalLM.from_pretrained(model).model.layers.named_modules(prefix="model.layers")
     peft = with_peft([name for name, module in layers if isinstance(module, torch.nn.Linear)])
     settings = GRPO | layout | {"model.path": model}
-    assert_trains_like_transformers(tmp_path, uneven_steps(groups=2), settings, 2, share_the_reference, trainer=peft)
+    assert_trains_like_transformers(tmp_path, uneven_steps(groups=2), settings, 2, offload_as_on_a_gpu, trainer=peft)
     adapter = merge(tmp_path / "run", tmp_path / "adapter", "--lora_adapter")
     loaded = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(model), adapter)
     assert_same_outputs(loaded, peft.trainer.actor(IDS).logits)
@@ -99,7 +91,7 @@ def test_some_of_a_fused_linear_and_a_stage_with_nothing_to_train(tmp_path, llam
     settings = GRPO | {"model.path": llama, "parallel.pp": 2, "trainer.save_every": 0}
     settings |= {"actor.lora.targets": ["q_proj", "v_proj", "mlp.up_proj"], "actor.lora.exclude": ["layers.[23].*"]}
     peft = with_peft(r".*layers\.[01]\..*\.(q|v|up)_proj")
-    assert_trains_like_transformers(tmp_path, uneven_steps(groups=2), settings, 2, share_the_reference, trainer=peft)
+    assert_trains_like_transformers(tmp_path, uneven_steps(groups=2), settings, 2, offload_as_on_a_gpu, trainer=peft)
 
 
 @pytest.fixture(scope="module")
@@ -112,7 +104,7 @@ def ppo(tmp_path_factory, qwen2):
     expected = [trainer.step(rows) for rows in steps]
     write_steps(folder / "replay", steps)
     layout = {"parallel.tp": 2, "actor.transformer_overrides": {"sequence_parallel": False}}
-    assert_same_metrics(run_job(folder / "run", settings | layout, 2, share_the_reference), expected)
+    assert_same_metrics(run_job(folder / "run", settings | layout, 2, offload_as_on_a_gpu), expected)
     return folder / "run", settings, expected, trainer
 
 
@@ -121,7 +113,7 @@ def test_only_adapters_are_saved_and_they_resume_under_another_layout(tmp_path, 
     for role, others in (("actor", set()), ("critic", {"weight", "bias"})):
         keys = saved_tensors(run / "global_step_2" / role)
         assert {key.rpartition("output_layer.")[2] for key in keys if ".lora_" not in key} == others
-    assert_same_metrics(run_job(copy_without(run, tmp_path / "run", 4), settings, 2, share_the_reference), expected)
+    assert_same_metrics(run_job(copy_without(run, tmp_path / "run", 4), settings, 2, offload_as_on_a_gpu), expected)
     copy = copy_without(run, tmp_path / "changed", 4)
     (copy / "run.json").unlink()
     with pytest.raises(InputError, match="cannot change its rank or its targets"):
@@ -152,9 +144,20 @@ def test_a_lora_checkpoint_is_the_base_of_another_run(tmp_path, ppo):
     trainer = peft(configure(tmp_path / "run", settings | {"model.path": merged}), len(steps))
     expected = [trainer.step(rows) for rows in steps]
     write_steps(tmp_path / "replay", steps)
-    assert_same_metrics(run_job(tmp_path / "run", settings | {"model.path": ppo[0]}, 1, share_the_reference), expected)
+    assert_same_metrics(run_job(tmp_path / "run", settings | {"model.path": ppo[0]}, 1, offload_as_on_a_gpu), expected)
     twice = merge(tmp_path / "run", tmp_path / "merged")
     assert_same_outputs(AutoModelForCausalLM.from_pretrained(twice), trainer.actor(IDS).logits)
+
+
+def test_a_megatron_checkpoint_as_the_base(tmp_path, qwen2):
+    outcome = command("convert", "--hf_model_path", qwen2, "--output_path", tmp_path / "base")
+    assert outcome.code == 0 and "Unknown MLP" not in outcome.out + outcome.err
+    replay = write_steps(tmp_path / "replay", uneven_steps(1, groups=1))
+    settings = GRPO | {"rollout.replay_dir": replay, "trainer.save_every": 0, "trainer.save_hf": True}
+    for name, base in (("ours", tmp_path / "base"), ("plain", qwen2)):
+        run_job(tmp_path / name, settings | {"model.path": base})
+    expected = hf_tensors(tmp_path / "plain/global_step_1/actor/huggingface")
+    assert_identical(hf_tensors(merge(tmp_path / "ours", tmp_path / "merged")), expected)
 
 
 def test_a_missing_or_different_base_is_refused(tmp_path, ppo, llama):
