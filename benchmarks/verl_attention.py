@@ -1,0 +1,29 @@
+"""Attention for verl's packed rows where flash-attn is not installed, from the fastest that torch has."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention.varlen import varlen_attn
+from transformers import AttentionInterface
+
+_last: dict[str, Any] = {}  # every layer of a micro-batch gets the same positions, so they are read once
+
+
+def attend(
+    _module: Any, query: Tensor, key: Tensor, value: Tensor, _mask: Any, position_ids: Tensor, scaling: float, **_: Any
+) -> tuple[Any, None]:
+    if _last.get("positions") is not position_ids:
+        edges = torch.cat([torch.where(position_ids[0] == 0)[0], position_ids.new_tensor([query.shape[2]])])
+        _last.update(positions=position_ids, edges=edges.int(), lengths=edges.diff().tolist())
+    edges, lengths = _last["edges"], _last["lengths"]
+    q, k, v = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
+    if min(lengths) < (most := max(lengths)):
+        return varlen_attn(q, k, v, edges, edges, most, most, scale=scaling, window_size=(-1, 0)), None
+    # Equal lengths make a plain batch, for which torch has cuDNN's faster kernel.
+    q, k, v = (tensor.unflatten(0, (len(lengths), most)).transpose(1, 2) for tensor in (q, k, v))
+    out = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scaling, enable_gqa=True)
+    return out.transpose(1, 2), None
+
+
+AttentionInterface.register("torch_packed", attend)
