@@ -54,6 +54,11 @@ class RolloutConfig:
     top_k: int = key(-1, "Top-k sampling; -1 is off.", least=-1)
     tp: int = key(1, "GPUs for each SGLang server.", least=1)
     memory_fraction: float = key(0.5, "Share of each GPU for SGLang's weights and KV cache.", above=0, below=1)
+    offload: str = key(
+        "auto",
+        "With `auto`, the trainer stays on the GPUs if the first update shows ample room for it beside the engine.",
+        choices=("auto", "always"),
+    )
     bucket_mib: int = key(
         2048,
         "Most weights sent to SGLang at once. From shards, it takes twice that memory.",
@@ -69,11 +74,20 @@ class RolloutConfig:
 
 
 @dataclass
+class RewardModelConfig:
+    path: str | None = key(None, "Hub name or folder of a sequence classifier with one label. Null is none.")
+    weight: float = key(1.0, "Its score is multiplied by this, and added to the scorer's.")
+    alone: bool = key(False, "Use no scorer beside it.")
+    max_tokens: int = key(4096, "Longest conversation that it reads. A longer one counts as a failed score.", least=1)
+
+
+@dataclass
 class RewardConfig:
     function: str | None = key(None, "`file.py:name`. Null picks a built-in scorer by each row's `data_source`.")
     kwargs: dict[str, Any] = key({}, "More keyword arguments for the function or the built-in scorer.")
     timeout_s: float = key(30.0, "Time limit for scoring one response.", above=0)
     workers: int = key(4, "Scoring processes for each rollout engine.", least=1)
+    model: RewardModelConfig = field(default_factory=RewardModelConfig)
 
 
 @dataclass

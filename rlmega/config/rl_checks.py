@@ -33,6 +33,10 @@ def check_recipe(config: Config) -> None:
         not (rollout.function and rollout.tools.functions),
         "rollout.function replaces the loop that calls rollout.tools.functions. Set only one of them.",
     )
+    require(
+        not config.reward.model.alone or (bool(config.reward.model.path) and not config.reward.function),
+        "reward.model.alone needs reward.model.path, and no reward.function.",
+    )
 
 
 def recipe_warnings(config: Config) -> Iterator[str]:
@@ -62,6 +66,7 @@ def _ignored_keys(config: Config) -> Iterator[str]:
         (not algorithm.kl_reward_coef, ("algorithm.kl_reward_",), "algorithm.kl_reward_coef is 0"),
         (algorithm.kl_target is None, ("algorithm.kl_horizon",), "algorithm.kl_target is null"),
         (not config.rollout.val.temperature, ("rollout.val.top_",), "validation is greedy (rollout.val.temperature)"),
+        (not config.reward.model.path, ("reward.model.",), "reward.model.path is null"),
         (config.replays, ("data.", "reward.", "rollout.val.", "trainer.validate_every"), "the run is a replay"),
     ]
     for name, role in config.trained_roles().items():

@@ -1,4 +1,4 @@
-"""One engine for three roles: the actor, the critic (another head) and the reference (no optimizer)."""
+"""One engine for every role. The critic and the reward model have another head; only actor and critic train."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -65,7 +65,7 @@ class Engine:
 
     def __init__(
         self,
-        kind: Literal["actor", "critic", "reference"],
+        kind: Literal["actor", "critic", "reference", "reward"],
         source: ModelSource,
         role: RoleConfig,
         mesh: Mesh,
@@ -74,7 +74,8 @@ class Engine:
     ) -> None:
         self.kind, self.source, self.role, self.mesh, self.dtype = kind, source, role, mesh, dtype
         self.updates = saved.updates if saved else 0
-        projections = set() if kind == "reference" else source.lora_projections(kind, role)
+        trains, scores = kind in ("actor", "critic"), kind in ("critic", "reward")
+        projections = source.lora_projections(kind, role) if trains else set()
         reader = Reader(saved.folder / SHARDS) if saved else None
         if saved and reader:
             rank = record.rank if (record := read_lora(saved.folder)) else 0
@@ -84,8 +85,8 @@ class Engine:
                 "targets. Give that checkpoint as model.path, with another trainer.output_dir.",
             )
         config = transformer_config(source.family, mesh.parallel, role, dtype)
-        self.chunks = build_chunks(config, source.family, critic=kind == "critic")
-        self._weights = Weights(self.chunks, source, critic=kind == "critic")
+        self.chunks = build_chunks(config, source.family, critic=scores)
+        self._weights = Weights(self.chunks, source, critic=scores)
         if projections or not reader:
             self._load_source()
         self._adapters, self._lora = None, None
@@ -95,7 +96,7 @@ class Engine:
         if reader:
             state.load_weights(self.chunks, reader)
         self._rotary = Rotary(source.family, mesh.device)
-        self.optimizer = optimizer = None if kind == "reference" else Optimizer(self.chunks, role)
+        self.optimizer = optimizer = Optimizer(self.chunks, role) if trains else None
         if optimizer and reader:
             state.load_optimizer(self.chunks, optimizer.megatron, reader, self.updates)
 
@@ -109,7 +110,7 @@ class Engine:
     def forward(self, shard: Shard, temperature: float = 1.0) -> Tensor:
         """[2, slots] log-probs and entropies, or the critic's [1, slots] values, on every rank of the replica."""
         self._restore_weights()
-        # The update's own micro-batches, so that its first log-probs round as these do.
+        # The update's own micro-batches, unless it skips samples, so that its first log-probs round as these do.
         packs = [item for chosen in shard.updates for item in self._packs(shard, chosen)]
         return self._run(packs, shard.size, temperature, None)
 
@@ -195,7 +196,7 @@ class Engine:
         return _MicroBatch(ids[None], TokenLayout(runs, *self._rotary(positions)), rows, labels, slots)
 
     def _run(self, packs: Sequence[Pack], size: int, temperature: float, loss: Loss | None) -> Tensor:
-        outputs = torch.zeros(1 if self.kind == "critic" else 2, size, device=self.mesh.device)
+        outputs = torch.zeros(1 if self.kind in ("critic", "reward") else 2, size, device=self.mesh.device)
 
         def forward_step(batches: Iterator[_MicroBatch], model: Any) -> tuple[Tensor, Callable[[Tensor], Any]]:
             batch = next(batches)

@@ -10,7 +10,7 @@ from rlmega.rewards import scorers
 
 
 def check_scorable(rows: Iterable[Row], config: RewardConfig) -> None:
-    if config.function:
+    if config.function or config.model.alone:
         return
     used = set()
     for row in rows:

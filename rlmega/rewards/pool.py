@@ -74,6 +74,13 @@ class _Worker:
         return f"{error} (reward.timeout_s)" if timed_out else "the scorer's process ended"
 
 
+def no_score(_row: Row, _response: str) -> Future[Score]:
+    """In the place of `RewardPool.submit`, when a reward model scores alone."""
+    future: Future[Score] = Future()
+    future.set_result(Score(0.0))
+    return future
+
+
 class RewardPool:
     """Starting one imports the user's function, and raises InputError if that fails."""
 

@@ -1,11 +1,15 @@
 """Starts the rollout backend that the config names, with its reward workers."""
 
 import contextlib
+from collections.abc import Callable
+from concurrent.futures import Future
 
 import torch
 
 from rlmega.config import Config
-from rlmega.rewards.pool import RewardPool
+from rlmega.data.rows import Row
+from rlmega.rewards.pool import RewardPool, no_score
+from rlmega.rewards.worker import Score
 from rlmega.rollout.dialogue import open_dialogue
 from rlmega.rollout.embedded import EmbeddedRollout
 from rlmega.rollout.live import Task
@@ -25,15 +29,16 @@ def open_rollout(
     policy, settings = inputs.policy, config.rollout
     if inputs.backend == "replay":
         return ReplayRollout(replay_folder(config), policy.hf.vocab_size, world.rank)
-    pool = RewardPool(config.reward)
-    stack.callback(pool.close)
+    score: Callable[[Row, str], Future[Score]] = no_score
+    if not config.reward.model.alone:
+        score = stack.enter_context(contextlib.closing(RewardPool(config.reward))).submit
     converse, data = open_dialogue(config)
     template = Template(inputs.tokenizer, data)
     task = Task(
         template,
         policy.stop_ids(inputs.tokenizer),
         converse,
-        pool.submit,
+        score,
         config.trainer.seed,
         lambda: watch.terminated,
     )

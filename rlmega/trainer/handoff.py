@@ -1,7 +1,7 @@
 """The GPUs change hands between the trainer and the rollout engine, in stages, so that both never peak together."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -17,6 +17,8 @@ from rlmega.trainer.meter import Meter
 
 # The mean log-prob gap that rounding can explain. Wrong weights give whole nats.
 _GAP_LIMIT = {torch.float32: 2e-3, torch.bfloat16: 0.15}
+_TRAINING = ("ref", "old_log_prob", "values", "reward_model", "update_critic", "update_actor")
+_SPARE = 0.15  # of the card: for the engine's activations, and for later steps that fill their micro-batches better
 
 
 def probe_ids(prompts: Sequence[Prompt], length: int) -> list[int]:
@@ -28,18 +30,22 @@ class Handoff:
     """`staged` is false on CPUs, where there is nowhere for memory to go."""
 
     def __init__(self, actor: Engine, rollout: Rollout, meter: Meter, probe: list[int], staged: bool) -> None:
-        self._actor, self._rollout, self._meter, self._staged = actor, rollout, meter, staged
+        self.actor, self._rollout, self._meter, self._staged = actor, rollout, meter, staged
         self._probe, self._checked = probe, False
+        self.may_stay = False  # whether to stop offloading if there proves to be room
+        self._moved: dict[str, int] = {}  # bytes that left the GPU, by what they were
+        self._updates_at_start = actor.updates
+        self.generating = False  # whether the engine has the GPUs
 
     def to_rollout(self) -> None:
         """The critic and the reference have been parked already."""
-        actor, rollout = self._actor, self._rollout
+        actor, rollout = self.actor, self._rollout
+        self.generating = True
         if not rollout.needs_weights:
             return
         expected = None if self._checked else self._trainer_logprobs(self._probe)
         with self._meter.phase("offload"):
-            if self._staged:
-                actor.offload_optimizer()
+            self._move("optimizer", actor.offload_optimizer)
             self._release()
         with self._meter.phase("update_weights"):
             rollout.wake_weights()
@@ -49,6 +55,8 @@ class Handoff:
             self._release()
         with self._meter.phase("wake"):
             rollout.wake_cache()
+        if self.may_stay and self.actor.updates > self._updates_at_start:
+            self.may_stay, self._staged = False, self._staged and not self._has_room()
         if expected:
             self._check(expected, rollout.logprobs(self._probe))
             self._checked = True
@@ -64,32 +72,50 @@ class Handoff:
         """Each model comes back when it is next used."""
         with self._meter.phase("sleep"):
             self._rollout.sleep()
+        self.generating = False
 
     def park(self, engine: Engine) -> None:
         """Takes a model off the GPU until it is next used."""
+        self._move(engine.kind, engine.offload)
+
+    def _move(self, name: str, offload: Callable[[], None]) -> None:
         if self._staged:
-            engine.offload()
+            before = torch.cuda.memory_allocated()  # 0 without a GPU
+            offload()
+            self._moved[name] = max(self._moved.get(name, 0), before - torch.cuda.memory_allocated())
+
+    def _has_room(self) -> bool:
+        """Asked with the engine awake and the trainer away, after a step in which every model has run."""
+        if self.actor.mesh.device.type != "cuda":
+            return False
+        free, total = torch.cuda.mem_get_info()
+        memory = self._meter.metrics
+        peak = max(memory.get(f"memory/{phase}_gib", 0) for phase in _TRAINING) * 2**30
+        # The actor was on the card in the update that made the peak, unless the critic's made it.
+        absent = {name: size for name, size in self._moved.items() if name not in ("actor", "optimizer")}
+        extra = sum((self._moved if "critic" in self._moved else absent).values())
+        return sum(self._moved.values()) < free - _SPARE * total and peak + extra < (1 - _SPARE) * total
 
     def _release(self) -> None:
         """Returns what torch has cached to the driver, on every rank, since the engine is another process."""
-        if self._actor.mesh.device.type == "cuda":
+        if self.actor.mesh.device.type == "cuda":
             torch.cuda.synchronize()
             torch.cuda.ipc_collect()
             torch.cuda.empty_cache()
-        self._actor.mesh.world.barrier()
+        self.actor.mesh.world.barrier()
 
     def _trainer_logprobs(self, ids: list[int]) -> list[float]:
         sample = Sample(0, ids[:1], ids[1:], reward=0.0)
-        plan = plan_updates([sample.summary()], 1, 1, self._actor.source.family.flops(), share_prompts=False)
-        return self._actor.forward(Shard([sample], plan, replica=0))[0].tolist()
+        plan = plan_updates([sample.summary()], 1, 1, self.actor.source.family.flops(), share_prompts=False)
+        return self.actor.forward(Shard([sample], plan, replica=0))[0].tolist()
 
     def _check(self, expected: list[float], found: list[float] | None) -> None:
         gap = 0.0
         if found is not None:  # a server writes null for a log-prob that is not finite
             theirs = torch.tensor([torch.nan if value is None else value for value in found])
             gap = (torch.tensor(expected) - theirs).abs().mean().item()
-        limit = _GAP_LIMIT[self._actor.chunks[0].config.params_dtype]
-        for rank, rank_gap in enumerate(self._actor.mesh.world.gather(gap)):
+        limit = _GAP_LIMIT[self.actor.chunks[0].config.params_dtype]
+        for rank, rank_gap in enumerate(self.actor.mesh.world.gather(gap)):
             if not rank_gap <= limit:
                 raise RunError(
                     f"After the first weight sync, the engine on rank {rank} disagrees with the trainer: their "

@@ -21,6 +21,7 @@ from rlmega.data.rows import load_rows
 from rlmega.launch import Placement
 from rlmega.models.source import ModelSource
 from rlmega.rewards.checks import check_scorable
+from rlmega.rewards.model import Classifier
 from rlmega.rewards.pool import RewardPool
 from rlmega.rollout.dialogue import check_tool_template, open_dialogue
 from rlmega.rollout.dumps import count_steps, read_step, step_file
@@ -93,6 +94,10 @@ def _for_generation(config: Config, placement: Placement) -> Inputs:
 
     inputs = open_models(config, placement)
     _check_length(inputs, config.context)
+    if config.reward.model.path:
+        classifier = Classifier(config)
+        check_layout(config.parallel, placement.ranks, [classifier.source.family.divisible()])
+        classifier.encode(train_rows[0], "")
     inputs.backend = _pick_backend(config)
     if inputs.backend == "sglang":
         check_engines(config.rollout.tp, placement.local_ranks, inputs.policy.family.divisible())

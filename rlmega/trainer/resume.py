@@ -19,7 +19,16 @@ from rlmega.trainer.preflight import Inputs
 
 # Keys, by prefix, that decide what is learned. The rest only say where, how fast and for how long.
 _BINDING = (
-    *("algorithm.", "actor.", "critic.", "reward.function", "reward.kwargs", "trainer.seed", "trainer.critic_warmup"),
+    *(
+        "algorithm.",
+        "actor.",
+        "critic.",
+        "reward.function",
+        "reward.kwargs",
+        "reward.model.",
+        "trainer.seed",
+        "trainer.critic_warmup",
+    ),
     *("data.prompts_per_step", "data.shuffle", "rollout.samples_per_prompt", "rollout.max_response_tokens"),
     *("rollout.temperature", "rollout.top_", "rollout.function", "rollout.tools.functions", "rollout.tools.max_"),
 )

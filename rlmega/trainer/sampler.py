@@ -14,10 +14,12 @@ from rlmega.data.prompts import PromptStream
 from rlmega.engine.mesh import Mesh
 from rlmega.errors import RolloutError, RunError
 from rlmega.rollout.dumps import write_step
-from rlmega.rollout.protocol import Order, Rollout, Sampling
+from rlmega.rollout.protocol import Harvest, Order, Rollout, Sampling
+from rlmega.trainer.dealing import deal
 from rlmega.trainer.display import Display
 from rlmega.trainer.folder import run_folder
 from rlmega.trainer.handoff import Handoff
+from rlmega.trainer.judge import Judge
 from rlmega.trainer.meter import Meter
 from rlmega.trainer.metrics import rollout_metrics, validation_metrics
 from rlmega.trainer.preflight import Inputs
@@ -37,6 +39,8 @@ class Sampler:
         self._config, self._inputs, self._rollout = config, inputs, rollout
         self._handoff, self._mesh, self._meter, self._display = handoff, mesh, meter, display
         self._stream = PromptStream(inputs.train, config.data, config.trainer.seed)
+        handoff.may_stay = config.rollout.offload == "auto"
+        self._judge = Judge(config, handoff) if config.reward.model.path and not config.replays else None
         for warning in recipe_warnings(config):
             display.say(f"warning: {warning}")
 
@@ -61,13 +65,7 @@ class Sampler:
             summaries, config.algorithm.updates_per_step, mesh.replicas, flops, config.actor.share_prompts
         )
         self._meter.add({"perf/dp_imbalance": max((update.imbalance for update in plan), default=1.0)})
-        home = {group: replica for update in plan for replica, groups in enumerate(update.groups) for group in groups}
-        parcels: list[list[Sample]] = [[] for _ in range(mesh.replicas)]
-        for sample in samples:
-            if sample.group in home:
-                parcels[home[sample.group]].append(sample)
-        received = mesh.world.exchange([parcels[replica] for replica in mesh.replica_of_rank])
-        return Shard((sample for parcel in received for sample in parcel), plan, mesh.replica)
+        return deal(samples, plan, mesh)
 
     def validate(self, step: int) -> None:
         prompts, settings = self._inputs.val, self._config.rollout.val
@@ -110,19 +108,32 @@ class Sampler:
         return samples, summaries
 
     def _collect(self, order: Order) -> tuple[list[Sample], list[Summary]]:
-        """This rank's samples, and the summaries of all ranks'. Engines that fail are started again."""
+        """This rank's scored samples, and the summaries of all ranks'."""
+        harvest = self._harvest(order)
+        samples, greedy = harvest.samples, harvest.greedy
+        if not order.validation:
+            self._meter.metrics["timing_s/gen"] -= harvest.reward_wait
+            self._meter.metrics["timing_s/reward"] += harvest.reward_wait
+        if self._judge:
+            self._handoff.to_trainer()
+            with self._meter.phase("reward_model"):
+                both = self._judge.score(samples + greedy, order.prompts)
+            samples, greedy = both[: len(samples)], both[len(samples) :]
+        samples = with_baselines(samples, greedy)
+        parts = self._mesh.world.gather([sample.summary() for sample in samples])
+        return samples, [summary for part in parts for summary in part]
+
+    def _harvest(self, order: Order) -> Harvest:
+        """Engines that fail are started again."""
+        if not self._handoff.generating:  # the reward model had the GPUs
+            self._handoff.to_rollout()
         restarts = 0
         while True:
             with self._meter.phase("testing" if order.validation else "gen"):
                 harvest = self._rollout.collect(order)
-                samples = with_baselines(harvest.samples, harvest.greedy)
-                parts = self._mesh.world.gather((harvest.failure, [sample.summary() for sample in samples]))
-            failure = next((failure for failure, _ in parts if failure), None)
+                failure = next(filter(None, self._mesh.world.gather(harvest.failure)), None)
             if failure is None:
-                if not order.validation:
-                    self._meter.metrics["timing_s/gen"] -= harvest.reward_wait
-                    self._meter.metrics["timing_s/reward"] += harvest.reward_wait
-                return samples, [summary for _, part in parts for summary in part]
+                return harvest
             if any(self._mesh.world.gather(harvest.interrupted)) or restarts == self._config.rollout.sglang.restarts:
                 self._handoff.to_trainer()  # the save that follows needs the GPUs
                 raise RolloutError(f"After {restarts} restart(s) (rollout.sglang.restarts): {failure}")

@@ -22,6 +22,7 @@ _FORWARD = "lower {0}.tokens_per_microbatch, or raise parallel.tp, parallel.pp o
 _UPDATE = "set {0}.recompute=true, " + _FORWARD
 _OUT_OF_MEMORY = {
     **dict.fromkeys(["ref", "old_log_prob"], _FORWARD.format("actor")),
+    "reward_model": _FORWARD.format("actor"),
     "values": _FORWARD.format("critic"),
     "update_actor": _UPDATE.format("actor"),
     "update_critic": _UPDATE.format("critic"),
@@ -69,7 +70,7 @@ class Watch:
         self._thread.start()
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, _kind: object, error: BaseException | None, _trace: object) -> None:
         signal.signal(signal.SIGTERM, self._old_handler)
         signal.set_wakeup_fd(self._old_wakeup)
         self._wakeup.shutdown(socket.SHUT_RDWR)
@@ -77,6 +78,8 @@ class Watch:
         self._wakeup.close()
         self._signals.close()
         os.close(self._stderr)
+        if isinstance(error, Aftershock) and self.terminated:  # the launcher has seen the root error already
+            raise SystemExit(1)
 
     def meet(self, pids: Mapping[int, int]) -> None:
         """Takes the process of each rank on this node."""

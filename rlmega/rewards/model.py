@@ -1,0 +1,46 @@
+"""A Hugging Face sequence classifier as a reward: what it reads, and whether it can be one."""
+
+from typing import Any
+
+from safetensors import safe_open
+
+from rlmega.config.checks import require
+from rlmega.config.schema import Config
+from rlmega.data.rows import Row
+from rlmega.errors import InputError, first_line
+from rlmega.models.source import ModelSource
+
+
+class Classifier:
+    """Opening one raises InputError, and loads no weights."""
+
+    def __init__(self, config: Config) -> None:
+        settings = config.reward.model
+        self.source = source = ModelSource(str(settings.path), "reward.model.path")
+        source.check_supported(settings.max_tokens)
+        require(
+            not source.saved and "score.weight" in source.tensors,
+            f"reward.model.path: {source.name} is not a Hugging Face sequence classifier: it has no score.weight.",
+        )
+        with safe_open(source.tensors["score.weight"], "numpy") as file:
+            labels = file.get_slice("score.weight").get_shape()[0]
+        require(labels == 1, f"reward.model.path: {source.name} has {labels} labels, and a reward model has one.")
+        self._tokenizer: Any = source.tokenizer(config.model.trust_remote_code)
+        require(
+            bool(self._tokenizer.chat_template),
+            f"reward.model.path: {source.name} has no chat template. Save one there as chat_template.jinja.",
+        )
+
+    def encode(self, row: Row, response: str) -> list[int]:
+        """The conversation in the model's own template, up to the token whose output transformers takes."""
+        prompt = [{"role": "user", "content": row.prompt}] if isinstance(row.prompt, str) else row.prompt
+        try:
+            text = self._tokenizer.apply_chat_template(
+                [*prompt, {"role": "assistant", "content": response}], tokenize=False
+            )
+        except Exception as error:  # a template can raise anything
+            raise InputError(f"{row.place}: the reward model's chat template fails: {first_line(error)}") from None
+        ids = self._tokenizer(text, add_special_tokens=False)["input_ids"]
+        while len(ids) > 1 and ids[-1] == self.source.hf.pad_token_id:
+            ids.pop()
+        return ids

@@ -1,0 +1,59 @@
+"""Runs the reward model on the Megatron engine, under the job's own layout."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from rlmega.batch.balance import plan_updates
+from rlmega.batch.sample import Sample
+from rlmega.config import Config
+from rlmega.config.schema import RoleConfig
+from rlmega.data.prompts import Prompt
+from rlmega.engine.engine import Engine
+from rlmega.rewards.model import Classifier
+from rlmega.trainer.dealing import deal
+from rlmega.trainer.handoff import Handoff
+
+
+class Judge:
+    """It is on the GPUs only while it scores. All ranks must call it together."""
+
+    def __init__(self, config: Config, handoff: Handoff) -> None:
+        self._settings, self._handoff, self._classifier = config.reward.model, handoff, Classifier(config)
+        actor, tp = handoff.actor, config.parallel.tp
+        budget = max(config.actor.tokens_per_microbatch, math.ceil(self._settings.max_tokens / tp) * tp)
+        role = RoleConfig(tokens_per_microbatch=budget, layers=config.actor.layers)
+        handoff.park(actor)
+        self._engine = Engine("reward", self._classifier.source, role, actor.mesh, actor.dtype)
+        handoff.park(self._engine)
+
+    def score(self, samples: Sequence[Sample], prompts: Sequence[Prompt]) -> list[Sample]:
+        """This rank's samples, with the model's score added to the reward that they have."""
+        mesh, limit = self._engine.mesh, self._settings.max_tokens
+        named = {index * mesh.world.size + mesh.world.rank: sample for index, sample in enumerate(samples)}
+        # With a response of one token, the only target lies at the last token of the text.
+        questions = [
+            Sample(name, self._classifier.encode(prompts[sample.group].row, sample.response or ""), [0], 0.0)
+            for name, sample in named.items()
+            if sample.reward is not None
+        ]
+        asked = [question for question in questions if len(question.prompt_ids) <= limit]
+        summaries = [item for part in mesh.world.gather([each.summary() for each in asked]) for item in part]
+        scores: dict[int, float] = {}
+        if plan := plan_updates(summaries, 1, mesh.replicas, self._engine.source.family.flops(), share_prompts=False):
+            shard = deal(asked, plan, mesh)
+            values = self._engine.forward(shard)[0].tolist()
+            self._handoff.park(self._engine)
+            for part in mesh.world.gather({each.group: v for each, v in zip(shard.samples, values, strict=True)}):
+                scores |= part
+
+        def scored(name: int, sample: Sample) -> Sample:
+            if sample.reward is None:
+                return sample
+            if math.isfinite(score := scores.get(name, math.nan)):
+                reward = sample.reward + self._settings.weight * score
+                return replace(sample, reward=reward, extras=sample.extras | {"model": score})
+            cause = f"gave {score}" if name in scores else f"reads at most {limit} tokens (reward.model.max_tokens)"
+            return replace(sample, reward=None, error=f"the reward model {cause} ({prompts[sample.group].row.place})")
+
+        return [scored(name, sample) for name, sample in named.items()]
