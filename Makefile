@@ -9,7 +9,7 @@ demo: setup
 	$(BIN)/torchrun launch/ppo.py --config configs/quickstart.yaml trainer.output_dir=outputs/demo-$$(date +%Y%m%d-%H%M%S)
 
 test: setup .venv-sglang/.installed
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .
