@@ -91,7 +91,9 @@ def test_failed_and_fully_masked_samples_do_not_train(tmp_path, llama):
         for row in rows:
             if row["group"] == 1:
                 row["loss_mask"] = [0] * len(row["response_ids"])
-    metrics = assert_trains_like_transformers(tmp_path, steps, {"model.path": llama}, ranks=3)
+    # The bonus keeps a group's last survivor running, so that both trainers take the entropy of the same samples.
+    settings = {"model.path": llama, "algorithm.entropy_coef": 0.01}
+    metrics = assert_trains_like_transformers(tmp_path, steps, settings, ranks=3)
     assert [step["reward/failed"] for step in metrics] == [1, 1, 1]
 
 

@@ -11,8 +11,8 @@ from rlmega.config import Config
 from rlmega.config.checks import require
 from rlmega.config.sft import SFTConfig
 from rlmega.data.files import read_rows
-from rlmega.data.prompts import _read_template
-from rlmega.data.rows import _message
+from rlmega.data.prompts import read_template
+from rlmega.data.rows import parse_message
 from rlmega.errors import InputError, first_line
 
 
@@ -104,7 +104,7 @@ def _messages(place: str, key: str, value: Any, role: str | None) -> list[dict[s
         hint = f" Name a key inside it, such as {key}.{next(iter(value))}." if value and isinstance(value, dict) else ""
         wanted = "some text or a list of messages" if role else "a list of messages"
         raise InputError(f"{place}: {key!r} must be {wanted}, not {value!r:.80}.{hint}")
-    return [_message(place, number, message) for number, message in enumerate(value, 1)]
+    return [parse_message(place, number, message) for number, message in enumerate(value, 1)]
 
 
 class Encoder:
@@ -115,7 +115,7 @@ class Encoder:
         require(tokenizer.is_fast, "model.path: SFT needs a tokenizer.json, for the tokens' offsets. Save one there.")
         self._tokenizer, self._stop_ids, self._vocabulary, self._config = tokenizer, stop_ids, vocabulary, config
         self._eos = stop_ids[0] if tokenizer.eos_token_id is None else tokenizer.eos_token_id
-        self._template = _read_template(config.data.chat_template) if config.data.chat_template else None
+        self._template = read_template(config.data.chat_template) if config.data.chat_template else None
 
     def encode(self, row: Conversation) -> Example | None:
         """None for an overlong row, if the config says to drop those."""

@@ -43,7 +43,7 @@ def encode_prompts(rows: Sequence[Row], tokenizer: Any, config: DataConfig) -> l
 
 def chat_renderer(tokenizer: Any, config: DataConfig) -> Callable[[list[dict[str, Any]]], str]:
     """From messages to the text that asks for the model's next turn."""
-    template = _read_template(config.chat_template) if config.chat_template else None
+    template = read_template(config.chat_template) if config.chat_template else None
     return lambda messages: tokenizer.apply_chat_template(
         messages, chat_template=template, add_generation_prompt=True, tokenize=False, **config.chat_template_kwargs
     )
@@ -72,7 +72,7 @@ def _encodable(row: Row, text: str) -> str:
     return text
 
 
-def _read_template(name: str) -> str:
+def read_template(name: str) -> str:
     try:
         return Path(name).expanduser().read_text(encoding="utf-8-sig")
     except (OSError, UnicodeDecodeError) as error:

@@ -37,7 +37,7 @@ def _parse(place: str, raw: dict[str, Any], prompt_key: str) -> Row:
     if not isinstance(prompt, str | list) or not (prompt.strip() if isinstance(prompt, str) else prompt):
         raise InputError(f"{place}: {prompt_key!r} must be some text or a list of messages, not {prompt!r:.80}.")
     if isinstance(prompt, list):
-        prompt = [_message(place, number, message) for number, message in enumerate(prompt, 1)]
+        prompt = [parse_message(place, number, message) for number, message in enumerate(prompt, 1)]
     if raw.get("images"):
         raise InputError(f"{place} has images, and rlmega trains on text alone. Remove such rows.")
 
@@ -52,7 +52,7 @@ def _parse(place: str, raw: dict[str, Any], prompt_key: str) -> Row:
     return Row(place, prompt, source or "unknown", (reward_model or {}).get("ground_truth"), extra_info or {})
 
 
-def _message(place: str, number: int, message: Any) -> dict[str, Any]:
+def parse_message(place: str, number: int, message: Any) -> dict[str, Any]:
     if isinstance(message, dict):
         message = {key: value for key, value in message.items() if value is not None}
         if isinstance(message.get("role"), str) and (
