@@ -111,7 +111,8 @@ def test_samples_without_advantage_are_skipped_and_still_count(tmp_path, llama):
     for ours, theirs in zip(found, expected, strict=True):
         for name in ("actor/grad_norm", "actor/pg_loss"):
             assert ours[name] == pytest.approx(theirs[name], rel=1e-4, abs=1e-6)
-    assert found[2]["training/rollout_logprobs_diff_max"] < 1e-4  # Adam's momentum moved the weights in step 2 too
+    # The gap is logged even when nothing trains, and Adam's momentum moved the weights in that step too.
+    assert all(step["training/rollout_logprobs_diff_max"] < 1e-4 for step in found)
     lively = [row for row in steps[0] if row["group"] == 4]
     tokens = len(lively[0]["prompt_ids"]) + sum(len(row["response_ids"]) - 1 for row in lively)
     assert [step["perf/computed_tokens"] for step in found[:2]] == [tokens, 0]

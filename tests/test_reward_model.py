@@ -47,8 +47,9 @@ def settings(tmp_path, llama):
 
 
 def expect_it_off_the_device_while_the_actor_trains():
-    from rlmega.trainer import job, judge, learner
+    from rlmega.trainer import handoff, job, judge, learner
 
+    handoff.Handoff._has_room = lambda self: True  # the others stay from the second step on
     job.moves_memory, judges = lambda device: True, []
     build, learn = judge.Judge.__init__, learner.Learner.learn
     judge.Judge.__init__ = lambda self, *arguments: judges.append(self) or build(self, *arguments)
@@ -62,11 +63,13 @@ def expect_it_off_the_device_while_the_actor_trains():
 
 @pytest.mark.parametrize(
     ("ranks", "layout", "family", "pad"),
-    [(4, {"tp": 2, "pp": 2}, "qwen3", None), (4, {"cp": 2}, "llama", 1)],
-    ids=["tp2-pp2", "cp2-dp2-ends-in-padding"],
+    [(4, {"tp": 2, "pp": 2}, "qwen3", None), (4, {"cp": 2, "ep": 2}, "llama", 1)],
+    ids=["tp2-pp2", "cp2-dp2-ep2-ends-in-padding"],
 )
 def test_alone_its_scores_are_those_of_transformers(tmp_path, settings, ranks, layout, family, pad):
     model = classifier(tmp_path / "judge", family, pad_token_id=pad)
+    if "ep" in layout:
+        settings["model.path"] = tiny.write_model(tmp_path / "actor", "qwen3_moe", **FAMILIES["qwen3_moe"])
     bare = write_jsonl(tmp_path / "bare.jsonl", [{"prompt": row["prompt"]} for row in prompt_rows(3)])
     settings |= {"reward.model": {"path": model, "alone": True}, "parallel": layout}
     settings |= {"data.train_files": bare, "data.val_files": bare, "trainer.validate_every": 1}
@@ -100,3 +103,10 @@ def test_a_model_that_cannot_score_is_refused_before_training(tmp_path, settings
     for path, message in ((llama, "has no score.weight"), (classifier(tmp_path / "two", num_labels=2), "has 2 labels")):
         with pytest.raises(InputError, match=message):
             preflight(configure(tmp_path / "run", settings | {"reward.model.path": path}), Placement())
+
+
+def test_another_reward_model_makes_another_run(tmp_path, settings):
+    settings |= {"reward.model.path": classifier(tmp_path / "judge"), "trainer.steps": 1, "trainer.save_every": 0}
+    run_job(tmp_path / "run", settings)
+    with pytest.raises(InputError, match="What differs: the reward model"):
+        run_job(tmp_path / "run", settings | {"reward.model.path": classifier(tmp_path / "other", "llama")})

@@ -1,4 +1,4 @@
-"""The embedded engine's draw, and the buckets in which weights travel."""
+"""The embedded engine's draw, the buckets in which weights travel, and when the trainer need not leave."""
 
 import base64
 import pickle
@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from rlmega.rollout.buckets import in_buckets, share
 from rlmega.rollout.protocol import Sampling
 from rlmega.rollout.sampling import draw
+from rlmega.trainer.handoff import fits_unmoved
 
 PROBS = torch.tensor([0.1, 0.4, 0.0, 0.2, 0.3])
 
@@ -58,3 +59,18 @@ def test_a_bucket_of_mixed_dtypes_reads_back():
         for entry in payload["metadata"]
     }
     torch.testing.assert_close(found, tensors, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("used", "peaks", "fits"),
+    [
+        (30, {"gen": 30, "update_actor": 64}, True),
+        (45, {"gen": 45, "update_actor": 64}, False),  # not beside the engine
+        (10, {"gen": 45, "update_actor": 64}, False),  # nor beside a cache that has gone again
+        (30, {"gen": 30, "update_actor": 66}, False),  # the reference would crowd the update
+    ],
+)
+def test_the_trainer_stays_only_if_every_phase_has_room(used, peaks, fits):
+    moved = {name: gib * 2**30 for name, gib in {"actor": 3, "optimizer": 24, "reference": 3}.items()}
+    metrics = {f"memory/{phase}_gib": gib for phase, gib in peaks.items()}
+    assert fits_unmoved(moved, metrics, used * 2**30, 80 * 2**30) == fits

@@ -30,17 +30,23 @@ class Classifier:
             bool(self._tokenizer.chat_template),
             f"reward.model.path: {source.name} has no chat template. Save one there as chat_template.jinja.",
         )
+        require(
+            len(self._tokenizer) <= source.hf.vocab_size,
+            f"reward.model.path: the tokenizer of {source.name} has more tokens than the model. Use the model's own.",
+        )
 
-    def encode(self, row: Row, response: str) -> list[int]:
-        """The conversation in the model's own template, up to the token whose output transformers takes."""
+    def render(self, row: Row, response: str) -> str:
+        """The conversation in the model's own template."""
         prompt = [{"role": "user", "content": row.prompt}] if isinstance(row.prompt, str) else row.prompt
         try:
-            text = self._tokenizer.apply_chat_template(
-                [*prompt, {"role": "assistant", "content": response}], tokenize=False
-            )
+            messages = [*prompt, {"role": "assistant", "content": response}]
+            return self._tokenizer.apply_chat_template(messages, tokenize=False)
         except Exception as error:  # a template can raise anything
             raise InputError(f"{row.place}: the reward model's chat template fails: {first_line(error)}") from None
-        ids = self._tokenizer(text, add_special_tokens=False)["input_ids"]
+
+    def encode(self, row: Row, response: str) -> list[int]:
+        """Up to the token whose output transformers takes: the last that is not padding."""
+        ids = self._tokenizer(self.render(row, response), add_special_tokens=False)["input_ids"]
         while len(ids) > 1 and ids[-1] == self.source.hf.pad_token_id:
             ids.pop()
         return ids

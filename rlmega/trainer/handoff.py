@@ -1,7 +1,7 @@
 """The GPUs change hands between the trainer and the rollout engine, in stages, so that both never peak together."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -17,7 +17,6 @@ from rlmega.trainer.meter import Meter
 
 # The mean log-prob gap that rounding can explain. Wrong weights give whole nats.
 _GAP_LIMIT = {torch.float32: 2e-3, torch.bfloat16: 0.15}
-_TRAINING = ("ref", "old_log_prob", "values", "reward_model", "update_critic", "update_actor")
 _SPARE = 0.15  # of the card: for the engine's activations, and for later steps that fill their micro-batches better
 
 
@@ -26,12 +25,30 @@ def probe_ids(prompts: Sequence[Prompt], length: int) -> list[int]:
     return list(itertools.islice(itertools.cycle(token for prompt in prompts[:length] for token in prompt.ids), length))
 
 
+def fits_unmoved(moved: Mapping[str, int], metrics: Mapping[str, float], used: int, total: int) -> bool:
+    """Whether every phase would leave room to spare if the `moved` bytes stayed. `used` is with the engine awake."""
+
+    def peak(*phases: str) -> float:
+        return max(metrics.get(f"memory/{phase}_gib", 0) for phase in phases) * 2**30
+
+    everything = sum(moved.values())
+    beside_actor = everything - moved.get("actor", 0) - moved.get("optimizer", 0)
+    needs = (
+        max(used, peak("gen")) + everything,  # the embedded engine's cache exists only while it generates
+        peak("update_actor") + beside_actor,
+        peak("update_critic") + everything - moved.get("critic", 0),
+        peak("ref", "old_log_prob", "values", "reward_model") + everything,
+    )
+    return max(needs) < (1 - _SPARE) * total
+
+
 class Handoff:
     """`staged` is false on CPUs, where there is nowhere for memory to go."""
 
     def __init__(self, actor: Engine, rollout: Rollout, meter: Meter, probe: list[int], staged: bool) -> None:
         self.actor, self._rollout, self._meter, self._staged = actor, rollout, meter, staged
         self._probe, self._checked = probe, False
+        self._can_move = staged
         self.may_stay = False  # whether to stop offloading if there proves to be room
         self._moved: dict[str, int] = {}  # bytes that left the GPU, by what they were
         self._updates_at_start = actor.updates
@@ -78,6 +95,11 @@ class Handoff:
         """Takes a model off the GPU until it is next used."""
         self._move(engine.kind, engine.offload)
 
+    def put_away(self, engine: Engine) -> None:
+        """Like `park`, for a model that leaves even when the others stay."""
+        if self._can_move:
+            engine.offload()
+
     def _move(self, name: str, offload: Callable[[], None]) -> None:
         if self._staged:
             before = torch.cuda.memory_allocated()  # 0 without a GPU
@@ -89,12 +111,7 @@ class Handoff:
         if self.actor.mesh.device.type != "cuda":
             return False
         free, total = torch.cuda.mem_get_info()
-        memory = self._meter.metrics
-        peak = max(memory.get(f"memory/{phase}_gib", 0) for phase in _TRAINING) * 2**30
-        # The actor was on the card in the update that made the peak, unless the critic's made it.
-        absent = {name: size for name, size in self._moved.items() if name not in ("actor", "optimizer")}
-        extra = sum((self._moved if "critic" in self._moved else absent).values())
-        return sum(self._moved.values()) < free - _SPARE * total and peak + extra < (1 - _SPARE) * total
+        return fits_unmoved(self._moved, self._meter.metrics, total - free, total)
 
     def _release(self) -> None:
         """Returns what torch has cached to the driver, on every rank, since the engine is another process."""

@@ -25,7 +25,7 @@ class Judge:
         role = RoleConfig(tokens_per_microbatch=budget, layers=config.actor.layers)
         handoff.park(actor)
         self._engine = Engine("reward", self._classifier.source, role, actor.mesh, actor.dtype)
-        handoff.park(self._engine)
+        handoff.put_away(self._engine)
 
     def score(self, samples: Sequence[Sample], prompts: Sequence[Prompt]) -> list[Sample]:
         """This rank's samples, with the model's score added to the reward that they have."""
@@ -43,7 +43,7 @@ class Judge:
         if plan := plan_updates(summaries, 1, mesh.replicas, self._engine.source.family.flops(), share_prompts=False):
             shard = deal(asked, plan, mesh)
             values = self._engine.forward(shard)[0].tolist()
-            self._handoff.park(self._engine)
+            self._handoff.put_away(self._engine)
             for part in mesh.world.gather({each.group: v for each, v in zip(shard.samples, values, strict=True)}):
                 scores |= part
 

@@ -68,20 +68,21 @@ class Learner:
             with phase("update_critic"):
                 self._train(critic, shard, step, functools.partial(self._value_terms, values, returns.float()))
                 self._park(critic)
-        if (actor_step := step - self._config.trainer.critic_warmup) > 0:
+        objective = PolicyObjective(algorithm, self._loss, episodes, advantages, old_logprobs, ref_logprobs, sampled)
+        idle, actor_step = objective.idle(), step - self._config.trainer.critic_warmup
+        # The update would give no log-probs. A broken engine makes just such steps, with every score the same.
+        if old_logprobs is None and (actor_step < 1 or not self._mesh.total((~idle).sum())):
+            with phase("old_log_prob"):
+                old_logprobs = actor.forward(shard, temperature)[0]
+        if actor_step > 0:
             with phase("update_actor"):
-                objective = PolicyObjective(
-                    algorithm, self._loss, episodes, advantages, old_logprobs, ref_logprobs, sampled
-                )
-                idle = objective.idle()
                 follow = functools.partial(
                     objective.follow, lambda chosen: actor.forward(shard.only(chosen), temperature)[0]
                 )
                 logprobs = self._train(actor, shard, actor_step, objective, idle, follow)[0]
-            if old_logprobs is None:
-                old_logprobs = logprobs.masked_fill(idle[episodes.sample], math.nan)
-        if old_logprobs is not None:
-            self._measure_engine_gap(sampled, old_logprobs)
+        if old_logprobs is None:
+            old_logprobs = logprobs.masked_fill(idle[episodes.sample], math.nan)
+        self._measure_engine_gap(sampled, old_logprobs)
 
     def imitate(self, shard: Shard, step: int) -> None:
         """SFT. It leaves the algorithm at its defaults: one update, a mean over tokens, and a temperature of 1."""

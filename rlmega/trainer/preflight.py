@@ -18,6 +18,7 @@ from rlmega.config.rl import ADVANTAGE_NAMES, LOSS_NAMES
 from rlmega.config.rl_checks import check_recipe
 from rlmega.data.prompts import Prompt, encode_prompts
 from rlmega.data.rows import load_rows
+from rlmega.errors import InputError
 from rlmega.launch import Placement
 from rlmega.models.source import ModelSource
 from rlmega.rewards.checks import check_scorable
@@ -39,6 +40,7 @@ class Inputs:
     train: list[Prompt] = field(default_factory=list)
     val: list[Prompt] = field(default_factory=list)
     dropped: int = 0  # overlong prompts
+    reward_model: ModelSource | None = field(default=None, kw_only=True)
 
     def contents(self) -> Iterator[Any]:
         """The training rows, for the hash that tells runs apart."""
@@ -96,8 +98,14 @@ def _for_generation(config: Config, placement: Placement) -> Inputs:
     _check_length(inputs, config.context)
     if config.reward.model.path:
         classifier = Classifier(config)
-        check_layout(config.parallel, placement.ranks, [classifier.source.family.divisible()])
-        classifier.encode(train_rows[0], "")
+        inputs.reward_model = classifier.source
+        sources = filter(None, (inputs.policy, inputs.critic, inputs.reward_model))
+        try:
+            check_layout(config.parallel, placement.ranks, [source.family.divisible() for source in sources])
+        except InputError as error:  # the others have passed already
+            raise InputError(f"reward.model.path: {error}") from None
+        for row in train_rows + val_rows:
+            classifier.render(row, "")
     inputs.backend = _pick_backend(config)
     if inputs.backend == "sglang":
         check_engines(config.rollout.tp, placement.local_ranks, inputs.policy.family.divisible())

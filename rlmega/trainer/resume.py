@@ -38,6 +38,7 @@ _CONTENTS = {
     "trainer": "the trainer (ppo or sft)",
     "model_sha256": "the model (model.path)",
     "critic_sha256": "the critic's starting model (critic.path)",
+    "reward_sha256": "the reward model (reward.model.path)",
     "data_sha256": "the training data or its chat template",
 }
 
@@ -108,6 +109,7 @@ def _identity(config: Config, inputs: Inputs) -> dict[str, Any]:
             data.update(json.dumps(item, default=str).encode())
     identity = {"model_sha256": inputs.policy.fingerprint(), "data_sha256": data.hexdigest()}
     identity |= {"critic_sha256": inputs.critic.fingerprint()} if inputs.critic else {}
+    identity["reward_sha256"] = inputs.reward_model.fingerprint() if inputs.reward_model else ""
     return identity | {"trainer": inputs.trainer, "config": _settings(config)}
 
 
