@@ -252,3 +252,19 @@ def test_sigterm_to_the_launcher_saves_and_ends_every_process(tmp_path, live):
                 process.kill()
     (step,) = checkpoints(run)
     assert log.read_text().endswith(f"Step {step} is saved, and the same command resumes from it.\n")
+
+
+def test_sigterm_does_not_wait_for_generation_or_a_scorer(tmp_path, llama):
+    (tmp_path / "slow.py").write_text(
+        "import itertools, os, signal, time\n"
+        "calls = itertools.count(1)\n"
+        "def score(**_):\n"
+        "    if (call := next(calls)) == 7:  # the first of step 2\n"
+        "        os.kill(os.getppid(), signal.SIGTERM)\n"
+        "        time.sleep(1000)\n"
+        "    return call\n"
+    )
+    settings = generated(tmp_path, llama) | {"reward.function": f"{tmp_path}/slow.py:score", "reward.timeout_s": 1000}
+    settings |= {"data.val_files": [], "trainer.steps": 3, "trainer.save_every": 0}
+    outcome = command(*overrides(tmp_path / "run", settings))
+    assert (outcome.code, outcome.err) == (143, "") and "Step 1 is saved" in outcome.out

@@ -227,8 +227,7 @@ def test_after_an_engine_failure_only_unfinished_conversations_start_again():
         return 1
 
     engine = Scripted(swallowing, [["a", "b"], ["c", RolloutError("gone"), "d"]])
-    with pytest.raises(RolloutError, match="gone"):
-        engine.samples()
+    assert "gone" in engine.collect(engine.order).failure
     assert [sample.response for sample in engine.samples()] == ["a\nb", "c\nd"]
     assert [ids[0] for ids, *_ in engine.requests].count(10) == 2
 

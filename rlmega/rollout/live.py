@@ -29,7 +29,7 @@ class Task:
     converse: RolloutFunction
     score: Callable[[Row, str], Future[Score]]
     seed: int
-    stopping: Callable[[], bool]  # whether the job has been told to end
+    stopping: Callable[[], bool] = lambda: False  # whether the job has been told to end
 
 
 class LiveRollout(abc.ABC):
