@@ -16,7 +16,7 @@ from peft import LoraConfig, get_peft_model
 from ranks import on_ranks, terminal_of
 from saving import checkpoints, learned, replayed
 from test_sft_data import CHATML, chat
-from tiny import read_jsonl, tokenizer, write_jsonl
+from tiny import FAMILIES, read_jsonl, tokenizer, write_jsonl, write_model
 from transformers import AutoModelForCausalLM
 
 from rlmega.cli.main import main
@@ -218,3 +218,11 @@ def test_the_manuals_commands_lead_from_sft_to_a_model_that_generates(tmp_path, 
         logits = model(torch.tensor([prompt + answer])).logits[0, len(prompt) - 1 : -1]
         total += torch.nn.functional.cross_entropy(logits, torch.tensor(answer), reduction="none").tolist()
     assert sum(total) / len(total) == pytest.approx(after, abs=(before - after) / 3)
+
+
+def test_experts_on_an_interleaved_pipeline_follow_transformers(tmp_path, settings):
+    model = write_model(tmp_path / "model", "mixtral", **FAMILIES["mixtral"])
+    rows = run_sft(
+        tmp_path / "run", settings | {"model.path": model, "parallel": {"pp": 2, "vpp": 2, "ep": 2}}, ranks=4
+    )
+    assert_follows(rows, AutoModelForCausalLM.from_pretrained(model), 1e-3)
