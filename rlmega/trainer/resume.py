@@ -11,6 +11,7 @@ from typing import Any
 from rlmega.config import Config
 from rlmega.config.checks import require
 from rlmega.config.schema import leaves
+from rlmega.data.prompts import read_template
 from rlmega.errors import InputError
 from rlmega.models.manifest import check_files, read_manifest, step_folders
 from rlmega.rollout.dumps import step_file
@@ -104,7 +105,7 @@ def _identity(config: Config, inputs: Inputs) -> dict[str, Any]:
     # The rows and the template, not the token ids: some templates print today's date. Part of checkpoint format 1.
     if not config.replays:
         own = config.data.chat_template
-        template = Path(own).expanduser().read_text("utf-8-sig") if own else inputs.tokenizer.chat_template
+        template = read_template(own) if own else inputs.tokenizer.chat_template
         for item in itertools.chain([(template, config.data.chat_template_kwargs)], inputs.contents()):
             data.update(json.dumps(item, default=str).encode())
     identity = {"model_sha256": inputs.policy.fingerprint(), "data_sha256": data.hexdigest()}

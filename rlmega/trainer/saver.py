@@ -7,6 +7,7 @@ from statistics import fmean
 from rlmega.checkpoint.hf_files import small_files
 from rlmega.checkpoint.writer import ModelSnapshot, Writer, remove
 from rlmega.config import Config
+from rlmega.data.prompts import read_template
 from rlmega.engine.engine import Engine
 from rlmega.errors import RunError
 from rlmega.models.manifest import step_folders
@@ -41,7 +42,7 @@ class Saver:
             engine.kind: small_files(engine.source, engine.dtype, engine.kind == "critic") for engine in self._engines
         }
         if template := config.data.chat_template:
-            self._files["actor"]["chat_template.jinja"] = Path(template).expanduser().read_text("utf-8-sig").encode()
+            self._files["actor"]["chat_template.jinja"] = read_template(template).encode()
 
     def save(self, step: int, metrics: dict[str, float]) -> None:
         """Returns once the state is copied to the host. The rollout engine must not hold the GPUs.
