@@ -6,23 +6,38 @@ python -m benchmarks.workload FOLDER --shape 1.5b
 import argparse
 import random
 from pathlib import Path
+from typing import Any
 
 import pyarrow
 import pyarrow.parquet
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, Qwen2Config
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-_SIZES = ("hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads", "vocab_size")
-SHAPES = {"1.5b": (1536, 8960, 12, 2, 151936), "7b": (3584, 18944, 28, 4, 152064)}  # Qwen2.5-1.5B and Qwen2-7B
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"  # decoding skips the ids that it lacks
+
+
+def _shape(layers: int, hidden: int, inner: int, heads: int, kv_heads: int, **rest: Any) -> dict[str, Any]:
+    sizes = {"num_hidden_layers": layers, "hidden_size": hidden, "intermediate_size": inner, "vocab_size": 151936}
+    attention = {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "max_position_embeddings": 32768}
+    return {"model_type": "qwen2", "tie_word_embeddings": True, "eos_token_id": 2, **sizes, **attention, **rest}
+
+
+_EXPERTS = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": True}
+SHAPES = {
+    "0.5b": _shape(24, 896, 4864, 14, 2),  # Qwen2.5
+    "1.5b": _shape(28, 1536, 8960, 12, 2),
+    "3b": _shape(36, 2048, 11008, 16, 2),
+    "7b": _shape(28, 3584, 18944, 28, 4, vocab_size=152064, tie_word_embeddings=False),
+    # 3 of Qwen3-30B-A3B's 48 layers
+    "moe": _shape(3, 2048, 6144, 32, 4, model_type="qwen3_moe", head_dim=128, tie_word_embeddings=False, **_EXPERTS),
+}
 
 
 def write(folder: Path, shape: str, prompt_tokens: int, tokenizer_name: str = TOKENIZER) -> None:
     """Writes `folder`/model and `folder`/prompts.parquet."""
-    sizes = dict(zip(_SIZES, SHAPES[shape], strict=True))
-    config = Qwen2Config(**sizes, num_hidden_layers=28, tie_word_embeddings=shape != "7b", eos_token_id=2)
+    config = AutoConfig.for_model(**SHAPES[shape])
     torch.manual_seed(0)
-    with torch.device("cuda"):
+    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
         AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder / "model")
     torch.cuda.empty_cache()
     AutoTokenizer.from_pretrained(tokenizer_name).save_pretrained(folder / "model")

@@ -12,6 +12,7 @@ import os
 import runpy
 import signal
 import sys
+import time
 from typing import Any
 
 
@@ -41,6 +42,21 @@ def finish_work_before_releasing() -> None:
     saver.pause = wait_and_pause
 
 
+def measure_memory_after_the_trainer() -> None:
+    """SGLang reads the free memory before it allocates any, and sizes its cache by that. The trainer loads its models
+    meanwhile, and makes the gate file once they have left the GPU."""
+    import torch
+
+    measure = torch.cuda.mem_get_info
+
+    def wait_and_measure(*arguments: Any, **options: Any) -> tuple[int, int]:
+        while not os.path.exists(os.environ["RLMEGA_GATE"]):
+            time.sleep(0.05)
+        return measure(*arguments, **options)
+
+    torch.cuda.mem_get_info = wait_and_measure
+
+
 # SGLang's debugging tools import Megatron if they can, and that import switches the memory saver to a mode that cannot
 # release CUDA graphs.
 sys.modules["megatron"] = None  # type: ignore[assignment]
@@ -49,5 +65,6 @@ if __name__ == "__main__":
     sys.argv[1:] = json.loads(sys.stdin.readline())
     end_with_trainer()
     runpy.run_module("sglang.launch_server", run_name="__main__")
-elif __name__ == "__mp_main__" and importlib.util.find_spec("torch_memory_saver"):
+elif __name__ == "__mp_main__" and importlib.util.find_spec("torch_memory_saver"):  # it has a GPU
     finish_work_before_releasing()
+    measure_memory_after_the_trainer()

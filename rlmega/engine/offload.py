@@ -16,39 +16,38 @@ class Stash:
 
     def __init__(self, tensors: Callable[[], Iterable[Tensor]], keep: bool = True) -> None:
         self._tensors, self._keep = tensors, keep
-        self._away: list[tuple[torch.UntypedStorage, int]] = []
-        self._host = torch.empty(0, dtype=torch.uint8)
+        self._away: dict[torch.UntypedStorage, int] = {}  # with the bytes that each had
+        self._host: dict[torch.UntypedStorage, Tensor] = {}
         self.changed = True  # since the host's copy was made
 
     def offload(self) -> None:
         if self._away:
             return
         # Scalars, such as Adam's step counts, are not worth a copy each.
-        unique = {
-            tensor.untyped_storage().data_ptr(): tensor.untyped_storage() for tensor in self._tensors() if tensor.dim()
+        self._away = {
+            tensor.untyped_storage(): tensor.untyped_storage().nbytes() for tensor in self._tensors() if tensor.dim()
         }
-        self._away = [(storage, storage.nbytes()) for storage in unique.values()]
-        if self._away and self._keep and self.changed:
-            size = sum(size for _, size in self._away)
-            if size != len(self._host):  # the optimizer's state appears with its first step
-                self._host = _host_buffer(size, pinned=self._away[0][0].device.type == "cuda")
-            for on_device, on_host in self._pairs():
-                on_host.copy_(on_device, non_blocking=True)
+        if self._keep and self.changed:
+            # Adam's moments appear with its first step, and then get a buffer of their own.
+            if new := {storage: size for storage, size in self._away.items() if storage not in self._host}:
+                buffer = _host_buffer(sum(new.values()), pinned=next(iter(new)).device.type == "cuda")
+                self._host |= dict(zip(new, buffer.split(list(new.values())), strict=True))
+            for storage in self._away:
+                self._host[storage].copy_(_bytes(storage), non_blocking=True)
             self.changed = False
-        for storage, _ in self._away:  # the allocator reuses the memory only after the copies queued above
+        for storage in self._away:  # the allocator reuses the memory only after the copies queued above
             storage.resize_(0)
 
     def restore(self) -> None:
-        for storage, size in self._away:
+        for storage, size in self._away.items():
             storage.resize_(size)
-        if self._away and self._keep:
-            for on_device, on_host in self._pairs():
-                on_device.copy_(on_host, non_blocking=True)
-        self._away = []
+            if self._keep:
+                _bytes(storage).copy_(self._host[storage], non_blocking=True)
+        self._away = {}
 
-    def _pairs(self) -> Iterable[tuple[Tensor, Tensor]]:
-        views = (torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage) for storage, _ in self._away)
-        return zip(views, self._host.split([size for _, size in self._away]), strict=True)
+
+def _bytes(storage: torch.UntypedStorage) -> Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
 def _host_buffer(size: int, pinned: bool) -> Tensor:

@@ -19,6 +19,8 @@ from rlmega.rollout.conversation import Completion, Conversation, RolloutFunctio
 from rlmega.rollout.protocol import Harvest, Order, Sampling
 from rlmega.rollout.template import Template
 
+_LEAD = 32  # groups; few enough that a prompt is still cached when the rest of its group comes
+
 
 @dataclass
 class Task:
@@ -84,7 +86,7 @@ class LiveRollout(abc.ABC):
         greedy = [(group, order.samples_per_prompt) for group in groups if order.greedy]
         async with asyncio.TaskGroup() as tasks, self.serving(tasks):
             listener = tasks.create_task(self._give_up_when_stopping())
-            missing = [place for place in places + greedy if place not in self._finished]
+            missing = sorted((place for place in places + greedy if place not in self._finished), key=self._turn)
             for pending in [tasks.create_task(sample(*place)) for place in missing]:
                 await pending
             for request in requests:  # any that were given up on; the engine must be idle before it sleeps
@@ -92,6 +94,12 @@ class LiveRollout(abc.ABC):
             listener.cancel()
         samples, baselines = ([self._finished[place] for place in part] for part in (places, greedy))
         return Harvest(samples, time.perf_counter() - last_token, greedy=baselines)
+
+    def _turn(self, place: tuple[int, int]) -> int:
+        """A group's first sample goes well before the others, which then find the prompt in the engine's cache.
+        Samples that arrive together would each compute it."""
+        group, index = place
+        return group // self._engines + (_LEAD if index else 0)
 
     async def _give_up_when_stopping(self) -> None:
         """These samples would not be trained on, and a launcher's grace period is better spent on the checkpoint."""

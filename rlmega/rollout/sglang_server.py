@@ -31,13 +31,14 @@ _HINTS = {  # by what its log says
 
 
 class Server:
-    """Construction returns at once; `wait_until_ready` blocks."""
+    """Construction returns at once. The server takes no GPU memory before `wait_until_ready`, which blocks."""
 
     def __init__(self, config: SGLangConfig, flags: Mapping[str, Any], env: Mapping[str, str], log: Path) -> None:
         self.timeout_s, self.log, self.port = config.timeout_s, log, _free_port()
         key = secrets.token_hex(24)
         self.headers = {"Authorization": f"Bearer {key}", "Content-Type": "application/json"}
         self._scratch = tempfile.TemporaryDirectory(prefix="rlmega-sglang-")
+        self._gate = Path(self._scratch.name) / "go"
         inherited = {k: v for k, v in os.environ.items() if not k.startswith(_LAUNCHER_PREFIXES + _ALLOCATOR_SETTINGS)}
         private = {
             "SGLANG_HOST_IP": "127.0.0.1",  # or it probes an outside address to learn its own
@@ -46,6 +47,7 @@ class Server:
             # Its default rendezvous is a TCP store, which listens on every interface.
             "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{self._scratch.name}/rendezvous",
             "SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION": "0",  # generating while asleep kills it
+            "RLMEGA_GATE": str(self._gate),
         }
         # The same key guards the other routes too, because /server_info gives the admin key away. So does the log,
         # at level info.
@@ -72,6 +74,7 @@ class Server:
         return self._process.poll() is None
 
     def wait_until_ready(self) -> None:
+        self._gate.touch()
         deadline = time.monotonic() + self.timeout_s
         while self.running and time.monotonic() < deadline:
             with contextlib.suppress(OSError, http.client.HTTPException):

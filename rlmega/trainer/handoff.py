@@ -13,6 +13,7 @@ from rlmega.data.prompts import Prompt
 from rlmega.engine.engine import Engine
 from rlmega.errors import RunError
 from rlmega.rollout.protocol import Rollout
+from rlmega.trainer.learner import Models
 from rlmega.trainer.meter import Meter
 
 # The mean log-prob gap that rounding can explain. Wrong weights give whole nats.
@@ -43,16 +44,23 @@ def fits_unmoved(moved: Mapping[str, int], metrics: Mapping[str, float], used: i
 
 
 class Handoff:
-    """`staged` is false on CPUs, where there is nowhere for memory to go."""
+    """`offload` is rollout.offload, or "never" on CPUs, where there is nowhere for memory to go."""
 
-    def __init__(self, actor: Engine, rollout: Rollout, meter: Meter, probe: list[int], staged: bool) -> None:
-        self.actor, self._rollout, self._meter, self._staged = actor, rollout, meter, staged
+    def __init__(self, models: Models, rollout: Rollout, meter: Meter, probe: list[int], offload: str) -> None:
+        actor = models.actor
+        self.actor, self._rollout, self._meter = actor, rollout, meter
+        self._movable = [] if offload == "never" else [each for each in vars(models).values() if each]
+        self._staged, self._may_stay = offload != "never", offload == "auto"
         self._probe, self._checked = probe, False
-        self._can_move = staged
-        self.may_stay = False  # whether to stop offloading if there proves to be room
         self._moved: dict[str, int] = {}  # bytes that left the GPU, by what they were
         self._updates_at_start = actor.updates
         self.generating = False  # whether the engine has the GPUs
+
+    def start(self) -> None:
+        """Waits for the engines, which have been starting while the models loaded."""
+        if self._rollout.needs_weights:
+            self._vacate()
+        self._rollout.sleep()
 
     def to_rollout(self) -> None:
         """The critic and the reference have been parked already."""
@@ -72,8 +80,8 @@ class Handoff:
             self._release()
         with self._meter.phase("wake"):
             rollout.wake_cache()
-        if self.may_stay and self.actor.updates > self._updates_at_start:
-            self.may_stay, self._staged = False, self._staged and not self._has_room()
+        if self._may_stay and self.actor.updates > self._updates_at_start:
+            self._may_stay, self._staged = False, self._staged and not self._has_room()
         if expected:
             self._check(expected, rollout.logprobs(self._probe))
             self._checked = True
@@ -81,6 +89,7 @@ class Handoff:
     def recover(self) -> None:
         """Replaces the engines that have failed. They start as at first: with no weights, and to be checked."""
         with self._meter.phase("restart"):
+            self._vacate()
             self._rollout.restart()
         self._checked = False
         self.to_rollout()
@@ -95,10 +104,11 @@ class Handoff:
         """Takes a model off the GPU until it is next used."""
         self._move(engine.kind, engine.offload)
 
-    def put_away(self, engine: Engine) -> None:
-        """Like `park`, for a model that leaves even when the others stay."""
-        if self._can_move:
+    def _vacate(self) -> None:
+        """SGLang sizes its cache by the memory that is free when it starts."""
+        for engine in self._movable:
             engine.offload()
+        self._release()
 
     def _move(self, name: str, offload: Callable[[], None]) -> None:
         if self._staged:
@@ -118,6 +128,8 @@ class Handoff:
         if self.actor.mesh.device.type == "cuda":
             torch.cuda.synchronize()
             torch.cuda.ipc_collect()
+            if self._staged:  # cuBLAS's scratch may lie in a large block, which it would keep whole on the card
+                torch._C._cuda_clearCublasWorkspaces()
             torch.cuda.empty_cache()
         self.actor.mesh.world.barrier()
 

@@ -23,6 +23,7 @@ from rlmega.trainer.backends import open_rollout
 from rlmega.trainer.display import Display
 from rlmega.trainer.folder import describe_run, run_folder
 from rlmega.trainer.handoff import Handoff, probe_ids
+from rlmega.trainer.judge import Judge
 from rlmega.trainer.learner import Learner, Models
 from rlmega.trainer.meter import Meter
 from rlmega.trainer.preflight import Inputs
@@ -157,21 +158,18 @@ def open_job(
 
         rollout = sampler = handoff = None
         if inputs.trainer == "ppo":
-            announce("starting the rollout engine")
+            announce("starting the rollout engine")  # SGLang goes on starting beside what follows
             rollout = open_rollout(config, inputs, world, dtype, watch, stack)
-        mesh = Mesh(world, config.parallel, config.trainer.seed)
-        if rollout:
-            rollout.sleep()  # SGLang sizes its cache by the free memory, so the models load only now
 
         announce("loading the models")
-        staged = moves_memory(device)
+        mesh, staged = Mesh(world, config.parallel, config.trainer.seed), moves_memory(device)
 
         def build(kind: Literal["actor", "critic", "reference"], source: ModelSource, role: RoleConfig) -> Engine:
             saved = None
             if start.checkpoint and kind != "reference":
                 saved = Saved(start.checkpoint / kind, start.manifest["updates"][kind])
             engine = Engine(kind, source, role, mesh, dtype, saved)
-            if staged and kind != "actor":
+            if staged and (kind != "actor" or (rollout and rollout.needs_weights)):
                 engine.offload()
             return engine
 
@@ -183,8 +181,12 @@ def open_job(
 
         meter = Meter(device, announce)
         if rollout:
-            handoff = Handoff(models.actor, rollout, meter, probe_ids(inputs.train, min(128, config.context)), staged)
-            sampler = Sampler(config, inputs, rollout, handoff, mesh, meter, display)
+            judge = Judge(config, actor, staged) if config.reward.model.path and not config.replays else None
+            probe = probe_ids(inputs.train, min(128, config.context))
+            handoff = Handoff(models, rollout, meter, probe, config.rollout.offload if staged else "never")
+            sampler = Sampler(config, inputs, rollout, handoff, judge, meter, display)
+            announce("starting the rollout engine")
+            handoff.start()
         park = handoff.park if handoff else lambda engine: None
         learner = Learner(config, inputs.steps, models, meter, park)
         if config.algorithm.kl_target and start.manifest.get("kl_coef"):

@@ -12,20 +12,22 @@ from rlmega.data.prompts import Prompt
 from rlmega.engine.engine import Engine
 from rlmega.rewards.model import Classifier
 from rlmega.trainer.dealing import deal
-from rlmega.trainer.handoff import Handoff
 
 
 class Judge:
     """It is on the GPUs only while it scores. All ranks must call it together."""
 
-    def __init__(self, config: Config, handoff: Handoff) -> None:
-        self._settings, self._handoff, self._classifier = config.reward.model, handoff, Classifier(config)
-        actor, tp = handoff.actor, config.parallel.tp
+    def __init__(self, config: Config, actor: Engine, offloads: bool) -> None:
+        self._settings, self._offloads, self._classifier = config.reward.model, offloads, Classifier(config)
+        tp = config.parallel.tp
         budget = max(config.actor.tokens_per_microbatch, math.ceil(self._settings.max_tokens / tp) * tp)
         role = RoleConfig(tokens_per_microbatch=budget, layers=config.actor.layers)
-        handoff.park(actor)
         self._engine = Engine("reward", self._classifier.source, role, actor.mesh, actor.dtype)
-        handoff.put_away(self._engine)
+        self._leave()
+
+    def _leave(self) -> None:
+        if self._offloads:
+            self._engine.offload()
 
     def score(self, samples: Sequence[Sample], prompts: Sequence[Prompt]) -> list[Sample]:
         """This rank's samples, with the model's score added to the reward that they have."""
@@ -43,7 +45,7 @@ class Judge:
         if plan := plan_updates(summaries, 1, mesh.replicas, self._engine.source.family.flops(), share_prompts=False):
             shard = deal(asked, plan, mesh)
             values = self._engine.forward(shard)[0].tolist()
-            self._handoff.put_away(self._engine)
+            self._leave()
             for part in mesh.world.gather({each.group: v for each, v in zip(shard.samples, values, strict=True)}):
                 scores |= part
 

@@ -11,7 +11,6 @@ from rlmega.batch.shard import Shard
 from rlmega.config import Config
 from rlmega.config.rl_checks import recipe_warnings
 from rlmega.data.prompts import PromptStream
-from rlmega.engine.mesh import Mesh
 from rlmega.errors import RolloutError, RunError
 from rlmega.rollout.dumps import write_step
 from rlmega.rollout.protocol import Harvest, Order, Rollout, Sampling
@@ -32,15 +31,14 @@ class Sampler:
         inputs: Inputs,
         rollout: Rollout,
         handoff: Handoff,
-        mesh: Mesh,
+        judge: Judge | None,
         meter: Meter,
         display: Display,
     ) -> None:
         self._config, self._inputs, self._rollout = config, inputs, rollout
-        self._handoff, self._mesh, self._meter, self._display = handoff, mesh, meter, display
+        self._handoff, self._judge, self._meter, self._display = handoff, judge, meter, display
+        self._mesh = handoff.actor.mesh
         self._stream = PromptStream(inputs.train, config.data, config.trainer.seed)
-        handoff.may_stay = config.rollout.offload == "auto"
-        self._judge = Judge(config, handoff) if config.reward.model.path and not config.replays else None
         for warning in recipe_warnings(config):
             display.say(f"warning: {warning}")
 
