@@ -6,6 +6,7 @@ from statistics import fmean
 
 import torch
 
+from rlmega.batch.groups import groups_with_signal
 from rlmega.batch.sample import Summary
 from rlmega.data.prompts import Prompt
 
@@ -22,11 +23,13 @@ def rollout_metrics(summaries: Sequence[Summary]) -> dict[str, float]:
     """At least one sample must have a reward."""
     scores = [summary.reward for summary in summaries if summary.reward is not None]
     lengths = [summary.response_tokens for summary in summaries]
+    groups = {summary.group for summary in summaries}
     return {
         "critic/score/mean": fmean(scores),
         "critic/score/min": min(scores),
         "critic/score/max": max(scores),
         "reward/failed": len(summaries) - len(scores),
+        "reward/no_signal_ratio": 1 - len(groups_with_signal(summaries)) / len(groups),
         **{f"reward/{name}/mean": mean for name, mean in _mean_extras(summaries).items()},
         "response_length/mean": fmean(lengths),
         "response_length/max": max(lengths),
