@@ -1,6 +1,7 @@
-"""linear_logprobs against verl's Triton kernel, in one run on one GPU.
+"""linear_logprobs against verl's Triton kernel and Liger's Hopper kernel, in one run on one GPU.
 
-pip install --no-deps verl==0.9.1
+pip install --no-deps verl==0.9.1 liger-kernel==0.8.7
+pip install 'nvidia-cutlass-dsl[cu13]==4.8.0' apache-tvm-ffi
 python -m benchmarks.logprobs
 """
 
@@ -20,7 +21,7 @@ from rlmega.kernels import linear_logprobs, linear_loss_gradients
 
 TOKENS = 16384
 SHAPES = ((3584, 152064), (896, 151936))  # hidden x vocabulary of Qwen2-7B and Qwen2.5-0.5B
-PEER, ONE_PASS = "verl, Triton", "rlmega, one pass"
+ONE_PASS = "rlmega, one pass"
 Kernel = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
@@ -48,6 +49,17 @@ def verl_kernel() -> Kernel:
     return lambda hidden, weight, labels: kernel(hidden, weight, labels, 1.0, "none")
 
 
+def liger_kernel() -> Kernel:
+    module = importlib.import_module("liger_kernel.ops.cutedsl.ops.fused_scaled_cross_entropy_sm90")
+
+    def kernel(hidden: Tensor, weight: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        function = module.LigerFusedScaledCrossEntropySM90Function
+        losses, entropy = function.apply(hidden, weight, labels, 1.0, -100, 1, True)
+        return -losses, entropy
+
+    return kernel
+
+
 def exact_logprobs(hidden: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
     """Of every token, in float64."""
     weight = weight.double()
@@ -62,35 +74,39 @@ def compare(kernels: dict[str, Kernel], width: int, words: int) -> None:
         weight = (torch.randn(words, width) * 3 / width**0.5).bfloat16().requires_grad_()
         labels, upstream = torch.randint(words, (TOKENS,)), (torch.randn(TOKENS), torch.randn(TOKENS) / 100)
 
-    def both_ways(kernel: Kernel) -> None:
-        torch.autograd.grad(kernel(hidden, weight, labels), (hidden, weight), upstream)
-
-    def loss(logprobs: Tensor, entropy: Tensor, span: slice) -> Tensor:
-        return logprobs @ upstream[0][span] + entropy @ upstream[1][span]
-
     buffer = torch.zeros_like(weight, dtype=torch.float32)  # as Megatron holds it
-    one_pass = functools.partial(linear_loss_gradients, hidden, weight, labels, loss, buffer)
+
+    def through_autograd(kernel: Kernel, terms: int) -> None:
+        torch.autograd.grad(kernel(hidden, weight, labels)[:terms], (hidden, weight), upstream[:terms])
+
+    def one_pass(terms: int) -> Tensor:
+        def loss(logprobs: Tensor, entropy: Tensor, span: slice) -> Tensor:
+            return logprobs @ upstream[0][span] + (entropy @ upstream[1][span] if terms == 2 else 0)
+
+        return linear_loss_gradients(hidden, weight, labels, loss, buffer)[0]
+
     with torch.no_grad():
         exact = exact_logprobs(hidden, weight, labels)
         errors = {name: (kernel(hidden, weight, labels)[0] - exact).abs().max() for name, kernel in kernels.items()}
+        errors[ONE_PASS] = (one_pass(1) - exact).abs().max()
         calls = {name: functools.partial(kernel, hidden, weight, labels) for name, kernel in kernels.items()}
-        forward = time_in_turns({**calls, "cuBLAS": lambda: hidden @ weight.T})
-        errors[ONE_PASS] = (one_pass()[0] - exact).abs().max()
-    two_passes = {name: functools.partial(both_ways, kernel) for name, kernel in kernels.items()}
-    both = time_in_turns({ONE_PASS: one_pass, **two_passes})
+        columns = [time_in_turns({**calls, "cuBLAS": lambda: hidden @ weight.T})]
+    for terms in (1, 2):
+        calls = {name: functools.partial(through_autograd, kernel, terms) for name, kernel in kernels.items()}
+        columns.append(time_in_turns({ONE_PASS: functools.partial(one_pass, terms), **calls}))
 
-    print(f"\n{TOKENS:,} x {width:,} x {words:,}; one cuBLAS product takes {forward['cuBLAS'].ms:.1f} ms\n")
-    print("| | Forward, ms | Speed-up | With gradients, ms | Speed-up | Peak MiB | Log-prob error |")
-    print("|---|---|---|---|---|---|---|")
-    for name in both:
-        cells = [f"{t[name].ms:.1f} | {t[PEER].ms / t[name].ms:.2f}x" if name in t else "|" for t in (forward, both)]
-        print(f"| {name} | {' | '.join(cells)} | {both[name].mib:,.0f} | {errors[name]:.0e} |")
+    print(f"\n{TOKENS:,} x {width:,} x {words:,}; one cuBLAS product takes {columns[0]['cuBLAS'].ms:.2f} ms\n")
+    print("| | Forward, ms | With gradients, ms | With an entropy term too, ms | Peak MiB | Log-prob error |")
+    print("|---|---|---|---|---|---|")
+    for name, timing in columns[-1].items():
+        cells = [f"{column[name].ms:.2f}" if name in column else "" for column in columns]
+        print(f"| {name} | {' | '.join(cells)} | {timing.mib:,.0f} | {errors[name]:.0e} |", flush=True)
 
 
 def main() -> None:
-    versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in ("torch", "triton", "verl"))
-    kernels: dict[str, Kernel] = {"rlmega": linear_logprobs, PEER: verl_kernel()}
-    print(f"{torch.cuda.get_device_name()}, {versions}")
+    packages = "torch", "triton", "verl", "liger-kernel"
+    print(torch.cuda.get_device_name(), *(f"{name} {importlib.metadata.version(name)}" for name in packages), sep=", ")
+    kernels: dict[str, Kernel] = {"rlmega": linear_logprobs, "Liger": liger_kernel(), "verl": verl_kernel()}
     for shape in SHAPES:
         compare(kernels, *shape)
 

@@ -10,15 +10,17 @@ import json
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-PROMPTS, SAMPLES, PROMPT_TOKENS, RESPONSE_TOKENS = 32, 8, 1024, 512
-STEPS, WARM_UP = 3, 1
+PROMPTS, SAMPLES, WARM_UP = 32, 8, 1
+RECIPE = "gsm8k_grpo_qwen25_05b"
 HERE = Path(__file__).resolve().parent
 ENGINE = {"attention_backend": "triton", "sampling_backend": "pytorch"}
-MEMORY_FRACTION = 0.2  # holds every sample's cache, and lets verl keep its engine awake throughout
+MEMORY_FRACTION = 0.25  # holds every sample's cache, and lets verl keep its engine awake throughout
+TOKEN_BUDGET = 12288  # of a micro-batch in the update
 PHASES = ("gen", "old_log_prob", "ref", "update_actor", "update_weights", "step")
 
 
@@ -31,32 +33,48 @@ def overrides(settings: dict[str, Any], prefix: str = "") -> list[str]:
     return words
 
 
-def run(name: str, command: list[str], folder: Path, environment: dict[str, str]) -> None:
-    with (folder / f"{name}.log").open("w") as log:
-        if subprocess.run(
-            [sys.executable, "-m", *command], stdout=log, stderr=log, env=os.environ | environment
-        ).returncode:
-            sys.exit(f"{name} failed: see {log.name}")
+def prompt_tokens(folder: Path) -> int:
+    return int((folder / "prompt_tokens.txt").read_text())
 
 
-def rlmega(folder: Path) -> list[dict[str, float]]:
-    settings = {
+def run(command: list[str], metrics: Path, log: Path, environment: dict[str, str]) -> tuple[list[Any], float]:
+    """The rows of `metrics`, and the seconds from the launch until the first was written."""
+    start, first = time.monotonic(), None
+    with log.open("w") as output:
+        job = subprocess.Popen(
+            [sys.executable, "-m", *command], stdout=output, stderr=output, env=os.environ | environment
+        )
+    while job.poll() is None:
+        if first is None and metrics.exists() and metrics.stat().st_size:
+            first = time.monotonic() - start
+        time.sleep(0.1)
+    if job.returncode or first is None:
+        sys.exit(f"{command[0]} failed: see {log}")
+    return [json.loads(line) for line in metrics.read_text().splitlines()], first
+
+
+def rlmega_settings(folder: Path, prompts: int, response_tokens: int, steps: int) -> dict[str, Any]:
+    return {
         "model.path": folder / "model",
         "data": {"train_files": folder / "prompts.parquet", "val_files": "null", "shuffle": False},
-        "data.prompts_per_step": PROMPTS,
-        "data.max_prompt_tokens": PROMPT_TOKENS,
-        "rollout": {"samples_per_prompt": SAMPLES, "max_response_tokens": RESPONSE_TOKENS, "sglang.args": ENGINE},
+        "data.prompts_per_step": prompts,
+        "data.max_prompt_tokens": prompt_tokens(folder),
+        "rollout": {"samples_per_prompt": SAMPLES, "max_response_tokens": response_tokens, "sglang.args": ENGINE},
         "rollout.memory_fraction": MEMORY_FRACTION,
         "reward.function": f"{HERE}/coin.py:compute_score",
         "algorithm.updates_per_step": 1,
-        "actor": {"layers": "torch", "tokens_per_microbatch": 10240},
-        "trainer": {"steps": STEPS, "save_every": "null", "output_dir": folder / "rlmega"},
+        "actor": {"layers": "torch", "tokens_per_microbatch": TOKEN_BUDGET},
+        "trainer": {"steps": steps, "save_every": "null", "output_dir": folder / "rlmega"},
     }
-    run("rlmega", ["rlmega", "ppo", "--config", "gsm8k_grpo_qwen25_05b", *overrides(settings)], folder, {})
-    return [json.loads(line) for line in (folder / "rlmega/metrics.jsonl").read_text().splitlines()]
 
 
-def verl(folder: Path) -> list[dict[str, float]]:
+def rlmega(folder: Path, response_tokens: int, steps: int) -> tuple[list[dict[str, float]], float]:
+    settings = overrides(rlmega_settings(folder, PROMPTS, response_tokens, steps))
+    command = ["rlmega", "ppo", "--config", RECIPE, *settings]
+    return run(command, folder / "rlmega/metrics.jsonl", folder / "rlmega.log", {})
+
+
+def verl(folder: Path, response_tokens: int, steps: int) -> tuple[list[dict[str, float]], float]:
     """Its FSDP2 path, tuned: Liger, its Triton loss kernel, fused AdamW, no recomputation and no offload."""
     worker = {
         "model": {
@@ -75,7 +93,7 @@ def verl(folder: Path) -> list[dict[str, float]]:
             "use_kl_loss": True,
             "ppo_mini_batch_size": PROMPTS,
             "use_dynamic_bsz": True,
-            "ppo_max_token_len_per_gpu": 12288,
+            "ppo_max_token_len_per_gpu": TOKEN_BUDGET,
         },
         "ref": {"log_prob_max_token_len_per_gpu": 49152, "fsdp_config.model_dtype": "bf16"},
         "rollout": {
@@ -94,11 +112,11 @@ def verl(folder: Path) -> list[dict[str, float]]:
         "algorithm.adv_estimator": "grpo",
         "data": dict.fromkeys(["train_files", "val_files"], folder / "prompts.parquet") | {"shuffle": False},
         "data.train_batch_size": PROMPTS,
-        "data.max_prompt_length": PROMPT_TOKENS,
-        "data.max_response_length": RESPONSE_TOKENS,
+        "data.max_prompt_length": prompt_tokens(folder),
+        "data.max_response_length": response_tokens,
         "reward.custom_reward_function.path": HERE / "coin.py",
         "actor_rollout_ref": worker,
-        "trainer": {"total_training_steps": STEPS, "val_before_train": False, "resume_mode": "disable"},
+        "trainer": {"total_training_steps": steps, "val_before_train": False, "resume_mode": "disable"},
         "trainer.n_gpus_per_node": 1,
         "trainer.logger": "[console,file]",
         "+ray_kwargs.ray_init": {"address": "local", "include_dashboard": False, "object_store_memory": 4 * 10**9},
@@ -117,22 +135,29 @@ def verl(folder: Path) -> list[dict[str, float]]:
         "PYTHONPATH": os.pathsep.join([str(HERE.parent), *filter(None, [os.environ.get("PYTHONPATH")])]),
         "VERL_FILE_LOGGER_PATH": str(metrics := folder / "verl.jsonl"),
     }
-    run("verl", ["verl.trainer.main_ppo", *overrides(settings)], folder, environment)
-    return [json.loads(line)["data"] for line in metrics.read_text().splitlines()]
+    rows, first = run(["verl.trainer.main_ppo", *overrides(settings)], metrics, folder / "verl.log", environment)
+    return [row["data"] for row in rows], first
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
-    folder = parser.parse_args().folder.resolve()
-    print(f"Seconds, as means of steps {WARM_UP + 1} to {STEPS}\n")
-    print(f"| | {' | '.join(PHASES)} |\n|---{'|---' * len(PHASES)}|")
-    seconds = {}
-    for trainer in (rlmega, verl):
-        rows = trainer(folder)[WARM_UP:]
-        seconds[trainer] = [fmean(row.get(f"timing_s/{phase}", 0) for row in rows) for phase in PHASES]
-        print(f"| {trainer.__name__} | {' | '.join(f'{value:.2f}' for value in seconds[trainer])} |", flush=True)
-    print(f"\nrlmega's step is {seconds[verl][-1] / seconds[rlmega][-1]:.2f}x as fast.")
+    parser.add_argument("--response-tokens", type=int, default=512)
+    parser.add_argument("--steps", type=int, default=4)
+    parser.add_argument("--alone", action="store_true", help="leave verl out")
+    options = parser.parse_args()
+    print(f"Seconds, as means of steps {WARM_UP + 1} to {options.steps}. The launch ends where step 1 starts.\n")
+    print(f"| | {' | '.join(PHASES)} | launch | each step |\n|---{'|---' * (len(PHASES) + 2)}|")
+    means = []
+    for trainer in [rlmega] if options.alone else [rlmega, verl]:
+        rows, first = trainer(options.folder.resolve(), options.response_tokens, options.steps)
+        seconds = [fmean(row.get(f"timing_s/{phase}", 0) for row in rows[WARM_UP:]) for phase in PHASES]
+        cells = [f"{value:.2f}" for value in (*seconds, first - rows[0]["timing_s/step"])]
+        each = ", ".join(f"{row['timing_s/step']:.1f}" for row in rows)
+        print(f"| {trainer.__name__} | {' | '.join(cells)} | {each} |", flush=True)
+        means.append(seconds[-1])
+    if not options.alone:
+        print(f"\nrlmega's step is {means[1] / means[0]:.2f}x as fast.")
 
 
 if __name__ == "__main__":

@@ -12,6 +12,17 @@ class Timing(NamedTuple):
     mib: float  # the peak over what was allocated before the call
 
 
+def print_profile(name: str, call: Callable[[], Any], rows: int = 25) -> None:
+    """The GPU's time in one call, by kernel."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        call()
+        torch.cuda.synchronize()
+    kernels = sorted(profile.key_averages(), key=lambda kernel: -kernel.self_device_time_total)
+    print(f"\n{name}: {sum(kernel.self_device_time_total for kernel in kernels) / 1e3:.1f} ms in kernels")
+    for kernel in kernels[:rows]:
+        print(f"{kernel.self_device_time_total / 1e3:9.2f} ms {kernel.count:6} x {kernel.key:.150}", flush=True)
+
+
 def time_in_turns(calls: Mapping[str, Callable[[], Any]], rounds: int = 9) -> dict[str, Timing]:
     """Medians. The calls take turns, so that a card that heats up and slows down does so for all of them."""
     for call in [*calls.values()] * 2:

@@ -34,7 +34,7 @@ SHAPES = {
 
 
 def write(folder: Path, shape: str, prompt_tokens: int, tokenizer_name: str = TOKENIZER) -> None:
-    """Writes `folder`/model and `folder`/prompts.parquet."""
+    """Writes `folder`/model, and the prompts with their length beside it."""
     config = AutoConfig.for_model(**SHAPES[shape])
     torch.manual_seed(0)
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
@@ -59,6 +59,7 @@ def write_prompts(folder: Path, tokens: int) -> None:
     rest = {"data_source": "digits", "reward_model": {"ground_truth": ""}}
     rows = [{"prompt": prompt, "extra_info": {"index": index}, **rest} for index, prompt in enumerate(prompts)]
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), folder / "prompts.parquet")
+    (folder / "prompt_tokens.txt").write_text(f"{tokens}\n")
 
 
 if __name__ == "__main__":

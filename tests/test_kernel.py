@@ -49,6 +49,35 @@ def test_peaked_and_shifted_logits_on_a_partial_tile(path, backend, spread, shif
     assert_close(found, exact(hidden, weight, labels, upstream), values=5e-4, gradients=1e-3)  # fp32 near 200
 
 
+@pytest.mark.parametrize("shift", [0, -45, 45, -200, 200])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16 if DEVICE == "cpu" else torch.bfloat16])
+def test_one_pass_without_an_entropy_term_at_any_height_of_the_logits(shift, dtype):
+    hidden, weight, labels, (upstream, _) = problem(40, 32, 1003, dtype)
+    hidden[:, 0], weight[:, 0], upstream[:3] = 1, shift, 0
+    hidden[:, 1], weight[:, 1], hidden[20:30, 1], weight[:600, 1] = 0, 0, 1, -100  # some tiles lie far below the peak
+    inputs = (
+        hidden,
+        weight,
+        labels,
+        (upstream * 1e-6, 0 * upstream) if dtype != torch.float16 else (upstream, 0 * upstream),
+    )
+    found, expected = in_one_pass(*inputs, backend="triton"), exact(*inputs)
+    assert_close(found[:2], expected[:2], values=5e-4)
+    # Column 0 of the hidden states' gradient is the shift times a sum that should be 0, so it shows only rounding.
+    for ours, theirs in ((found[2][:, 1:], expected[2][:, 1:]), (found[3], expected[3])):
+        assert (ours - theirs).norm() <= (1e-4 if dtype == torch.float32 else 1e-2) * theirs.norm()
+
+
+@pytest.mark.parametrize("entropy", [0, 0.01])
+def test_a_certain_token_gets_next_to_no_gradient(entropy):
+    hidden, weight, labels, (upstream, _) = problem(40, 64, 300, torch.float16 if DEVICE == "cpu" else torch.bfloat16)
+    hidden = weight[labels] * 3.5
+    inputs = hidden, weight, labels, (upstream, entropy * upstream)
+    found, expected = in_one_pass(*inputs, backend="triton"), exact(*inputs)
+    assert expected[0].median() > -1e-4
+    assert (found[2] - expected[2]).abs().median() < 1e-5
+
+
 @paths
 @backends
 def test_strided_inputs_and_strided_or_expanded_gradients(path, backend):

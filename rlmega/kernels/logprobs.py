@@ -84,10 +84,14 @@ def linear_loss_gradients(
             (upstream,) = torch.autograd.grad(loss(leaf[0], leaf[1], span), leaf)
         d_block = torch.zeros(block.shape, dtype=torch.float32, device=block.device)
         if shard.rows:
-            d_logits = to_gradients(_terms(peak, mass, outputs[1, span], upstream[0], upstream[1], shard.scale))
+            terms = _terms(peak, mass, outputs[1, span], upstream[0], upstream[1], shard.scale)
+            d_logits, factors = to_gradients(terms)
             add_product(d_block, d_logits, real)
+            d_block *= factors
             if weight_grad is not None:
-                add_product(weight_grad[: shard.rows], d_logits.T, block)
+                add_product(
+                    weight_grad[: shard.rows], d_logits.T, torch.mul(block, factors, out=torch.empty_like(block))
+                )
             del d_logits, to_gradients  # or two blocks exist at once
         d_hidden[span] = _summed(d_block, shard.group)
     return outputs[0], outputs[1], d_hidden
@@ -226,7 +230,9 @@ class _LinearLogprobs(torch.autograd.Function):
         (hidden, weight, peak, mass, entropy), shard = ctx.saved_tensors, ctx.shard
         terms = _terms(peak, mass, entropy, d_logprobs, d_entropy, shard.scale)
         d_hidden = hidden.new_empty(hidden.shape) if ctx.needs_input_grad[0] else None
-        d_weight = weight.new_zeros(weight.shape) if ctx.needs_input_grad[1] else None
+        d_weight = weight.new_empty(weight.shape) if ctx.needs_input_grad[1] else None
+        if d_weight is not None:
+            d_weight[shard.rows if len(hidden) else 0 :] = 0  # the first block of tokens overwrites the rest
         for span in _spans(len(hidden), shard.backend.BLOCK_TOKENS):
             block = hidden[span]
             d_block = torch.zeros(block.shape, dtype=torch.float32, device=block.device)
@@ -236,7 +242,7 @@ class _LinearLogprobs(torch.autograd.Function):
                 if d_hidden is not None:
                     add_product(d_block, d_logits, weight[words])
                 if d_weight is not None:
-                    add_product(d_weight[words], d_logits.T, block)
+                    d_weight[words].addmm_(d_logits.T, block, beta=min(span.start, 1))
                 del d_logits  # or two blocks exist at once
             if d_hidden is not None:
                 d_hidden[span] = _summed(d_block, shard.group)

@@ -1,6 +1,5 @@
 """The blocks of `linear_logprobs` in plain torch. logprobs.py defines the quantities."""
 
-import functools
 from collections.abc import Callable
 
 import torch
@@ -29,11 +28,11 @@ def summarise(hidden: Tensor, weight: Tensor, labels: Tensor, scale: float) -> t
 
 def summarise_and_keep(
     hidden: Tensor, weight: Tensor, labels: Tensor, scale: float
-) -> tuple[Tensor, Tensor, Callable[[Tensor], Tensor]]:
-    """Also returns a function from the terms to `logit_gradients`, which needs no second product."""
+) -> tuple[Tensor, Tensor, Callable[[Tensor], tuple[Tensor, Tensor]]]:
+    """Also returns a function from the terms to `logit_gradients`, as rows and a factor for each row."""
     logits = _logits(hidden, weight, scale)
     part, picked = _summary(logits, labels)
-    return part[:, None], picked, functools.partial(_gradients, logits, labels, hidden.dtype)
+    return part[:, None], picked, lambda terms: (_gradients(logits, labels, hidden.dtype, terms), terms.new_ones(1))
 
 
 def logit_gradients(hidden: Tensor, weight: Tensor, labels: Tensor, scale: float, terms: Tensor) -> Tensor:

@@ -18,6 +18,7 @@ INTERPRETED = bool(triton.knobs.runtime.interpret)
 BLOCK_TOKENS = 16384
 _TILES_PER_PART = 8  # vocabulary tiles that one program folds into one summary
 _TILES_PER_KEPT_PART = 2  # a one-pass block has few tokens, and needs more programs to fill the card evenly
+_TILES_PER_GRADIENT_PART = 4
 _LOG2E = tl.constexpr(1.4426950408889634)
 
 
@@ -56,28 +57,36 @@ def summarise(hidden: Tensor, weight: Tensor, labels: Tensor, scale: float) -> t
 
 def summarise_and_keep(
     hidden: Tensor, weight: Tensor, labels: Tensor, scale: float
-) -> tuple[Tensor, Tensor, Callable[[Tensor], Tensor]]:
-    """Also returns a function from the terms to `logit_gradients`, which needs no second product.
+) -> tuple[Tensor, Tensor, Callable[[Tensor], tuple[Tensor, Tensor]]]:
+    """Also returns a function from the terms to `logit_gradients`, as rows and a factor for each row.
 
-    What is kept is exp(z - the peak so far), with that peak for each tile. A bf16 logit near 20 would be off by 6% of
-    its probability; this is off by 0.4% at most, and not at all at the peak.
+    What is kept is exp(z - anchor). A bf16 logit near 20 would be off by 6% of its probability; this is off by 0.4% at
+    most. The anchor is 0 while exp(z) is in range, and else the peak so far. Without an entropy term, a row of exp(z)
+    is the gradient already, but for its factor and its label's entry, so it is not read again.
     """
     tile, tokens, words = _tiling(hidden.device, hidden.dtype), len(hidden), len(weight)
     columns = triton.cdiv(words, tile.words * _TILES_PER_KEPT_PART) * _TILES_PER_KEPT_PART
     shares = hidden.new_empty(tokens, columns * tile.words)
-    peaks = hidden.new_empty(columns, tokens, dtype=torch.float32)
+    anchors = hidden.new_empty(columns, tokens, dtype=torch.float32)
 
-    def to_gradients(terms: Tensor) -> Tensor:
+    def to_gradients(terms: Tensor) -> tuple[Tensor, Tensor]:
+        factors, limits = terms.new_empty(tokens, 1), (_reach(shares.dtype), torch.finfo(shares.dtype).eps / 2)
         with torch.cuda.device_of(shares):
-            grid = triton.cdiv(words, tile.words), triton.cdiv(tokens, 16)
-            _shares_to_gradients[grid](shares, peaks, labels, terms, tokens, shares.shape[1], 16, tile.words)
-        return shares[:, :words]
+            _shares_to_gradients[(tokens,)](
+                shares, anchors, labels, terms, factors, tokens, columns, *limits, 16, tile.words, num_warps=8
+            )
+        return shares[:, :words], factors
 
-    return *_run_summary(hidden, weight, labels, scale, shares, peaks), to_gradients
+    return *_run_summary(hidden, weight, labels, scale, shares, anchors), to_gradients
+
+
+def _reach(dtype: torch.dtype) -> float:
+    """How far from 0 a peak may lie for exp(z), and a small gradient times exp(-z), to keep their precision."""
+    return 0.0 if dtype == torch.float16 else 50.0
 
 
 def _run_summary(
-    hidden: Tensor, weight: Tensor, labels: Tensor, scale: float, shares: Tensor | None, peaks: Tensor | None
+    hidden: Tensor, weight: Tensor, labels: Tensor, scale: float, shares: Tensor | None, anchors: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     tile = _tiling(hidden.device, hidden.dtype)
     hidden, weight = _aligned(hidden), _aligned(weight)
@@ -91,11 +100,12 @@ def _run_summary(
             *_descriptors(hidden, weight, tile),
             parts,
             None if shares is None else TensorDescriptor.from_tensor(shares, [tile.tokens, tile.words]),
-            peaks,
+            anchors,
             tokens,
             words,
             width,
             scale,
+            _reach(hidden.dtype),
             tiles,
             *tile[:3],
             num_warps=tile.warps,
@@ -109,10 +119,10 @@ def logit_gradients(hidden: Tensor, weight: Tensor, labels: Tensor, scale: float
     tile = _tiling(hidden.device, hidden.dtype)
     hidden, weight = _aligned(hidden), _aligned(weight)
     (tokens, width), words = hidden.shape, len(weight)
-    columns = triton.cdiv(words, tile.words)
-    gradients = hidden.new_empty(tokens, columns * tile.words)
+    count = triton.cdiv(words, tile.words * _TILES_PER_GRADIENT_PART)
+    gradients = hidden.new_empty(tokens, count * _TILES_PER_GRADIENT_PART * tile.words)
     with torch.cuda.device_of(hidden):
-        _logit_gradients[(triton.cdiv(tokens, tile.tokens) * columns,)](
+        _logit_gradients[(triton.cdiv(tokens, tile.tokens) * count,)](
             *_descriptors(hidden, weight, tile),
             TensorDescriptor.from_tensor(gradients, [tile.tokens, tile.words]),
             labels,
@@ -121,6 +131,7 @@ def logit_gradients(hidden: Tensor, weight: Tensor, labels: Tensor, scale: float
             words,
             width,
             scale,
+            _TILES_PER_GRADIENT_PART,
             *tile[:3],
             num_warps=tile.warps,
             num_stages=tile.stages,
@@ -175,11 +186,12 @@ def _summarise(
     weight: tl.tensor_descriptor,
     parts: tl.tensor,
     shares: tl.tensor_descriptor,
-    peaks: tl.tensor,
+    anchors: tl.tensor,
     tokens: tl.tensor,
     words: tl.tensor,
     width: tl.tensor,
     scale: tl.tensor,
+    reach: tl.tensor,
     TILES: tl.constexpr,
     TOKENS: tl.constexpr,
     WORDS: tl.constexpr,
@@ -187,7 +199,7 @@ def _summarise(
 ) -> None:
     count = tl.cdiv(words, WORDS * TILES)
     row, part = _place(tl.cdiv(tokens, TOKENS), count)
-    to_bits = scale * _LOG2E  # the hardware's exponential is base 2
+    to_bits = scale * _LOG2E  # the hardware's exponential is base 2, so the loop counts in bits
     peak = tl.full([TOKENS], -1e30, tl.float32)
     mass = tl.zeros([TOKENS], tl.float32)
     moment = tl.zeros([TOKENS], tl.float32)
@@ -195,19 +207,21 @@ def _summarise(
     for tile in tl.range(0, TILES, flatten=True):
         word = (part * TILES + tile) * WORDS
         logits = _product(hidden, weight, row * TOKENS, word, width, TOKENS, WORDS, DEPTH)
-        logits = tl.where(tl.arange(0, WORDS)[None, :] < words - word, logits, -1e30)
-        higher = tl.maximum(peak, tl.max(logits, 1))
-        logits, drop = (logits - higher[:, None]) * to_bits, (peak - higher) * to_bits
+        if word + WORDS > words:
+            logits = tl.where(tl.arange(0, WORDS)[None, :] < words - word, logits, -1e30)
+        higher = tl.maximum(peak, tl.max(logits, 1) * to_bits)
+        logits, drop = logits * to_bits - higher[:, None], peak - higher
         share, fade = tl.exp2(logits), tl.exp2(drop)
         moment = fade * (moment + drop * mass) + tl.sum(share * logits, 1)
         mass = fade * mass + tl.sum(share, 1)
         peak = higher
-        if peaks is not None:
-            shares.store([row * TOKENS, word], share.to(shares.dtype))
-            tl.store(peaks + (part * TILES + tile) * tokens + token, peak * scale, token < tokens)
+        if anchors is not None:
+            anchor = tl.where(tl.abs(peak) < reach * _LOG2E, 0.0, peak)
+            shares.store([row * TOKENS, word], (share * tl.exp2(peak - anchor)[:, None]).to(shares.dtype))
+            tl.store(anchors + (part * TILES + tile) * tokens + token, anchor / _LOG2E, token < tokens)
 
     out = parts + part * tokens + token
-    tl.store(out, peak * scale, token < tokens)
+    tl.store(out, peak / _LOG2E, token < tokens)
     tl.store(out + count * tokens, mass, token < tokens)
     tl.store(out + 2 * count * tokens, moment / _LOG2E, token < tokens)
 
@@ -249,53 +263,72 @@ def _logit_gradients(
     words: tl.tensor,
     width: tl.tensor,
     scale: tl.tensor,
+    TILES: tl.constexpr,
     TOKENS: tl.constexpr,
     WORDS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
     """Columns past `words` come out as garbage, which the caller cuts off."""
-    row, column = _place(tl.cdiv(tokens, TOKENS), tl.cdiv(words, WORDS))
-    token = row * TOKENS + tl.arange(0, TOKENS)
-    label, peak, at_label, constant, slope = _load_terms(labels, terms, token, tokens, column * WORDS)
-    logits = _product(hidden, weight, row * TOKENS, column * WORDS, width, TOKENS, WORDS, DEPTH) * scale - peak
-    spread = tl.exp2(tl.minimum(logits, 1.0) * _LOG2E) * (constant + slope * logits)
-    result = tl.where(tl.arange(0, WORDS)[None, :] == label, at_label, 0.0) - spread
-    gradients.store([row * TOKENS, column * WORDS], result.to(gradients.dtype))
+    row, part = _place(tl.cdiv(tokens, TOKENS), tl.cdiv(words, WORDS * TILES))
+    token = tl.minimum(row * TOKENS + tl.arange(0, TOKENS), tokens - 1)[:, None]
+    label, peak, at_label, constant, slope = _load_terms(labels, terms, token)
+    for tile in tl.range(0, TILES, flatten=True):
+        word = (part * TILES + tile) * WORDS
+        logits = _product(hidden, weight, row * TOKENS, word, width, TOKENS, WORDS, DEPTH) * scale - peak
+        spread = tl.exp2(tl.minimum(logits, 1.0) * _LOG2E) * (constant + slope * logits)
+        result = tl.where(tl.arange(0, WORDS)[None, :] == label - word, at_label, 0.0) - spread
+        gradients.store([row * TOKENS, word], result.to(gradients.dtype))
 
 
-@triton.jit(do_not_specialize=["labels", "tokens"])
+@triton.jit(do_not_specialize=["labels", "tokens", "columns"])
 def _shares_to_gradients(
     shares: tl.tensor,
-    peaks: tl.tensor,
+    anchors: tl.tensor,
     labels: tl.tensor,
     terms: tl.tensor,
+    factors: tl.tensor,
     tokens: tl.tensor,
-    stride: tl.tensor,
-    TOKENS: tl.constexpr,
+    columns: tl.tensor,
+    reach: tl.tensor,
+    rounding: tl.tensor,
+    COLUMNS: tl.constexpr,
     WORDS: tl.constexpr,
 ) -> None:
-    """In place."""
-    column, token = tl.program_id(0), tl.program_id(1) * TOKENS + tl.arange(0, TOKENS)
-    label, peak, at_label, constant, slope = _load_terms(labels, terms, token, tokens, column * WORDS)
-    drop = tl.load(peaks + column * tokens + token, token < tokens, 0.0)[:, None] - peak
-    word, real = tl.arange(0, WORDS)[None, :], (token < tokens)[:, None]
-    place = shares + token[:, None].to(tl.int64) * stride + column * WORDS + word
-    share = tl.load(place, real, 0.0).to(tl.float32)
-    logits = tl.log2(tl.maximum(share, 1e-37)) / _LOG2E + drop
-    result = tl.where(word == label, at_label, 0.0) - share * tl.exp(drop) * (constant + slope * logits)
-    tl.store(place, result.to(shares.dtype.element_ty), real)
+    """One token's row, in place."""
+    token = tl.program_id(0)
+    row = shares + token.to(tl.int64) * columns * WORDS
+    label, peak, at_label, constant, slope = _load_terms(labels, terms, token)
+    moved = tl.zeros([256], tl.float32)
+    for first in range(0, columns, 256):
+        some = first + tl.arange(0, 256)
+        moved += tl.abs(tl.load(anchors + some * tokens + token, some < columns, 0.0))
+
+    if (slope == 0) & (tl.abs(peak) < reach) & (tl.sum(moved) == 0):
+        tl.store(factors + token, -constant * tl.exp(-peak))
+        if (label >= 0) & (label < columns * WORDS) & (constant != 0):
+            own = _below_peak(tl.load(row + label), -peak, rounding)
+            tl.debug_barrier()  # every thread has read the entry
+            tl.store(row + label, ((tl.exp(own) - at_label / constant) * tl.exp(peak)).to(shares.dtype.element_ty))
+    else:
+        tl.store(factors + token, 1.0)
+        for first in range(0, columns, COLUMNS):
+            column = first + tl.arange(0, COLUMNS)[:, None]
+            word, real = column * WORDS + tl.arange(0, WORDS)[None, :], column < columns
+            anchor = tl.load(anchors + column * tokens + token, real, 0.0)
+            logits = _below_peak(tl.load(row + word, real, 0.0), anchor - peak, rounding)
+            result = tl.where(word == label, at_label, 0.0) - tl.exp(logits) * (constant + slope * logits)
+            tl.store(row + word, result.to(shares.dtype.element_ty), real)
 
 
 @triton.jit
-def _load_terms(
-    labels: tl.tensor, terms: tl.tensor, token: tl.tensor, tokens: tl.tensor, first_word: tl.tensor
-) -> tuple[tl.tensor, ...]:
-    """As columns: the label's place in the tile, then the four terms."""
-    real = token < tokens
-    return (
-        (tl.load(labels + token, real, -1) - first_word).to(tl.int32)[:, None],
-        tl.load(terms + 4 * token, real, 0.0)[:, None],
-        tl.load(terms + 4 * token + 1, real, 0.0)[:, None],
-        tl.load(terms + 4 * token + 2, real, 0.0)[:, None],
-        tl.load(terms + 4 * token + 3, real, 0.0)[:, None],
-    )
+def _below_peak(share: tl.tensor, shift: tl.tensor, rounding: tl.tensor) -> tl.tensor:
+    """z - peak, from a kept share. It is exactly 0 at the peak, where a certain token's gradient must cancel."""
+    logits = tl.log2(tl.maximum(share.to(tl.float32), 1e-37)) / _LOG2E + shift
+    return tl.where(logits > -rounding, 0.0, logits)
+
+
+@triton.jit
+def _load_terms(labels: tl.tensor, terms: tl.tensor, token: tl.tensor) -> tuple[tl.tensor, ...]:
+    """The label, then the four terms."""
+    own = terms + 4 * token
+    return tl.load(labels + token).to(tl.int32), tl.load(own), tl.load(own + 1), tl.load(own + 2), tl.load(own + 3)

@@ -1,0 +1,111 @@
+"""Runs a job with SGLang on one GPU, offloading in every step, and shows what the handoff costs and leaves behind.
+
+python -m benchmarks.workload FOLDER --shape 3b
+python -m benchmarks.handoff FOLDER [key=value ...]
+"""
+
+import argparse
+import json
+import subprocess
+import time
+from collections.abc import Callable
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import psutil
+import torch
+
+from benchmarks.step import RECIPE, overrides, rlmega_settings
+from benchmarks.timing import time_in_turns
+from rlmega.config import load_config
+from rlmega.engine.offload import Stash
+from rlmega.trainer import handoff, ppo
+
+GIB = 2**30
+
+
+def memory() -> dict[str, float]:
+    """GiB. The driver's count of a process includes its CUDA context and its loaded kernels."""
+    query = ["nvidia-smi", "--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits"]
+    rows = [line.split(",") for line in subprocess.check_output(query, text=True).splitlines()]
+    on_card, trainer = {int(pid): int(mib) / 1024 for pid, mib in rows}, psutil.Process()
+    others = [each for each in trainer.children(recursive=True) if each.is_running()]
+    return {
+        "Trainer on the card": on_card.get(trainer.pid, float("nan")),
+        "Engine on the card": sum(on_card.get(each.pid, 0) for each in others),
+        "Trainer on the host": trainer.memory_info().rss / GIB,
+        "Engine and reward workers on the host": sum(each.memory_info().rss for each in others) / GIB,
+    }
+
+
+def pinned_bandwidth() -> dict[str, float]:
+    """GiB/s of one large copy from and to torch's own pinned memory."""
+    host, card = torch.empty(GIB, dtype=torch.uint8, pin_memory=True), torch.empty(GIB, dtype=torch.uint8).cuda()
+    copies = {"offload": lambda: host.copy_(card, non_blocking=True), "restore": lambda: card.copy_(host, True)}
+    return {name: 1e3 / timing.ms for name, timing in time_in_turns(copies).items()}
+
+
+def counted(method: Callable[[Stash], None], log: list[tuple[int, float]]) -> Callable[[Stash], None]:
+    """Logs the bytes and the seconds of each call that copies, with its allocations."""
+
+    def call(stash: Stash) -> None:
+        torch.cuda.synchronize()
+        copies = stash._keep and (stash.changed or method.__name__ == "restore")
+        before, start = torch.cuda.memory_allocated(), time.perf_counter()
+        method(stash)
+        torch.cuda.synchronize()
+        if copies and (size := abs(torch.cuda.memory_allocated() - before)):
+            log.append((size, time.perf_counter() - start))
+
+    return call
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("overrides", nargs="*")
+    options = parser.parse_args()
+    settings = rlmega_settings(options.folder, prompts=16, response_tokens=64, steps=20)
+    settings |= {"rollout.memory_fraction": 0.9, "rollout.offload": "always"}
+    settings |= {"trainer.output_dir": options.folder / "handoff"}
+    config = load_config(RECIPE, overrides(settings) + options.overrides)
+
+    cycles: list[dict[str, float]] = []
+    copies: dict[str, list[tuple[int, float]]] = {"offload": [], "restore": []}
+    for name, log in copies.items():
+        setattr(Stash, name, counted(getattr(Stash, name), log))
+    to_trainer = handoff.Handoff.to_trainer
+
+    def look_and_hand_over(self: Any) -> None:
+        cycles.append(memory())  # generation has just ended, and the engine is still awake
+        if len(cycles) == 2:  # the first step made the pinned buffers
+            for log in copies.values():
+                log.clear()
+        to_trainer(self)
+
+    handoff.Handoff.to_trainer = look_and_hand_over  # type: ignore[method-assign]
+    ppo.train(config)
+
+    total = torch.cuda.mem_get_info()[1] / GIB
+    print(f"\n{torch.cuda.get_device_name()}, {total:.1f} GiB, memory fraction {config.rollout.memory_fraction}\n")
+    print(f"| GiB at the end of generation | Step 2 | Step {len(cycles) // 2} | Step {len(cycles)} | Most |")
+    print("|---|---|---|---|---|")
+    for name in cycles[0]:
+        values = [cycle[name] for cycle in cycles]
+        print(
+            f"| {name} | {values[1]:.2f} | {values[len(values) // 2 - 1]:.2f} | {values[-1]:.2f} | {max(values):.2f} |"
+        )
+    print()
+    for name, limit in pinned_bandwidth().items():
+        size, seconds = (sum(column) for column in zip(*copies[name], strict=True))
+        rate, each = size / GIB / seconds, size / GIB / (len(cycles) - 1)
+        print(f"{name}: {each:.1f} GiB a step at {rate:.1f} GiB/s, {rate / limit:.0%} of a pinned copy's {limit:.1f}")
+    lines = Path(config.trainer.output_dir, "metrics.jsonl").read_text().splitlines()
+    steps = [row for row in map(json.loads, lines) if row["step"] > 1]
+    print(f"weight sync: {median(row['timing_s/update_weights'] for row in steps):.3f} s")
+    print(f"the card at its fullest: {max(v for row in steps for k, v in row.items() if k[:7] == 'memory/'):.1f} GiB")
+
+
+if __name__ == "__main__":
+    main()
