@@ -18,6 +18,8 @@ from rlmega.models import families
 from rlmega.models.source import ModelSource
 from rlmega.models.views import checkpoint_views
 
+TEXT_FAMILIES = [name for name in families.FAMILIES if not name.endswith("_vl")]  # test_vision.py has the rest
+
 
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
@@ -30,7 +32,7 @@ def plain_model(folder):
     )
 
 
-@pytest.mark.parametrize("family", families.FAMILIES)
+@pytest.mark.parametrize("family", TEXT_FAMILIES)
 def test_three_steps(tmp_path, models, family):
     assert_trains_like_transformers(tmp_path, uneven_steps(groups=3), GRPO | {"model.path": models[family]})
 
@@ -143,7 +145,7 @@ def test_what_is_not_computed_is_refused_by_name(tmp_path, family, settings, nam
         source.check_supported(99)
 
 
-@pytest.mark.parametrize("family", families.FAMILIES)
+@pytest.mark.parametrize("family", TEXT_FAMILIES)
 def test_flops_equal_torchs_count_for_transformers(models, family):
     model, tokens = plain_model(models[family]), 50
     with torch.no_grad(), FlopCounterMode(display=False) as counter:
@@ -153,7 +155,7 @@ def test_flops_equal_torchs_count_for_transformers(models, family):
     assert ours.flops().of(tokens, tokens**2, tokens) == counter.get_total_flops() - angles
 
 
-@pytest.mark.parametrize("family", families.FAMILIES)
+@pytest.mark.parametrize("family", TEXT_FAMILIES)
 def test_a_checkpoints_tensors_fill_a_transformers_model_through_its_views(models, family):
     model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(models[family]))
     views, tensors = checkpoint_views(model, family), load_file(models[family] / "model.safetensors")

@@ -22,6 +22,7 @@ class Flops:
     per_token: float
     per_pair: float  # a query and a key that it attends to
     per_target: float  # the head, for a token that carries loss
+    per_image_token: float = 0  # the vision tower
 
     def of(self, tokens: float, pairs: float, targets: float) -> float:
         return tokens * self.per_token + pairs * self.per_pair + targets * self.per_target
@@ -34,7 +35,8 @@ class Flops:
             pairs += length * (length + 1) // 2
             targets += sample.loss_tokens
         repeats, prompt = (len(samples) - 1) * share_prompts, samples[0].prompt_tokens
-        return self.of(tokens - repeats * prompt, pairs - repeats * prompt * (prompt + 1) // 2, targets)
+        text = self.of(tokens - repeats * prompt, pairs - repeats * prompt * (prompt + 1) // 2, targets)
+        return text + samples[0].image_tokens * self.per_image_token
 
 
 @dataclass(frozen=True)

@@ -31,7 +31,7 @@ def bundle(samples: Sequence[Sample], chosen: Iterable[int], capacity: int, shar
         if len(sample.prompt_ids) + fed > capacity:
             raise ValueError(f"a sample of {len(sample.prompt_ids) + fed} tokens exceeds the budget of {capacity}")
         last = bundles[-1] if share_prompts and bundles else None
-        if last and last.tokens + fed <= capacity and samples[last.samples[0]].prompt_ids == sample.prompt_ids:
+        if last and last.tokens + fed <= capacity and sample.same_prompt(samples[last.samples[0]]):
             last.samples.append(index)
             last.tokens += fed
         else:

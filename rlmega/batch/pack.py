@@ -16,8 +16,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from rlmega.batch.images import place_images
 from rlmega.batch.microbatch import Bundle
-from rlmega.batch.sample import Sample
+from rlmega.batch.sample import Image, Sample
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class Pack:
     """One CP rank's share of a micro-batch."""
 
     ids: np.ndarray  # [rows]
-    positions: np.ndarray  # [rows]
+    positions: np.ndarray  # [rows], or with images [3, rows]: time, row and column
     query_lengths: list[int]  # consecutive rows that attend as one run; see kernels/attention.py
     key_lengths: list[int]
     key_index: np.ndarray | None  # into the rows of all CP ranks, concatenated; None if that is the identity
@@ -40,6 +41,8 @@ class Pack:
     slots: np.ndarray  # [targets] each target's place among the replica's loss tokens
     tokens: int  # real tokens in the whole micro-batch
     pairs: int  # attended query-key pairs in the whole micro-batch
+    images: list[Image]  # of every prompt in the whole micro-batch
+    image_rows: np.ndarray  # [their tokens] each one's row, or -1 if another CP rank has it
 
 
 def pack(
@@ -53,6 +56,8 @@ def pack(
     """The loss tokens of `samples[i]` take the slots from `first_slots[i]` on."""
     ids, segments, (places, labels, slots) = _flatten(samples, first_slots, bundles)
     positions = _join([np.arange(len(s.parent), len(s.parent) + len(s.tokens)) for s in segments])
+    pairs = int(positions.sum()) + len(ids)
+    positions, images, image_places = _add_images(samples, bundles, positions)
 
     shares = _deal(segments, cp)
     held = [_join([_places(piece) for _, piece in share]) for share in shares]
@@ -74,7 +79,7 @@ def pack(
     here = home[places] // size == cp_rank
     return Pack(
         ids=np.pad(ids[mine], (0, padding)),
-        positions=np.pad(positions[mine], (0, padding)),
+        positions=np.pad(positions[..., mine], [(0, 0)] * (positions.ndim - 1) + [(0, padding)]),
         query_lengths=queries,
         key_lengths=[len(run) for run in keys],
         key_index=None if cp == 1 and np.array_equal(key_index, np.arange(size)) else key_index,
@@ -82,8 +87,26 @@ def pack(
         labels=labels[here],
         slots=slots[here],
         tokens=len(ids),
-        pairs=int(positions.sum()) + len(ids),
+        pairs=pairs,
+        images=images,
+        image_rows=np.where(home[image_places] // size == cp_rank, home[image_places] - first, -1),
     )
+
+
+def _add_images(
+    samples: Sequence[Sample], bundles: Sequence[Bundle], positions: np.ndarray
+) -> tuple[np.ndarray, list[Image], np.ndarray]:
+    """The positions given the images, the images, and the places of their tokens in the flat run."""
+    images: list[Image] = []
+    places, start = [], 0
+    for item in bundles:
+        if own := samples[item.samples[0]].images:
+            positions = positions if images else np.tile(positions, (3, 1))
+            place_images(positions[:, start : start + item.tokens], own)
+            images += own
+            places += [start + image.start + np.arange(image.tokens) for image in own]
+        start += item.tokens
+    return positions, images, _join(places)
 
 
 def _flatten(

@@ -17,10 +17,25 @@ class Summary(NamedTuple):
     truncated: bool
     extras: dict[str, float]
     error: str | None
+    image_tokens: int = 0  # among the prompt's
 
     @property
     def trainable(self) -> bool:
         return self.reward is not None and self.loss_tokens > 0
+
+
+@dataclass(frozen=True)
+class Image:
+    """As the model sees it: in RGB, and resized to a whole number of tokens each way."""
+
+    png: bytes = field(repr=False)
+    start: int  # its first token's place in the prompt
+    rows: int  # of tokens
+    columns: int
+
+    @property
+    def tokens(self) -> int:
+        return self.rows * self.columns
 
 
 @dataclass
@@ -36,10 +51,15 @@ class Sample:
     extras: dict[str, float] = field(default_factory=dict)  # the scorer's other numbers
     error: str | None = None  # why scoring failed
     baseline: float | None = None  # for ReMax, the score of the greedy response to this prompt
+    images: tuple[Image, ...] = ()  # the prompt's, in order; a group's samples hold the same objects
 
     @property
     def loss_tokens(self) -> int:
         return len(self.response_ids) if self.loss_mask is None else sum(self.loss_mask)
+
+    def same_prompt(self, other: "Sample") -> bool:
+        """Images of one size have the same ids."""
+        return self.prompt_ids == other.prompt_ids and self.images == other.images
 
     def loss_logprobs(self) -> list[float]:
         """The engine's log-probs of the tokens that carry loss; NaN if it gave none."""
@@ -49,4 +69,5 @@ class Sample:
 
     def summary(self) -> Summary:
         lengths = len(self.prompt_ids), len(self.response_ids), self.loss_tokens
-        return Summary(self.group, *lengths, self.reward, self.truncated, self.extras, self.error)
+        image_tokens = sum(image.tokens for image in self.images)
+        return Summary(self.group, *lengths, self.reward, self.truncated, self.extras, self.error, image_tokens)

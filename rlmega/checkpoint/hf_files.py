@@ -1,5 +1,6 @@
 """A Hugging Face model's folder: the small files, and the weights in shards."""
 
+import copy
 import json
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -15,16 +16,17 @@ _INDEX = "model.safetensors.index.json"
 
 
 def small_files(source: ModelSource, dtype: torch.dtype | None, critic: bool) -> dict[str, bytes]:
-    """The config, tokenizer, chat templates and generation config, by their names within the folder."""
+    """The config, tokenizer, processor, chat templates and generation config, by their names within the folder."""
     folder = source.folder
     paths = [path for pattern in (*SMALL_FILES, "additional_chat_templates/*") for path in folder.glob(pattern)]
     files = {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths if path.is_file()}
     files = {name: content for name, content in files.items() if not name.endswith(".index.json")}
     original = json.loads(files["config.json"])
-    config = dict(original)
+    config = copy.deepcopy(original)
     if dtype:
-        for spelling in {"dtype", "torch_dtype"} & config.keys() or {"dtype"}:
-            config[spelling] = str(dtype).removeprefix("torch.")
+        for part in filter(None, (config, config.get("text_config"), config.get("vision_config"))):
+            for spelling in {"dtype", "torch_dtype"} & part.keys() or ({"dtype"} if part is config else ()):
+                part[spelling] = str(dtype).removeprefix("torch.")
     if config.get("num_nextn_predict_layers"):  # multi-token prediction is not trained, and its layers are left out
         config["num_nextn_predict_layers"] = 0
     if critic:

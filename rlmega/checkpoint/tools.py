@@ -95,10 +95,11 @@ def export_adapter(source: ModelSource, target: Path) -> None:
         "base_model_name_or_path": record.base_model,
         "r": record.rank,
         "lora_alpha": record.alpha,
-        "target_modules": sorted(saved.projections),  # in full, or peft would take in routed experts of the same name
+        # In full, or peft would take in routed experts of the same name.
+        "target_modules": sorted(map(source.family.module_name, saved.projections)),
         "modules_to_save": ["score"] if saved.is_critic else None,
     }
-    tensors = {f"base_model.model.{name}": tensor for name, tensor in saved.trained()}
+    tensors = {f"base_model.model.{source.family.module_name(name)}": tensor for name, tensor in saved.trained()}
     files = small_files(source, None, critic=False)
     del files["config.json"]  # with one, transformers takes the folder for a whole model
     files["adapter_config.json"] = json.dumps(settings, indent=2).encode() + b"\n"

@@ -24,6 +24,7 @@ class Divisible:
     expert_ffn: int = 0
     shared_ffn: int = 0
     latent: bool = False  # whether its attention is
+    tower: bool = False  # whether it has a vision tower
 
 
 def check_layout(parallel: ParallelConfig, ranks: int, models: Sequence[Divisible] = ()) -> None:

@@ -9,7 +9,10 @@ from rlmega.config.keys import key
 from rlmega.errors import InputError, did_you_mean
 
 ALL = "all-linear"
-_ADAPTABLE = re.compile(r"model\.layers\.\d+\.(self_attn|mlp|mlp\.shared_experts?)\.\w+_proj\w*")
+_ADAPTABLE = re.compile(
+    r"model\.layers\.\d+\.(self_attn|mlp|mlp\.shared_experts?)\.\w+_proj\w*"
+    r"|visual\.(blocks\.\d+\.(attn|mlp)|merger\.mlp)\.\w+"
+)
 
 
 @dataclass

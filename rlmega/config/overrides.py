@@ -48,6 +48,11 @@ def megatron_settings(role: RoleConfig, parallel: ParallelConfig, model: Divisib
     settings["sequence_parallel"] = settings.get("sequence_parallel", True) and parallel.tp > 1
     if parallel.tp > 1 and not settings["sequence_parallel"] and (model.experts or model.latent):
         raise InputError(f"{prefix}.sequence_parallel is false, but experts and latent attention need it. Drop that.")
+    if parallel.tp > 1 and not settings["sequence_parallel"] and model.tower and not role.freeze_vision_tower:
+        raise InputError(
+            f"{prefix}.sequence_parallel is false, but a vision tower that trains needs it. Drop that, or set "
+            f"{prefix.partition('.')[0]}.freeze_vision_tower=true."
+        )
     if settings.get("recompute_method") == "uniform" and any(n % settings["recompute_num_layers"] for n in stages):
         raise InputError(
             f"{prefix}.recompute_num_layers must divide the layers of every pipeline stage "

@@ -59,6 +59,7 @@ class RoleConfig:
     tokens_per_microbatch: int = key(16384, "Token budget of a micro-batch on each CP rank.", least=1)
     recompute: bool = key(False, "Recompute each layer's activations in the backward pass.")
     share_prompts: bool = key(True, "Compute a group's prompt once for all its responses.")
+    freeze_vision_tower: bool = key(False, "Leave a vision-language model's tower as it is.")
     layers: str = key(
         "auto",
         "Whose linears and norms to use. `auto` is Transformer Engine where it is installed beside a GPU, else torch.",

@@ -23,12 +23,14 @@ from rlmega.engine.offload import Stash
 from rlmega.engine.optimizer import Optimizer
 from rlmega.kernels.attention import Runs
 from rlmega.models.adapted import saved_projections
+from rlmega.models.bridge import TOWER
 from rlmega.models.gpt import build_chunks, transformer_config
 from rlmega.models.layers import TokenLayout
 from rlmega.models.lora import Adapters
 from rlmega.models.manifest import SHARDS, LoraRecord, read_lora
 from rlmega.models.rope import Rotary
 from rlmega.models.source import ModelSource
+from rlmega.models.tower import ImageBatch, ImageEncoder
 from rlmega.models.weights import Weights
 
 # From a head's outputs at some slots, and those slots, to their share of the update's loss.
@@ -58,6 +60,7 @@ class _MicroBatch:
     rows: Tensor
     labels: Tensor
     slots: Tensor
+    images: ImageBatch | None  # on the first stage of a model that has a tower
 
 
 class Engine:
@@ -93,6 +96,12 @@ class Engine:
         if projections:
             self._adapters = Adapters(self.chunks, self._weights.bridge, projections, role.lora, mesh.seed)
             self._lora = LoraRecord(source.address, source.fingerprint(), role.lora.rank, role.lora.alpha)
+        self._encoder = None
+        if (tower := self.chunks[0].visual) is not None:
+            self._encoder = ImageEncoder(self.chunks[0], source.image_processor, mesh.device)
+            tower.requires_grad_(not (role.freeze_vision_tower or projections))
+        adapted = any(name.startswith(TOWER) for name in projections)
+        self._tower_trains = adapted if projections else trains and not role.freeze_vision_tower
         if reader:
             state.load_weights(self.chunks, reader)
         self._rotary = Rotary(source.family, mesh.device)
@@ -131,6 +140,8 @@ class Engine:
         flops = 3 * cost.of(tokens, pairs, targets)
         if self._adapters:  # frozen weights get no gradient, and the adapters' own work is not counted
             flops -= cost.of(tokens, 0, targets)
+        encoded = sum(sum({image.png: image.tokens for image in item.images}.values()) for item in packs)
+        flops += encoded * cost.per_image_token * (1 + self._tower_trains * (1 if self._adapters else 2))
         grad_norm = self.optimizer.step(lr)
         self.updates += math.isfinite(grad_norm)
         return UpdateResult(outputs, grad_norm, tokens, flops)
@@ -185,7 +196,7 @@ class Engine:
             for batch in spread(bundles, capacity, count)
         ]
 
-    def _upload(self, item: Pack) -> _MicroBatch:
+    def _upload(self, item: Pack, last: bool) -> _MicroBatch:
         device = self.mesh.device
         ids, positions, rows, labels, slots = (
             torch.from_numpy(array).to(device)
@@ -193,7 +204,8 @@ class Engine:
         )
         key_index = None if item.key_index is None else torch.from_numpy(item.key_index)
         runs = Runs.on(device, item.query_lengths, item.key_lengths, key_index)
-        return _MicroBatch(ids[None], TokenLayout(runs, *self._rotary(positions)), rows, labels, slots)
+        images = self._encoder.prepare(item, last) if self._encoder else None
+        return _MicroBatch(ids[None], TokenLayout(runs, *self._rotary(positions)), rows, labels, slots, images)
 
     def _run(self, packs: Sequence[Pack], size: int, temperature: float, loss: Loss | None) -> Tensor:
         outputs = torch.zeros(1 if self.kind in ("critic", "reward") else 2, size, device=self.mesh.device)
@@ -210,10 +222,13 @@ class Engine:
                 outputs[:, batch.slots] = results
                 return total, 0, {}
 
-            return model(batch.ids, None, None, packed_seq_params=batch.layout), finish
+            embeddings, first = None, self.chunks[0]
+            if self._encoder and batch.images and getattr(model, "module", model) is first:
+                embeddings = self._encoder.insert(first.embedding(batch.ids, None), batch.images, self._tower_trains)
+            return model(batch.ids, None, None, embeddings, packed_seq_params=batch.layout), finish
 
         # Uploading first keeps the host from waiting on a copy between micro-batches.
-        batches = [self._upload(item) for item in packs]
+        batches = [self._upload(item, last=item is packs[-1]) for item in packs]
         get_forward_backward_func()(
             forward_step_func=forward_step,
             data_iterator=[iter(batches) for _ in self.chunks],

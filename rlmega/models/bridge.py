@@ -15,6 +15,7 @@ from torch import Tensor
 from rlmega.models.families import Family
 
 EMBEDDING, HEAD = "embedding.word_embeddings.weight", "output_layer.weight"
+TOWER = "visual."  # its tensors have the same names and shapes on both sides
 # A layer's experts as one [experts, out, in] tensor. A distributed checkpoint's key says "experts" twice.
 _STACK = re.compile(r"(.*\.mlp\.experts\.)(?:experts\.)?(linear_fc\d\.weight)")
 
@@ -53,15 +54,17 @@ class Bridge:
             self._own = {HEAD: "score.weight", "output_layer.bias": "score.bias"}
 
     def hf_names(self, name: str) -> list[str]:
+        if name.startswith(TOWER):
+            return [name]
         return [self._own[name]] if name in self._own else self._bridge._weight_name_mapping_mcore_to_hf(name)
 
     def to_megatron(self, name: str, tensors: list[Tensor]) -> Tensor:
-        return self._bridge._weight_to_mcore_format(name, tensors)
+        return tensors[0] if name.startswith(TOWER) else self._bridge._weight_to_mcore_format(name, tensors)
 
     def to_hf(self, name: str, tensor: Tensor) -> list[tuple[str, Tensor]]:
         """Takes a stack of all of a layer's experts too, and gives them one by one."""
-        if name in self._own:
-            return [(self._own[name], tensor)]
+        if name in self._own or name.startswith(TOWER):
+            return [(self.hf_names(name)[0], tensor)]
         if is_expert_stack(name):
             return [
                 pair for index, matrix in enumerate(tensor) for pair in self.to_hf(expert_name(name, index), matrix)

@@ -18,6 +18,7 @@ from rlmega.kernels import linear_logprobs, linear_loss_gradients
 from rlmega.kernels.attention import repeat_rows
 from rlmega.models.families import Family
 from rlmega.models.spec import block_spec, transformer_impl
+from rlmega.models.tower import build_tower
 
 
 def transformer_config(
@@ -105,6 +106,7 @@ class Chunk(GPTModel):
         )
         self.true_vocab_size = family.hf.vocab_size
         self.adapters: torch.nn.Module | None = None  # LoRA's, which freeze the rest
+        self.visual = build_tower(family.tower, config) if family.tower and self.pre_process else None
         if critic and self.post_process:
             self.output_layer = ValueHead(config)
         self.to(torch.cuda.current_device())  # Megatron leaves a shared expert's gate on the host

@@ -17,8 +17,13 @@ class Rotary:
         else:
             frequencies, self.gain = ROPE_INIT_FUNCTIONS[settings["rope_type"]](family.hf)
         self.frequencies: Tensor = frequencies.to(device)
+        sections = family.tower.rope_sections if family.tower else ()
+        self._axes = torch.tensor([axis for axis, count in enumerate(sections) for _ in range(count)], device=device)
 
     def __call__(self, positions: Tensor) -> tuple[Tensor, Tensor]:
-        """Cosines and sines, [tokens, head_dim / 2] in fp32. Every layer of a micro-batch uses the same."""
-        angles = positions[:, None] * self.frequencies
+        """Cosines and sines, [tokens, head_dim / 2] in fp32. Every layer of a micro-batch uses the same.
+
+        With [3, tokens] positions, each frequency follows one of the three axes.
+        """
+        angles = (positions[:, None] if positions.dim() == 1 else positions.T[:, self._axes]) * self.frequencies
         return angles.cos() * self.gain, angles.sin() * self.gain

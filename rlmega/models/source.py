@@ -34,6 +34,7 @@ class ModelSource:
     def __init__(self, name: str, key: str = "model.path", role: str = "actor") -> None:
         """`role` chooses between the two models of a training checkpoint."""
         self.name, self.key = name, key
+        self._spellings: dict[str, str] = {}  # each tensor's name in its file
         root = self._fetch([*SMALL_FILES, f"{SHARDS}/*"])
         self.saved = find_saved_model(root, role)  # the model's folder, if it is in Megatron's form
         self.lora = read_lora(self.saved) if self.saved else None  # if that folder holds only adapters
@@ -70,7 +71,11 @@ class ModelSource:
         """Those that the role called `name` adapts; none without LoRA. Refuses settings that do not fit."""
         if role.lora.rank and role.layers == "te":
             raise InputError(f"LoRA runs on torch's layers, and {name}.layers is te. Set it to auto or torch.")
-        return chosen_projections(name, role.lora, self.policy_tensors()) if role.lora.rank else set()
+        chosen = chosen_projections(name, role.lora, self.policy_tensors()) if role.lora.rank else set()
+        in_tower = {projection for projection in chosen if projection.startswith("visual.")}
+        if chosen and role.freeze_vision_tower and not (chosen := chosen - in_tower):
+            raise InputError(f"{name}.lora adapts only the vision tower, and {name}.freeze_vision_tower is set.")
+        return chosen
 
     def tokenizer(self, trust_remote_code: bool) -> Any:
         from transformers import AutoTokenizer
@@ -79,16 +84,42 @@ class ModelSource:
         if not any((self.folder / name).is_file() for name in ("tokenizer.json", "tokenizer_config.json")):
             raise InputError(f"{self.key}: {self.name} has no tokenizer. Save one there with save_pretrained.")
         try:
-            return AutoTokenizer.from_pretrained(self.folder, trust_remote_code=trust_remote_code)
+            tokenizer = AutoTokenizer.from_pretrained(self.folder, trust_remote_code=trust_remote_code)
         except Exception as error:  # the tokenizers library raises bare Exceptions
             hint = " Set model.trust_remote_code=true to allow that." if "trust_remote_code" in str(error) else ""
             raise InputError(
                 f"{self.key}: cannot load the tokenizer of {self.name}: {first_line(error)}{hint}"
             ) from None
+        # A processor's template, which a tokenizer does not look for.
+        tokenizer.chat_template = tokenizer.chat_template or self._json("chat_template.json").get("chat_template")
+        return tokenizer
+
+    @functools.cached_property
+    def image_processor(self) -> Any:
+        """For its settings. This is the class that needs no torchvision."""
+        from transformers import Qwen2VLImageProcessorPil
+
+        tower = self.family.tower
+        assert tower
+        try:
+            processor = Qwen2VLImageProcessorPil.from_pretrained(self.folder)
+        except (OSError, ValueError) as error:
+            raise InputError(
+                f"{self.key}: {self.name} has no usable preprocessor_config.json ({type(error).__name__}). "
+                "Save the model's processor there with save_pretrained."
+            ) from None
+        found = processor.patch_size, processor.merge_size, processor.temporal_patch_size
+        if found != (tower.config.patch_size, tower.config.spatial_merge_size, tower.config.temporal_patch_size):
+            raise InputError(
+                f"{self.key}: the image processor of {self.name} cuts other patches than its config.json describes. "
+                "Use the model's own preprocessor_config.json."
+            )
+        return processor
 
     def stop_ids(self, tokenizer: Any) -> tuple[int, ...]:
         """Every id that ends a response. Nothing else in generation_config.json is used."""
-        found = self.hf.eos_token_id, self._json("generation_config.json").get("eos_token_id"), tokenizer.eos_token_id
+        generation = self._json("generation_config.json")
+        found = self.family.hf.eos_token_id, generation.get("eos_token_id"), tokenizer.eos_token_id
         ids = {token for entry in found for token in (entry if isinstance(entry, list) else [entry])}
         return tuple(sorted(token for token in ids if token is not None))
 
@@ -116,7 +147,7 @@ class ModelSource:
         if self.saved:
             return self.saved_weights.read(name)
         with safe_open(self.tensors[name], "pt") as file:
-            return file.get_tensor(name)
+            return file.get_tensor(self._spellings[name])
 
     @functools.cached_property
     def tensors(self) -> dict[str, Path]:
@@ -130,7 +161,9 @@ class ModelSource:
         for path in (self.folder / name for name in names):
             try:
                 with safe_open(path, "numpy") as file:
-                    tensors |= dict.fromkeys(file.keys(), path)
+                    spellings = {self.family.published_name(stored): stored for stored in file.keys()}  # noqa: SIM118
+                    tensors |= dict.fromkeys(spellings, path)
+                    self._spellings |= spellings
             except (OSError, SafetensorError) as error:
                 raise InputError(
                     f"{self.key}: cannot read {path.name} of {self.name}: {first_line(error)}. "
@@ -156,7 +189,7 @@ class ModelSource:
     def _trains(self, name: str) -> bool:
         """DeepSeek-V3 keeps its multi-token prediction as further layers after the last."""
         layer = re.match(r"model\.layers\.(\d+)\.", name)
-        last = self.hf.num_hidden_layers
+        last = self.family.hf.num_hidden_layers
         return not (layer and last <= int(layer[1]) < last + (getattr(self.hf, "num_nextn_predict_layers", 0) or 0))
 
     def _fetch(self, patterns: Sequence[str]) -> Path:

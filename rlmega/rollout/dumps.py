@@ -1,19 +1,26 @@
 """The files that `rollout.dump` writes and replay reads: step_N.jsonl, one sample a line.
 
-A row without "format" is format 1, so files written by hand or by other tools need no such key.
+A row without "format" is format 1, so files written by hand or by other tools need no such key. Images lie
+beside these files, each once, under a hash of its content.
 """
 
+import functools
+import hashlib
+import io
 import json
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from rlmega.batch.sample import Sample
+import PIL.Image
+
+from rlmega.batch.sample import Image, Sample
 from rlmega.data.files import read_jsonl
-from rlmega.errors import InputError
+from rlmega.errors import InputError, first_line
+from rlmega.models.families.base import Tower
 
 FORMAT = 1
 
@@ -40,21 +47,57 @@ def count_steps(folder: Path) -> int:
 def write_step(folder: Path, step: int, samples: Iterable[Sample]) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     partial = step_file(folder, step).with_suffix(".partial")
+    write_image = functools.cache(functools.partial(_write_image, folder))
     with partial.open("w", encoding="utf-8") as file:
         for sample in samples:
             row = {key: value for key, value in asdict(sample).items() if key == "reward" or value not in (None, {})}
+            if row.pop("images"):
+                row["images"] = [write_image(image) for image in sample.images]
             file.write(json.dumps(row) + "\n")
     partial.replace(step_file(folder, step))
 
 
 def read_step(folder: Path, step: int, vocab_size: int) -> list[Sample]:
-    samples = [_parse(place, row, vocab_size) for place, row in read_jsonl(step_file(folder, step))]
+    read_image = functools.cache(lambda name: (folder / name).read_bytes())  # so a group holds one copy
+    samples = [_parse(place, row, vocab_size, read_image) for place, row in read_jsonl(step_file(folder, step))]
     if not samples:
         raise InputError(f"{step_file(folder, step)} has no rows.")
     return samples
 
 
-def _parse(place: str, row: dict[str, Any], vocab_size: int) -> Sample:
+def check_images(file: Path, samples: Iterable[Sample], tower: Tower) -> None:
+    """That they are whole, and lie where their prompts have room for them."""
+
+    @functools.cache
+    def size(png: bytes) -> tuple[int, int] | None:
+        try:
+            with PIL.Image.open(io.BytesIO(png)) as picture:
+                picture.load()
+                return picture.size if picture.mode == "RGB" else None
+        except Exception:  # Pillow's decoders raise many kinds
+            return None
+
+    for sample in samples:
+        places = [place for image in sample.images for place in range(image.start, image.start + image.tokens)]
+        if places != [place for place, token in enumerate(sample.prompt_ids) if token == tower.marks[1]]:
+            raise InputError(f"{file}: in group {sample.group}, the images do not cover the prompt's image tokens.")
+        for number, image in enumerate(sample.images, 1):
+            if size(image.png) != (wanted := (image.columns * tower.side, image.rows * tower.side)):
+                raise InputError(
+                    f"{file}: in group {sample.group}, image {number} must be a whole RGB image of "
+                    f"{wanted[0]} x {wanted[1]} pixels."
+                )
+
+
+def _write_image(folder: Path, image: Image) -> dict[str, Any]:
+    name = f"images/{hashlib.sha256(image.png).hexdigest()[:32]}.png"
+    (folder / "images").mkdir(exist_ok=True)
+    (partial := folder / "images/next.partial").write_bytes(image.png)
+    partial.replace(folder / name)
+    return {"file": name, "start": image.start, "rows": image.rows, "columns": image.columns}
+
+
+def _parse(place: str, row: dict[str, Any], vocab_size: int, read_image: Callable[[str], bytes]) -> Sample:
     def check(key: str, holds: bool, wanted: str) -> None:
         if not holds:
             found = f"{row[key]!r:.60}" if key in row else "missing"
@@ -83,6 +126,19 @@ def _parse(place: str, row: dict[str, Any], vocab_size: int) -> Sample:
         check(key, valid, f"{length} {wanted}, one for each response token")
     extras = row.get("extras") or {}
     check("extras", isinstance(extras, dict) and all(map(is_number, extras.values())), "an object of numbers")
+
+    def is_image(item: Any) -> bool:
+        sizes = [item.get(key) for key in ("start", "rows", "columns")] if isinstance(item, dict) else [None]
+        limit = len(row["prompt_ids"])
+        return all(type(size) is int and 0 < size < limit for size in sizes) and isinstance(item.get("file"), str)
+
+    items = row.get("images") or []
+    wanted = "a list of objects with a file, and a start, rows and columns within the prompt"
+    check("images", isinstance(items, list) and all(map(is_image, items)), wanted)
+    try:
+        images = tuple(Image(read_image(item["file"]), item["start"], item["rows"], item["columns"]) for item in items)
+    except OSError as error:
+        raise InputError(f"{place}: cannot read an image: {first_line(error)}.") from None
     return Sample(
         row["group"],
         row["prompt_ids"],
@@ -95,4 +151,5 @@ def _parse(place: str, row: dict[str, Any], vocab_size: int) -> Sample:
         extras=extras,
         error=row.get("error") or (f"the reward is null ({place})" if row["reward"] is None else None),
         baseline=row.get("baseline"),
+        images=images,
     )

@@ -1,6 +1,6 @@
 """What the families share: a decoder with RMSNorm, RoPE, grouped-query attention and SwiGLU."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -42,8 +42,31 @@ class Latent:
     eps: float  # of the norms after the narrow projections
 
 
+@dataclass(frozen=True)
+class Tower:
+    """A vision tower. Its output takes the place of the embeddings of an image's tokens."""
+
+    config: Any
+    build: Callable[[Any, Any], Any]  # transformers' module, from such a config and a dtype
+    marks: tuple[int, int, int]  # token ids: before an image, for each of its tokens, and after it
+    video_token: int
+    rope_sections: tuple[int, ...]  # how many of a head's frequencies turn with time, the row and the column
+    patch_parameters: int  # that each patch meets
+    token_parameters: int  # that merge a square of patches into a token
+
+    @property
+    def parameters(self) -> int:
+        """Every rank of the first stage holds all of them, whatever TP is."""
+        return self.patch_parameters + self.token_parameters
+
+    @property
+    def side(self) -> int:
+        """Of a token's square, in pixels."""
+        return self.config.patch_size * self.config.spatial_merge_size
+
+
 class Family:
-    """Reads a transformers config."""
+    """Reads a transformers config. `hf` is the language model's part of it."""
 
     bridge: ClassVar[str]  # the name under which mbridge knows the family's weights
     refused: ClassVar[tuple[str, ...]] = ()  # switches of the config that must be off
@@ -63,6 +86,18 @@ class Family:
     @property
     def latent(self) -> Latent | None:
         return None
+
+    @property
+    def tower(self) -> Tower | None:
+        return None
+
+    def published_name(self, name: str) -> str:
+        """A tensor's name as the family's published checkpoints spell it, and as rlmega does throughout."""
+        return name
+
+    def module_name(self, name: str) -> str:
+        """The other way: its name within transformers' model."""
+        return name
 
     def architecture(self) -> dict[str, Any]:
         """Arguments of Megatron's TransformerConfig."""

@@ -1,0 +1,164 @@
+"""Small random vision-language models of the real classes, drawn images, and the plain trainer with eyes."""
+
+import copy
+import io
+import json
+import random
+from pathlib import Path
+
+import numpy as np
+import PIL.Image
+import PIL.ImageDraw
+import tiny
+import torch
+from plain import PlainTrainer, _adamw, _at_loss_tokens
+from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, AutoModelForImageTextToText, Qwen2VLImageProcessorPil
+
+MARKS = ["<|vision_start|>", "<|image_pad|>", "<|vision_end|>", "<|video_pad|>"]
+START, PAD, STOP, VIDEO = range(tiny.VOCABULARY, tiny.VOCABULARY + 4)
+TOWERS = {
+    "qwen2_vl": {"embed_dim": 32, "hidden_size": 64, "mlp_ratio": 2},
+    # Windows of 2 x 2 tokens, so that most images have several, and some partial ones.
+    "qwen2_5_vl": {
+        "hidden_size": 32,
+        "intermediate_size": 48,
+        "out_hidden_size": 64,
+        "window_size": 56,
+        "fullatt_block_indexes": [1],
+    },
+}
+PROCESSOR = {  # as published
+    "min_pixels": 3136,
+    "max_pixels": 12845056,
+    "patch_size": 14,
+    "temporal_patch_size": 2,
+    "merge_size": 2,
+    "image_mean": [0.48145466, 0.4578275, 0.40821073],
+    "image_std": [0.26862954, 0.26130258, 0.27577711],
+    "image_processor_type": "Qwen2VLImageProcessor",
+}
+
+
+def write_model(folder, family, published=True, **text):
+    """With `published`, the files are spelled as on the hub. Otherwise, as transformers holds them in memory."""
+    torch.manual_seed(0)
+    text = tiny.SHAPE | {"vocab_size": VIDEO + 3, "rms_norm_eps": 1e-6, "rope_theta": 100.0} | text
+    flat = text | {
+        "model_type": family,
+        "rope_scaling": {"type": "mrope", "mrope_section": [2, 3, 3]},
+        "tie_word_embeddings": family == "qwen2_5_vl",
+        "vision_config": TOWERS[family] | {"depth": 2, "num_heads": 2, "initializer_range": 0.08},
+        "vision_start_token_id": START,
+        "image_token_id": PAD,
+        "vision_end_token_id": STOP,
+        "video_token_id": VIDEO,
+    }
+    model = AutoModelForImageTextToText.from_config(AutoConfig.for_model(**copy.deepcopy(flat)), dtype=torch.float32)
+    for tensor in model.state_dict().values():
+        if tensor.dim() == 1:
+            tensor += 0.1 * torch.randn_like(tensor)
+    model.save_pretrained(folder, save_original_format=False)
+    tokenizer = tiny.tokenizer()
+    tokenizer.add_tokens(MARKS, special_tokens=True)
+    tokenizer.save_pretrained(folder)
+    name = type(model).__name__
+    settings = PROCESSOR | {"processor_class": name.replace("ForConditionalGeneration", "Processor")}
+    if published:
+        save_file(as_published(load_file(folder / "model.safetensors")), folder / "model.safetensors", {"format": "pt"})
+        (folder / "config.json").write_text(json.dumps(flat | {"architectures": [name], "torch_dtype": "float32"}))
+        (folder / "preprocessor_config.json").write_text(json.dumps(settings))
+    else:
+        size = {"shortest_edge": settings.pop("min_pixels"), "longest_edge": settings.pop("max_pixels")}
+        nested = {"processor_class": settings.pop("processor_class"), "image_processor": settings | {"size": size}}
+        nested["video_processor"] = {"video_processor_type": "Qwen2VLVideoProcessor", "size": size}
+        (folder / "processor_config.json").write_text(json.dumps(nested))
+    return folder
+
+
+def as_published(tensors):
+    return {n.replace("model.visual", "visual").replace(".language_model", ""): t for n, t in tensors.items()}
+
+
+def load_model(folder):
+    return AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+
+
+def encoded(picture, kind="PNG", **options):
+    picture.save(buffer := io.BytesIO(), kind, **options)
+    return buffer.getvalue()
+
+
+def noise(rng, height, width):
+    pixels = np.random.default_rng(rng.getrandbits(32)).integers(0, 256, (height, width, 3), np.uint8)
+    return PIL.Image.fromarray(pixels)
+
+
+def shape(rng, colour, height=56, width=56):
+    """A disc or a square of any size and place, on grey."""
+    picture, size = PIL.Image.new("RGB", (width, height), "grey"), rng.randrange(30, 50)
+    left, top = rng.randrange(width - size), rng.randrange(height - size)
+    pen = PIL.ImageDraw.Draw(picture)
+    rng.choice((pen.ellipse, pen.rectangle))((left, top, left + size, top + size), colour)
+    return picture
+
+
+def image_steps(folder, grids, steps=2):
+    """Rollout rows, with their images written into `folder`. `grids` has each group's (rows, columns) of tokens."""
+    rng = random.Random(0)
+    (folder / "images").mkdir(parents=True)
+    made = tiny.uneven_steps(steps, len(grids), lengths=(1, 2, 7, 13))
+    for number, rows in enumerate(made):
+        for group, sizes in enumerate(grids):
+            prompt, images = [5], []
+            for index, (height, width) in enumerate(sizes):
+                file = f"images/{number}_{group}_{index}.png"
+                noise(rng, 28 * height, 28 * width).save(folder / file)
+                images.append({"file": file, "start": len(prompt) + 1, "rows": height, "columns": width})
+                prompt += [START, *[PAD] * (height * width), STOP, 7 + index]
+            for row in rows:
+                if row["group"] == group and images:
+                    row |= {"prompt_ids": prompt, "images": images}
+    return made
+
+
+def model_inputs(row, folder, processor):
+    """transformers finds the images' places and positions for itself."""
+    ids = torch.tensor([row["prompt_ids"] + row["response_ids"][:-1]])
+    if not row.get("images"):
+        return {"input_ids": ids}
+    pixels = processor([PIL.Image.open(folder / image["file"]) for image in row["images"]], return_tensors="pt")
+    return {"input_ids": ids, "mm_token_type_ids": (ids == PAD).int(), **pixels}
+
+
+class SeeingCritic(torch.nn.Module):
+    def __init__(self, path, inputs):
+        super().__init__()
+        self.body, self.score, self.inputs = load_model(path).model, torch.nn.Linear(64, 1), inputs
+        torch.nn.init.zeros_(self.score.weight)
+        torch.nn.init.zeros_(self.score.bias)
+
+    def forward(self, row):
+        return _at_loss_tokens(self.score(self.body(**self.inputs(row)).last_hidden_state)[0, :, 0], row)
+
+
+class SeeingTrainer(PlainTrainer):
+    def __init__(self, config, steps, folder=None):
+        self.config, self.steps, self.done, self.kl_coef = config, steps, 0, config.algorithm.kl_reward_coef
+        self.folder = folder or Path(config.rollout.replay_dir)
+        self.processor = Qwen2VLImageProcessorPil.from_pretrained(config.model.path)
+        self.actor, self.reference, self.critic = load_model(config.model.path), load_model(config.model.path), None
+        self.actor.model.visual.requires_grad_(not config.actor.freeze_vision_tower)
+        self.optimizers = {"actor": _adamw(self.actor, config.actor)}
+        if config.has_critic:
+            self.critic = SeeingCritic(config.model.path, self.inputs)
+            self.critic.body.visual.requires_grad_(not config.critic.freeze_vision_tower)
+            self.optimizers["critic"] = _adamw(self.critic, config.critic)
+
+    def inputs(self, row):
+        return model_inputs(row, self.folder, self.processor)
+
+    def distribution(self, model, row):
+        logits = model(**self.inputs(row)).logits[0, len(row["prompt_ids"]) - 1 :] / self.config.rollout.temperature
+        policy = torch.distributions.Categorical(logits=logits)
+        return policy.log_prob(torch.tensor(row["response_ids"])), policy.entropy()
