@@ -23,7 +23,7 @@ def contents(*files):
 
 def encode(tmp_path, rows, tokenizer=None, **settings):
     loaded = load_rows([str(write_jsonl(tmp_path / "rows.jsonl", rows))], "prompt")
-    return encode_prompts(loaded, tokenizer or tiny.tokenizer(), DataConfig(**settings))
+    return encode_prompts(loaded, tokenizer or tiny.tokenizer(), DataConfig(**settings), 1003)[0]
 
 
 def test_parquet_and_jsonl_files_follow_one_another(tmp_path):

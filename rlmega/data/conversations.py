@@ -10,8 +10,10 @@ from rlmega.batch.sample import Sample
 from rlmega.config import Config
 from rlmega.config.checks import require
 from rlmega.config.sft import SFTConfig
-from rlmega.data.files import read_rows
-from rlmega.data.prompts import read_template
+from rlmega.data.cells import unpack, unpack_messages
+from rlmega.data.files import load
+from rlmega.data.lengths import Lengths
+from rlmega.data.prompts import check_vocabulary, read_template
 from rlmega.data.rows import parse_message
 from rlmega.errors import InputError, first_line
 
@@ -26,7 +28,7 @@ class Conversation:
 
 
 class Passage(NamedTuple):
-    """Starts with a token that carries no loss, and ends with one that does. Arrays, since every rank holds all."""
+    """Starts with a token that carries no loss, and ends with one that does."""
 
     ids: np.ndarray
     mask: np.ndarray
@@ -41,19 +43,14 @@ class Passage(NamedTuple):
 Example = list[Passage]  # a row: one passage, or several where the template rewrites earlier turns
 
 
-def load_conversations(files: Sequence[str], config: Config) -> list[Conversation]:
-    rows = []
-    for name in files:
-        found = [_parse(place, raw, config.data.prompt_key, config.sft) for place, raw in read_rows(name)]
-        require(bool(found), f"The data file {name} has no rows.")
-        rows += found
-    return rows
+def load_conversations(files: Sequence[str], config: Config) -> Sequence[Conversation]:
+    return load(files, lambda place, raw: _parse(place, raw, config.data.prompt_key, config.sft))
 
 
 def _parse(place: str, raw: dict[str, Any], prompt_key: str, keys: SFTConfig) -> Conversation:
-    prompt, response, whole = (_look_up(raw, key) for key in (prompt_key, keys.response_key, keys.messages_key))
-    require(not raw.get("images"), f"{place} has images, and rlmega trains on text alone. Remove such rows.")
-    tools = raw.get("tools") or None
+    prompt, response, whole = (_look_up(place, raw, key) for key in (prompt_key, keys.response_key, keys.messages_key))
+    images, tools = (unpack(place, key, raw.get(key)) or None for key in ("images", "tools"))
+    require(not images, f"{place} has images, and rlmega trains on text alone. Remove such rows.")
     if not isinstance(tools, list | None):
         raise InputError(f"{place}: tools must be a list of schemas, not {tools!r:.80}.")
     if response is None:
@@ -62,7 +59,7 @@ def _parse(place: str, raw: dict[str, Any], prompt_key: str, keys: SFTConfig) ->
                 f"{place} has no {keys.response_key!r}. It has: {', '.join(_columns(raw))}. Name the response's "
                 "column in sft.response_key, or leave that unset and name a conversation's in sft.messages_key."
             )
-        messages = _messages(place, keys.messages_key, whole, None)
+        messages = _messages(place, keys.messages_key, unpack(place, keys.messages_key, whole), None)
         start = 0
     else:
         if prompt is None:
@@ -70,6 +67,9 @@ def _parse(place: str, raw: dict[str, Any], prompt_key: str, keys: SFTConfig) ->
                 f"{place} has no {prompt_key!r}. It has: {', '.join(_columns(raw))}. "
                 "Add the column, or name another in data.prompt_key."
             )
+        prompt = unpack_messages(place, prompt_key, prompt)
+        response = unpack_messages(place, keys.response_key, response, "assistant")
+        response = str(response) if type(response) is int else response  # a float has many spellings
         messages = _messages(place, prompt_key, prompt, "user")
         start = len(messages)
         messages += _messages(place, keys.response_key, response, "assistant")
@@ -80,12 +80,12 @@ def _parse(place: str, raw: dict[str, Any], prompt_key: str, keys: SFTConfig) ->
     return Conversation(place, messages, taught, tools, isinstance(prompt, str) and isinstance(response, str))
 
 
-def _look_up(value: Any, key: str) -> Any:
+def _look_up(place: str, value: Any, key: str) -> Any:
     if key in value:  # a column's own name may hold a dot
         return value[key]
-    for part in key.split("."):
-        value = value.get(part) if isinstance(value, dict) else None
-    return value
+    outer, dot, inner = key.partition(".")
+    value = unpack(place, outer, value.get(outer)) if dot else None
+    return _look_up(place, value, inner) if isinstance(value, dict) else None
 
 
 def _columns(row: dict[str, Any], prefix: str = "") -> Iterator[str]:
@@ -114,25 +114,20 @@ class Encoder:
         require(bool(stop_ids), "model.path: the model has no end-of-sequence token. Set eos_token_id in its config.")
         require(tokenizer.is_fast, "model.path: SFT needs a tokenizer.json, for the tokens' offsets. Save one there.")
         self._tokenizer, self._stop_ids, self._vocabulary, self._config = tokenizer, stop_ids, vocabulary, config
+        self.lengths = Lengths(tokenizer, "sft.max_tokens", config.sft.max_tokens, config.data.overlong)
         self._eos = stop_ids[0] if tokenizer.eos_token_id is None else tokenizer.eos_token_id
         self._template = read_template(config.data.chat_template) if config.data.chat_template else None
 
     def encode(self, row: Conversation) -> Example | None:
         """None for an overlong row, if the config says to drop those."""
-        if self._template or self._tokenizer.chat_template:
-            example = [self._passage(row, text, spans) for text, spans in self._texts(row)]
-        else:
-            example = [self._plain(row)]
-        require(
-            max(passage.ids.max() for passage in example) < self._vocabulary,
-            f"{row.place} has a token that lies outside the model's vocabulary. Use the model's own tokenizer.",
-        )
-        length, limit = max(len(passage.ids) for passage in example), self._config.sft.max_tokens
-        require(
-            length <= limit or self._config.data.overlong == "drop",
-            f"{row.place} has {length} tokens, and sft.max_tokens is {limit}. Raise that, or set data.overlong=drop.",
-        )
-        return example if length <= limit else None
+        templated = self._template or self._tokenizer.chat_template
+        texts = self._texts(row) if templated else [(str(message.get("content")), []) for message in row.messages]
+        if not self.lengths.may_fit(longest := max((text for text, _ in texts), key=len)):
+            self.lengths.refuse(row.place, longest)
+            return None
+        example = [self._passage(row, text, spans) for text, spans in texts] if templated else [self._plain(row)]
+        check_vocabulary(row.place, max(passage.ids.max() for passage in example), self._vocabulary)
+        return example if self.lengths.admit(row.place, max(len(passage.ids) for passage in example)) else None
 
     def _texts(self, row: Conversation) -> list[tuple[str, list[range]]]:
         """Texts, each with the characters that carry loss.
@@ -150,6 +145,8 @@ class Encoder:
             )
             spans = texts.pop()[1] if texts and before.startswith(texts[-1][0]) else []
             texts.append((after, [*spans, range(len(before), len(after))]))
+            if not self.lengths.may_fit(after):  # the row is lost, and each further turn would render all of this again
+                break
         return texts
 
     def _render(self, row: Conversation, count: int, ask: bool) -> str:

@@ -2,16 +2,20 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
 from rlmega.config.schema import DataConfig
+from rlmega.data.lengths import Lengths
 from rlmega.data.rows import Row
+from rlmega.data.store import Lazy, progress, store
 from rlmega.errors import InputError, first_line
+
+T = TypeVar("T")
 
 
 @dataclass
@@ -20,25 +24,52 @@ class Prompt:
     row: Row
 
 
-def encode_prompts(rows: Sequence[Row], tokenizer: Any, config: DataConfig) -> list[Prompt]:
-    """Leaves out overlong prompts if the config says to drop them."""
+def encode_prompts(
+    rows: Sequence[Row], tokenizer: Any, config: DataConfig, vocabulary: int
+) -> tuple[Sequence[Prompt], Lengths]:
+    """Leaves out overlong prompts if the config says to drop them. Each is read from disk when it is looked up."""
     render, templated = chat_renderer(tokenizer, config), bool(config.chat_template or tokenizer.chat_template)
-    prompts = []
-    for start in range(0, len(rows), 1024):
-        batch = rows[start : start + 1024]
-        texts = [_render(row, render) if templated else _plain(row) for row in batch]
-        # A template writes its own BOS, so the tokenizer must not add another.
-        for row, ids in zip(batch, tokenizer(texts, add_special_tokens=not templated)["input_ids"], strict=True):
-            if not ids:
-                raise InputError(f"{row.place}: the prompt comes out with no tokens. Check the chat template.")
-            if len(ids) <= config.max_prompt_tokens:
-                prompts.append(Prompt(ids, row))
-            elif config.overlong == "error":
-                raise InputError(
-                    f"{row.place}: the prompt has {len(ids)} tokens, and data.max_prompt_tokens is "
-                    f"{config.max_prompt_tokens}. Raise that, or set data.overlong=drop."
-                )
-    return prompts
+    lengths = Lengths(tokenizer, "data.max_prompt_tokens", config.max_prompt_tokens, config.overlong, ": the prompt")
+
+    def texts() -> Iterator[tuple[int, str, str]]:
+        for index, row in enumerate(progress(rows, "tokenising", len(rows))):
+            yield index, row.place, _render(row, render) if templated else _plain(row)
+
+    def kept() -> Iterator[tuple[int, list[int]]]:
+        for batch in _batches(texts()):
+            # A template writes its own BOS, so the tokenizer must not add another.
+            wanted = [text if lengths.may_fit(text) else "" for *_, text in batch]
+            encoded = tokenizer(wanted, add_special_tokens=not templated, verbose=False)["input_ids"]
+            for (index, place, text), ids in zip(batch, encoded, strict=True):
+                if not lengths.may_fit(text):
+                    lengths.refuse(place, text)
+                elif not ids:
+                    raise InputError(f"{place}: the prompt comes out with no tokens. Check the chat template.")
+                elif lengths.admit(place, len(ids)):
+                    check_vocabulary(place, max(ids), vocabulary)
+                    yield index, ids
+
+    return Lazy(store(kept()), lambda item: Prompt(item[1], rows[item[0]])), lengths
+
+
+def _batches(texts: Iterator[tuple[int, str, str]]) -> Iterator[list[tuple[int, str, str]]]:
+    """By characters, since the tokenizer needs about a hundred bytes for each."""
+    batch, size = [], 0
+    for item in texts:
+        batch.append(item)
+        size += len(item[2])
+        if size > 2**18 or len(batch) == 1024:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
+def check_vocabulary(place: str, token: int, vocabulary: int) -> None:
+    if token >= vocabulary:
+        raise InputError(
+            f"{place} has a token that lies outside the model's vocabulary. Use the model's own tokenizer."
+        )
 
 
 def chat_renderer(tokenizer: Any, config: DataConfig) -> Callable[[list[dict[str, Any]]], str]:
@@ -79,23 +110,23 @@ def read_template(name: str) -> str:
         raise InputError(f"data.chat_template must name a Jinja file in UTF-8: {first_line(error):.200}") from None
 
 
-class PromptStream:
+class PromptStream(Generic[T]):
     """Passes over the data, back to back. A step may span two, so no prompt is ever left out.
 
     What a step gets depends on the seed and its number alone.
     """
 
-    def __init__(self, prompts: Sequence[Prompt], config: DataConfig, seed: int) -> None:
+    def __init__(self, prompts: Sequence[T], config: DataConfig, seed: int) -> None:
         self.prompts, self._config, self._seed = prompts, config, seed
         self._order = functools.lru_cache(maxsize=2)(self._order_of_pass)
 
-    def batch(self, step: int) -> list[Prompt]:
+    def batch(self, step: int) -> list[T]:
         """Steps count from 1."""
         size = self._config.prompts_per_step
         places = itertools.islice(itertools.count((step - 1) * size), size)
         return [self.prompts[self._order(p // len(self.prompts))[p % len(self.prompts)]] for p in places]
 
-    def refill(self, step: int, round: int, size: int) -> list[Prompt]:
+    def refill(self, step: int, round: int, size: int) -> list[T]:
         """More prompts for a step, drawn at random, so that later steps need not know how many it took."""
         random = np.random.default_rng([self._seed, step, round])  # rounds count from 1: a last 0 would be ignored
         return [self.prompts[index] for index in random.choice(len(self.prompts), size, replace=False)]

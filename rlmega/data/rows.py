@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from rlmega.data.files import read_rows
+from rlmega.data.cells import unpack, unpack_messages
+from rlmega.data.files import load
 from rlmega.errors import InputError
 
 
@@ -17,18 +18,12 @@ class Row:
     extra_info: dict[str, Any]
 
 
-def load_rows(files: Sequence[str], prompt_key: str) -> list[Row]:
-    rows = []
-    for name in files:
-        found = [_parse(place, raw, prompt_key) for place, raw in read_rows(name)]
-        if not found:
-            raise InputError(f"The data file {name} has no rows.")
-        rows += found
-    return rows
+def load_rows(files: Sequence[str], prompt_key: str) -> Sequence[Row]:
+    return load(files, lambda place, raw: _parse(place, raw, prompt_key))
 
 
 def _parse(place: str, raw: dict[str, Any], prompt_key: str) -> Row:
-    prompt = raw.get(prompt_key)
+    prompt = unpack_messages(place, prompt_key, raw.get(prompt_key))
     if prompt is None:
         raise InputError(
             f"{place} has no {prompt_key!r}. It has: {', '.join(k for k, v in raw.items() if v is not None)}. "
@@ -38,11 +33,12 @@ def _parse(place: str, raw: dict[str, Any], prompt_key: str) -> Row:
         raise InputError(f"{place}: {prompt_key!r} must be some text or a list of messages, not {prompt!r:.80}.")
     if isinstance(prompt, list):
         prompt = [parse_message(place, number, message) for number, message in enumerate(prompt, 1)]
-    if raw.get("images"):
+    if unpack(place, "images", raw.get("images")):
         raise InputError(f"{place} has images, and rlmega trains on text alone. Remove such rows.")
 
     # Parquet fills in null for whatever a row lacks.
-    source, reward_model, extra_info = (raw.get(key) for key in ("data_source", "reward_model", "extra_info"))
+    source = raw.get("data_source")
+    reward_model, extra_info = (unpack(place, key, raw.get(key)) for key in ("reward_model", "extra_info"))
     if not isinstance(source, str | None):
         raise InputError(f"{place}: data_source must be text, not {source!r:.80}.")
     if not isinstance(reward_model, dict | None):
@@ -53,6 +49,7 @@ def _parse(place: str, raw: dict[str, Any], prompt_key: str) -> Row:
 
 
 def parse_message(place: str, number: int, message: Any) -> dict[str, Any]:
+    message = unpack(place, f"message {number}", message)
     if isinstance(message, dict):
         message = {key: value for key, value in message.items() if value is not None}
         if isinstance(message.get("role"), str) and (

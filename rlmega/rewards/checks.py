@@ -1,12 +1,15 @@
 """Finds rows that the built-in scorers could never score, before training starts."""
 
 import inspect
+import re
 from collections.abc import Iterable
 
 from rlmega.config.rl import RewardConfig
 from rlmega.data.rows import Row
 from rlmega.errors import InputError, did_you_mean
 from rlmega.rewards import scorers
+
+_DECIMAL_COMMA = re.compile(r"-?(0,\d+|[\d.]+,(\d{1,2}|\d{4,}))")
 
 
 def check_scorable(rows: Iterable[Row], config: RewardConfig) -> None:
@@ -21,9 +24,17 @@ def check_scorable(rows: Iterable[Row], config: RewardConfig) -> None:
                 f"{did_you_mean(row.data_source, scorers.SCORERS)} "
                 f"Set reward.function=file.py:name, or use one of: {', '.join(scorers.SCORERS)}."
             )
-        if row.ground_truth in (None, ""):
-            raise InputError(f"{row.place} has no reward_model.ground_truth, which its scorer needs. Add it.")
+        if row.ground_truth in (None, "") or row.ground_truth != row.ground_truth:  # pandas marks a gap with NaN
+            raise InputError(
+                f"{row.place} has no reward_model.ground_truth, which its scorer needs. Add it: in CSV as a column of "
+                'that name, elsewhere as "reward_model": {"ground_truth": ...}.'
+            )
         if scorer is not scorers.math:
+            if isinstance(row.ground_truth, str) and _DECIMAL_COMMA.fullmatch(row.ground_truth.strip()):
+                raise InputError(
+                    f"{row.place}: the ground truth {row.ground_truth!r:.80} has a comma that does not mark thousands. "
+                    "Give one number, with a point before decimals."
+                )
             try:
                 scorers.number(row.ground_truth)
             except ValueError as error:

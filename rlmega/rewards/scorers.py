@@ -25,6 +25,8 @@ def math(solution_str: str, ground_truth: Any, **_: Any) -> float:
     """1 if math-verify finds the response's answer equal to the ground truth, which is LaTeX."""
     from math_verify import parse, verify
 
+    if isinstance(ground_truth, float):  # LaTeX would read the e of 1e-05 as Euler's number
+        ground_truth = f"{number(ground_truth):f}"
     # Its own time limits are off: they score a slow answer 0, where the worker pool reports a failure.
     truth = parse(f"\\boxed{{{str(ground_truth).strip().strip('$')}}}", parsing_timeout=None)
     if not truth:

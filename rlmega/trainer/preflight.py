@@ -2,11 +2,12 @@
 
 import dataclasses
 import importlib.util
+import itertools
 import os
 import shutil
 import subprocess
 import sys
-from collections.abc import Iterator, Sized
+from collections.abc import Iterator, Sequence, Sized
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -16,8 +17,11 @@ from rlmega.config.layout import check_engines, check_layout
 from rlmega.config.overrides import megatron_settings
 from rlmega.config.rl import ADVANTAGE_NAMES, LOSS_NAMES
 from rlmega.config.rl_checks import check_recipe
+from rlmega.config.schema import DataConfig
+from rlmega.data.lengths import Lengths
 from rlmega.data.prompts import Prompt, encode_prompts
-from rlmega.data.rows import load_rows
+from rlmega.data.rows import Row, load_rows
+from rlmega.data.store import progress
 from rlmega.errors import InputError
 from rlmega.launch import Placement
 from rlmega.models.source import ModelSource
@@ -37,14 +41,19 @@ class Inputs:
     backend: str = "replay"
     steps: int = 0
     tokenizer: Any = None
-    train: list[Prompt] = field(default_factory=list)
-    val: list[Prompt] = field(default_factory=list)
-    dropped: int = 0  # overlong prompts
+    train: Sequence[Prompt] = ()  # on disk: each look-up reads one
+    val: Sequence[Prompt] = ()
+    lengths: dict[str, Lengths] = field(default_factory=dict)  # of "train" and "val"
     reward_model: ModelSource | None = field(default=None, kw_only=True)
+
+    @property
+    def dropped(self) -> int:
+        return sum(lengths.dropped for lengths in self.lengths.values())
 
     def contents(self) -> Iterator[Any]:
         """The training rows, for the hash that tells runs apart."""
-        return ((p.row.prompt, p.row.data_source, p.row.ground_truth, p.row.extra_info) for p in self.train)
+        prompts = progress(self.train, "hashing", len(self.train))
+        return ((p.row.prompt, p.row.data_source, p.row.ground_truth, p.row.extra_info) for p in prompts)
 
 
 def preflight(config: Config, placement: Placement) -> Inputs:
@@ -83,12 +92,39 @@ def _check_own_algorithm(config: Config, placement: Placement) -> None:
         custom.check_loss(algorithm, placement.ranks)
 
 
-def _for_generation(config: Config, placement: Placement) -> Inputs:
+def read_data(config: Config) -> tuple[DataConfig, Sequence[Row], Sequence[Row]]:
+    """What needs no model: the settings with the tools added, and the training and validation rows."""
     _, data = open_dialogue(config)
     train_rows, val_rows = load_rows(data.train_files, data.prompt_key), load_rows(data.val_files, data.prompt_key)
     check_enough(config, train_rows, "rows")
     if not config.rollout.function:  # which may give the rewards itself
-        check_scorable(train_rows + val_rows, config.reward)
+        check_scorable(_each("checking", train_rows, val_rows), config.reward)
+    return data, train_rows, val_rows
+
+
+def encode_data(
+    config: Config, inputs: Inputs, data: DataConfig, train_rows: Sequence[Row], val_rows: Sequence[Row]
+) -> None:
+    """Fills `inputs` from what `read_data` gave. `rlmega data check` runs these two, and so sees what training sees."""
+    inputs.tokenizer, vocabulary = inputs.policy.tokenizer(config.model.trust_remote_code), inputs.policy.hf.vocab_size
+    inputs.train, inputs.lengths["train"] = encode_prompts(train_rows, inputs.tokenizer, data, vocabulary)
+    inputs.val, inputs.lengths["val"] = encode_prompts(val_rows, inputs.tokenizer, data, vocabulary)
+    check_enough(config, inputs.train, f"prompts within data.max_prompt_tokens ({data.max_prompt_tokens})")
+    require(
+        bool(inputs.val) or not val_rows,
+        f"Every prompt in data.val_files is over data.max_prompt_tokens ({data.max_prompt_tokens}). Raise that.",
+    )
+    if config.rollout.tools.functions:
+        check_tool_template(inputs.tokenizer, data, inputs.train)
+    inputs.steps = config.trainer.steps or data.epochs * len(inputs.train) // data.prompts_per_step
+
+
+def _each(doing: str, *sets: Sequence[Row]) -> Iterator[Row]:
+    return progress(itertools.chain(*sets), doing, sum(map(len, sets)))
+
+
+def _for_generation(config: Config, placement: Placement) -> Inputs:
+    data, train_rows, val_rows = read_data(config)
     if config.reward.function:
         RewardPool(dataclasses.replace(config.reward, workers=1)).close()
     if config.rollout.backend == "sglang" or (config.rollout.backend == "auto" and config.rollout.sglang.python):
@@ -104,7 +140,7 @@ def _for_generation(config: Config, placement: Placement) -> Inputs:
             check_layout(config.parallel, placement.ranks, [source.family.divisible() for source in sources])
         except InputError as error:  # the others have passed already
             raise InputError(f"reward.model.path: {error}") from None
-        for row in train_rows + val_rows:
+        for row in _each("trying the reward model's template", train_rows, val_rows):
             classifier.render(row, "")
     inputs.backend = _pick_backend(config)
     if inputs.backend == "sglang":
@@ -117,23 +153,7 @@ def _for_generation(config: Config, placement: Placement) -> Inputs:
         require(
             config.rollout.tp == 1, "The embedded engine has no tensor parallelism. Set rollout.tp=1, or use SGLang."
         )
-
-    inputs.tokenizer = inputs.policy.tokenizer(config.model.trust_remote_code)
-    inputs.train, inputs.val = (encode_prompts(rows, inputs.tokenizer, data) for rows in (train_rows, val_rows))
-    inputs.dropped = len(train_rows) + len(val_rows) - len(inputs.train) - len(inputs.val)
-    check_enough(config, inputs.train, f"prompts within data.max_prompt_tokens ({data.max_prompt_tokens})")
-    require(
-        bool(inputs.val) or not val_rows,
-        f"Every prompt in data.val_files is over data.max_prompt_tokens ({data.max_prompt_tokens}). Raise that.",
-    )
-    for prompt in inputs.train + inputs.val:
-        require(
-            max(prompt.ids) < inputs.policy.hf.vocab_size,
-            f"{prompt.row.place} has a token that lies outside the model's vocabulary. Use the model's own tokenizer.",
-        )
-    if config.rollout.tools.functions:
-        check_tool_template(inputs.tokenizer, data, inputs.train)
-    inputs.steps = config.trainer.steps or data.epochs * len(inputs.train) // data.prompts_per_step
+    encode_data(config, inputs, data, train_rows, val_rows)
     return inputs
 
 

@@ -1,7 +1,7 @@
 """The loop of supervised fine-tuning. Every rank runs this same function."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING
 
 from rlmega.batch.balance import plan_updates
 from rlmega.batch.shard import Shard
@@ -24,7 +24,7 @@ def train(config: Config, placement: Placement | None = None) -> None:
 
 def _loop(config: Config, inputs: SFTInputs, job: "Job") -> None:
     actor, meter = job.models.actor, job.meter
-    stream: Any = PromptStream(cast(Any, inputs.examples), config.data, config.trainer.seed)
+    stream = PromptStream(inputs.examples, config.data, config.trainer.seed)
 
     def finish(step: int) -> None:
         if inputs.val_examples and due(step, inputs.steps, config.trainer.validate_every):
@@ -48,7 +48,7 @@ def _loop(config: Config, inputs: SFTInputs, job: "Job") -> None:
 
 
 def _shard(actor: "Engine", examples: Sequence[Example]) -> Shard:
-    """Every rank holds all the data, so no tokens travel."""
+    """Every rank has all the data, so no tokens travel."""
     passages = (passage for example in examples for passage in example)
     samples = [passage.sample(group) for group, passage in enumerate(passages)]
     summaries, mesh = [sample.summary() for sample in samples], actor.mesh

@@ -1,13 +1,15 @@
 """Reads and checks everything that SFT needs, cheapest first, before any process group or model exists."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from array import array
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from rlmega.config import Config
 from rlmega.config.checks import require
 from rlmega.config.layout import check_layout
 from rlmega.data.conversations import Conversation, Encoder, Example, load_conversations
+from rlmega.data.store import Lazy, progress, store
 from rlmega.launch import Placement
 from rlmega.trainer.folder import check_folder
 from rlmega.trainer.preflight import Inputs, check_enough, check_weights, open_models
@@ -16,34 +18,59 @@ from rlmega.trainer.preflight import Inputs, check_enough, check_weights, open_m
 @dataclass
 class SFTInputs(Inputs):
     trainer = "sft"
-    rows: list[Conversation] = field(default_factory=list)  # those of `examples`
-    examples: list[Example] = field(default_factory=list)
-    val_examples: list[Example] = field(default_factory=list)
+    rows: Sequence[Conversation] = ()  # those of `examples`
+    examples: Sequence[Example] = ()
+    val_examples: Sequence[Example] = ()
 
     def contents(self) -> Iterator[Any]:
-        return ((row.messages, row.taught, row.tools) for row in self.rows)
+        return ((row.messages, row.taught, row.tools) for row in progress(self.rows, "hashing", len(self.rows)))
 
 
 def preflight(config: Config, placement: Placement) -> SFTInputs:
     """Raises InputError."""
     check_layout(config.parallel, placement.ranks)
     check_folder(config)
-    data, limit = config.data, f"sft.max_tokens ({config.sft.max_tokens})"
-    train_rows, val_rows = load_conversations(data.train_files, config), load_conversations(data.val_files, config)
-    check_enough(config, train_rows, "rows")
+    rows = read_data(config)
+    inputs = SFTInputs(open_models(config, placement).policy, None)
+    inputs.policy.check_supported(config.sft.max_tokens)
+    encode_data(config, inputs, *rows)
+    check_weights(config, inputs)
+    return inputs
 
-    policy = open_models(config, placement).policy
-    policy.check_supported(config.sft.max_tokens)
-    inputs = SFTInputs(policy, None, tokenizer=policy.tokenizer(config.model.trust_remote_code))
-    encode = Encoder(inputs.tokenizer, policy.stop_ids(inputs.tokenizer), policy.hf.vocab_size, config).encode
-    for row in train_rows:
-        if example := encode(row):
-            inputs.rows.append(row)
-            inputs.examples.append(example)
-    inputs.val_examples = list(filter(None, map(encode, val_rows)))
-    inputs.dropped = len(train_rows) + len(val_rows) - len(inputs.examples) - len(inputs.val_examples)
+
+def read_data(config: Config) -> tuple[Sequence[Conversation], Sequence[Conversation]]:
+    """What needs no model: the training and validation rows."""
+    train_rows, val_rows = (
+        load_conversations(files, config) for files in (config.data.train_files, config.data.val_files)
+    )
+    check_enough(config, train_rows, "rows")
+    return train_rows, val_rows
+
+
+def encode_data(
+    config: Config, inputs: SFTInputs, train_rows: Sequence[Conversation], val_rows: Sequence[Conversation]
+) -> None:
+    """Fills `inputs` from what `read_data` gave. `rlmega data check` runs these two, and so sees what training sees."""
+    data, limit = config.data, f"sft.max_tokens ({config.sft.max_tokens})"
+    inputs.tokenizer = inputs.policy.tokenizer(config.model.trust_remote_code)
+    inputs.rows, inputs.examples = _encode(config, inputs, "train", train_rows)
+    _, inputs.val_examples = _encode(config, inputs, "val", val_rows)
     check_enough(config, inputs.examples, f"rows within {limit}")
     require(bool(inputs.val_examples) or not val_rows, f"Every row in data.val_files is over {limit}. Raise that.")
     inputs.steps = config.trainer.steps or data.epochs * len(inputs.examples) // data.prompts_per_step
-    check_weights(config, inputs)
-    return inputs
+
+
+def _encode(
+    config: Config, inputs: SFTInputs, split: str, rows: Sequence[Conversation]
+) -> tuple[Sequence[Conversation], Sequence[Example]]:
+    """The rows that are kept, and their examples."""
+    encoder = Encoder(inputs.tokenizer, inputs.policy.stop_ids(inputs.tokenizer), inputs.policy.hf.vocab_size, config)
+    inputs.lengths[split], kept = encoder.lengths, array("I")
+
+    def examples() -> Iterator[Example]:
+        for index, row in enumerate(progress(rows, "tokenising", len(rows))):
+            if example := encoder.encode(row):
+                kept.append(index)
+                yield example
+
+    return Lazy(kept, rows.__getitem__), store(examples())

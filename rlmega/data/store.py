@@ -1,0 +1,88 @@
+"""Sequences that lie on disk, so that a data set costs a few bytes of memory a row, and progress over them."""
+
+import contextlib
+import os
+import pickle
+import sys
+import tempfile
+import time
+import weakref
+from array import array
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar, overload
+
+from rlmega.errors import InputError
+from rlmega.launch import Placement
+
+T = TypeVar("T")
+
+PROGRESS_EVERY_S = 5.0
+
+
+class Lazy(Sequence[T]):
+    """`load(keys[index])`, made anew at each look-up."""
+
+    def __init__(self, keys: Sequence[Any], load: Callable[[Any], T]) -> None:
+        self._keys, self._load = keys, load
+
+    def __len__(self) -> int:
+        return len(self._keys)
+
+    def __iter__(self) -> Iterator[T]:
+        return map(self._load, self._keys)
+
+    @overload
+    def __getitem__(self, index: int) -> T: ...
+    @overload
+    def __getitem__(self, index: slice) -> "Lazy[T]": ...
+    def __getitem__(self, index: int | slice) -> "T | Lazy[T]":
+        return Lazy(self._keys[index], self._load) if isinstance(index, slice) else self._load(self._keys[index])
+
+
+def store(items: Iterable[T]) -> Lazy[T]:
+    """Moves `items` to a file that has no name, so it goes when they do, however the process ends.
+
+    Unlike parquet or CSV, it gives any one row in one read, and stays the same if the user's file changes in mid-run.
+    """
+    bounds = array("Q", [0])
+    with _disk_errors():
+        file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+
+    def load(index: int) -> T:
+        return pickle.loads(os.pread(file.fileno(), bounds[index + 1] - bounds[index], bounds[index]))
+
+    def write() -> None:
+        with _disk_errors():
+            while pending:
+                del pending[: file.write(pending)]
+
+    weakref.finalize(load, file.close)
+    pending = bytearray()
+    for item in items:
+        pending += (record := pickle.dumps(item))
+        bounds.append(bounds[-1] + len(record))
+        if len(pending) > 2**20:
+            write()
+    write()
+    return Lazy(range(len(bounds) - 1), load)
+
+
+@contextlib.contextmanager
+def _disk_errors() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(
+            f"Cannot keep a working copy of the data in {tempfile.gettempdir()}: {error.strerror}. "
+            "Set TMPDIR to a folder with more room."
+        ) from None
+
+
+def progress(items: Iterable[T], doing: str, total: int | None = None) -> Iterator[T]:
+    """Whole lines, since they often land in a log, and from the first rank alone. A quick pass prints none."""
+    loud, last = Placement.from_environment().rank == 0, time.monotonic()
+    for done, item in enumerate(items, 1):
+        yield item
+        if loud and time.monotonic() - last >= PROGRESS_EVERY_S:
+            print(f"{doing}: {done:,}{f' of {total:,}' if total else ''} rows", file=sys.stderr, flush=True)
+            last = time.monotonic()

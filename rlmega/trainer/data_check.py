@@ -1,0 +1,146 @@
+"""`rlmega data check`: the data as training would see it, through training's own code, with no weights and no GPU."""
+
+import contextlib
+import itertools
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from rlmega.config import Config
+from rlmega.config.checks import require
+from rlmega.data.lengths import overlong_error
+from rlmega.data.rows import Row
+from rlmega.data.store import progress
+from rlmega.models.source import ModelSource
+from rlmega.rewards.pool import RewardPool
+from rlmega.rewards.scorers import SCORERS
+from rlmega.trainer import preflight, sft_preflight
+
+_SHOWN = 4000  # characters of a prompt
+_SOURCES = 10  # whose first rows are scored
+_PERCENTILES = {"min": 0, "50%": 50, "90%": 90, "99%": 99, "max": 100}
+_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def check_data(config: Config, trainer: str, answers: Sequence[str] = ()) -> None:
+    """Prints the report. Raises InputError where training would, but for overlong rows only after measuring all."""
+    require(not config.replays, "This config replays rollout.replay_dir, and reads no data files. Unset that key.")
+    require(trainer == "ppo" or not answers, "--answer is for a reward function, and SFT has none. Leave it out.")
+    lenient = replace(config, data=replace(config.data, overlong="drop"))
+    if trainer == "sft":
+        conversations = sft_preflight.read_data(lenient)
+        sft = sft_preflight.SFTInputs(ModelSource(config.model.path), None)
+        with _reporting_lengths(config, sft):
+            sft_preflight.encode_data(lenient, sft, *conversations)
+        _show_example(sft)
+    else:
+        data, train_rows, val_rows = preflight.read_data(lenient)
+        inputs = preflight.Inputs(ModelSource(config.model.path), None)
+        with _reporting_lengths(config, inputs):
+            preflight.encode_data(lenient, inputs, data, train_rows, val_rows)
+        first = inputs.train[0]
+        _say(f"\nThe first prompt ({first.row.place}), {len(first.ids)} tokens:")
+        _show(inputs.tokenizer.decode(first.ids))
+        _try_rewards(config, inputs, answers)
+    _say("\nThe data can be trained on.")
+
+
+@contextlib.contextmanager
+def _reporting_lengths(config: Config, inputs: preflight.Inputs) -> Iterator[None]:
+    """Even after an error: the lengths are what tells the user how far to raise a limit that left too few rows."""
+    try:
+        yield
+    finally:
+        _show_lengths(inputs)
+        reasons = [reason for lengths in inputs.lengths.values() for reason in lengths.reasons]
+        if reasons and config.data.overlong == "error":
+            raise overlong_error(reasons[0]) from None
+    _say(f"\nThe run has {inputs.steps:,} step(s) of {config.data.prompts_per_step:,} rows.")
+
+
+def _show_lengths(inputs: preflight.Inputs) -> None:
+    if inputs.lengths:
+        _say(f"\n{'':5}{'kept':>11}{'too long':>11}   tokens:" + "".join(f"{name:>8}" for name in _PERCENTILES))
+    for split, lengths in inputs.lengths.items():
+        tokens = np.asarray(lengths.tokens)
+        if len(tokens) or lengths.dropped:
+            ranks = list(_PERCENTILES.values())
+            marks = list(np.percentile(tokens, ranks, method="inverted_cdf")) if len(tokens) else []
+            counts = f"{split:5}{np.sum(tokens <= lengths.limit):>11,}{lengths.dropped:>11,}"
+            _say(counts + " " * 10 + "".join(f"{mark:>8,}" for mark in marks))
+    for split, lengths in inputs.lengths.items():
+        if lengths.dropped:
+            _say(f"\nToo long in data.{split}_files:")
+            more = lengths.dropped - len(lengths.reasons)
+            _show("\n".join(lengths.reasons + [f"and {more:,} more"] * bool(more)))
+
+
+def _show_example(inputs: sft_preflight.SFTInputs) -> None:
+    _say(f"\nThe first row ({inputs.rows[0].place}). What stands between [[ and ]] carries loss:")
+    for passage in inputs.examples[0]:
+        text = ""
+        for loss, run in itertools.groupby(zip(*passage, strict=True), key=lambda token: token[1]):
+            part = inputs.tokenizer.decode([token for token, _ in run])
+            text += f"[[{part}]]" if loss else part
+        _show(text)
+
+
+def _try_rewards(config: Config, inputs: preflight.Inputs, answers: Sequence[str]) -> None:
+    reward = config.reward
+    if reward.model.path:
+        _say("\nThe reward model is not tried, since that needs its weights.")
+    if reward.model.alone:
+        return
+    counts: Counter[str] = Counter()
+    firsts: dict[str, Row] = {}
+    for prompt in progress(itertools.chain(inputs.train, inputs.val), "counting", len(inputs.train) + len(inputs.val)):
+        counts[prompt.row.data_source] += 1
+        if len(firsts) < _SOURCES:
+            firsts.setdefault(prompt.row.data_source, prompt.row)
+    with contextlib.closing(RewardPool(replace(reward, workers=1))) as pool:
+        for source, row in firsts.items():
+            _say(f"\ndata_source {source!r:.80}: {counts[source]:,} row(s).")
+            if reward.function or source in SCORERS:
+                _try_row(config, pool, row, answers)
+            else:
+                _say("It has no scorer, so rollout.function must give its rewards.")
+    if len(counts) > len(firsts):
+        _say(f"\n{len(counts) - len(firsts):,} more values of data_source were not tried.")
+
+
+def _try_row(config: Config, pool: RewardPool, row: Row, own: Sequence[str]) -> None:
+    truth, scorer = row.ground_truth, config.reward.function or "the built-in scorer"
+    _say(f"Scores from {scorer} for {row.place}, whose ground truth is {truth!r:.80}:")
+    right = [] if truth is None else [f"{truth}", f"#### {truth}", f"The answer is \\boxed{{{truth}}}."]
+    answers, values, errors = own or [*right, "I do not know.", ""], [], []
+    for answer in answers:
+        score = pool.submit(row, answer).result()
+        if score.value is None:
+            errors.append(score.error)
+            _say(f"  {'failed':>8}  {answer!r:.80}  {score.error}")
+        else:
+            values.append(score.value)
+            extras = ", ".join(f"{name} {value:g}" for name, value in score.extras.items())
+            _say(f"  {score.value:8g}  {answer!r:.80}" + (f"  ({extras})" if extras else ""))
+    if not values:
+        require(bool(config.rollout.function), f"{row.place}: {scorer} failed on every answer: {errors[0]}. Mend it.")
+    elif errors:
+        _say("warning: a response whose scoring fails is left out of training. Return a low score for a bad one.")
+    if len(values) > 1 and len(set(values)) == 1:
+        number = isinstance(truth, int | float)
+        hint = "The ground truth is a number, not text." if number else "Try your task's own format with --answer."
+        _say(f"warning: every answer got the same score, which gives training no signal. {hint}")
+
+
+def _show(text: str) -> None:
+    if len(text) > _SHOWN:  # both ends, since a template's mistakes are at the ends
+        text = f"{text[: _SHOWN // 2]}\n[{len(text) - _SHOWN:,} characters are not shown]\n{text[-_SHOWN // 2 :]}"
+    _say("\n".join(f"  | {line}" for line in text.split("\n")))
+
+
+def _say(text: str) -> None:
+    """Data must not drive the terminal."""
+    print(_UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text), flush=True)
