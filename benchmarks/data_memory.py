@@ -44,6 +44,7 @@ def main() -> None:
         writer.start()
         writer.join()
         settings = {"model.path": options.model, "data.train_files": file, "trainer.output_dir": f"{folder}/run"}
+        settings["rollout.backend"] = "embedded"
         config = load_config(
             "gsm8k_grpo_smollm2_360m", ["data.val_files=[]", *(f"{k}={v}" for k, v in settings.items())]
         )

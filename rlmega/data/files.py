@@ -152,10 +152,12 @@ def _read_csv(path: Path) -> Rows:
         header = next((line for line in _lines(path, file) if line.strip()), "")
         separator = max(",;\t", key=header.count)  # Excel writes semicolons where the comma is the decimal mark
         file.seek(0)
+        spaced = f"{separator} " in header  # typed by hand; elsewhere a cell's first space is its own
+        table = csv.reader(_lines(path, file), delimiter=separator, skipinitialspace=spaced, strict=True)
         names: list[str] = []
         number = 0
         try:
-            for number, cells in enumerate(csv.reader(_lines(path, file), delimiter=separator, strict=True), 1):
+            for number, cells in enumerate(table, 1):
                 place = f"{path}, row {number}"
                 if not any(cell.strip() for cell in cells):
                     continue

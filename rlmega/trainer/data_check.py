@@ -3,9 +3,11 @@
 import contextlib
 import itertools
 import re
+import sys
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -22,7 +24,8 @@ from rlmega.trainer import preflight, sft_preflight
 _SHOWN = 4000  # characters of a prompt
 _SOURCES = 10  # whose first rows are scored
 _PERCENTILES = {"min": 0, "50%": 50, "90%": 90, "99%": 99, "max": 100}
-_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+_ROLES = {"system", "developer", "user", "assistant", "tool"}
+_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def check_data(config: Config, trainer: str, answers: Sequence[str] = ()) -> None:
@@ -36,6 +39,7 @@ def check_data(config: Config, trainer: str, answers: Sequence[str] = ()) -> Non
         with _reporting_lengths(config, sft):
             sft_preflight.encode_data(lenient, sft, *conversations)
         _show_example(sft)
+        _warn_of_roles((row.place, row.messages) for rows in conversations for row in rows)
     else:
         data, train_rows, val_rows = preflight.read_data(lenient)
         inputs = preflight.Inputs(ModelSource(config.model.path), None)
@@ -44,6 +48,7 @@ def check_data(config: Config, trainer: str, answers: Sequence[str] = ()) -> Non
         first = inputs.train[0]
         _say(f"\nThe first prompt ({first.row.place}), {len(first.ids)} tokens:")
         _show(inputs.tokenizer.decode(first.ids))
+        _warn_of_roles((row.place, row.prompt) for rows in (train_rows, val_rows) for row in rows)
         _try_rewards(config, inputs, answers)
     _say("\nThe data can be trained on.")
 
@@ -86,6 +91,15 @@ def _show_example(inputs: sft_preflight.SFTInputs) -> None:
             part = inputs.tokenizer.decode([token for token, _ in run])
             text += f"[[{part}]]" if loss else part
         _show(text)
+
+
+def _warn_of_roles(rows: Iterable[tuple[str, str | list[dict[str, Any]]]]) -> None:
+    """Not an error, since a template may have roles of its own."""
+    for place, messages in progress(rows, "checking roles"):
+        if not isinstance(messages, str) and (odd := {message["role"] for message in messages} - _ROLES):
+            return _say(
+                f"\nwarning: {place} has the role {min(odd)!r:.80}, which most chat templates skip or misprint."
+            )
 
 
 def _try_rewards(config: Config, inputs: preflight.Inputs, answers: Sequence[str]) -> None:
@@ -142,5 +156,6 @@ def _show(text: str) -> None:
 
 
 def _say(text: str) -> None:
-    """Data must not drive the terminal."""
-    print(_UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text), flush=True)
+    """Data must not drive the terminal, nor fail on its encoding."""
+    text, encoding = _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text), sys.stdout.encoding
+    print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
