@@ -23,11 +23,18 @@ def add_trainer(commands: Any, name: str, about: str, recipe: str) -> None:
 
 def run(options: argparse.Namespace) -> int:
     from rlmega.config import load_config
+    from rlmega.config.layout import check_layout
+    from rlmega.config.rl_checks import check_recipe
 
     config = load_config(options.config, options.overrides, options.trainer)
     train = f"rlmega.trainer.{options.trainer}:train"
-    if options.nproc < 1 or (options.nproc > 1 and Placement.from_environment().ranks > 1):
+    ranks = Placement.from_environment().ranks
+    if options.nproc < 1 or (options.nproc > 1 and ranks > 1):
         raise InputError("--nproc starts 1 or more ranks by itself. Under torchrun, use its --nproc-per-node.")
+    # The trainer checks these too, but only after its imports and on every rank.
+    check_layout(config.parallel, max(options.nproc, ranks))
+    if options.trainer == "ppo":
+        check_recipe(config)
     if options.nproc > 1:
         return launch_ranks(Program(train, config), options.nproc)
     pkgutil.resolve_name(train)(config)
