@@ -9,6 +9,7 @@ import traceback
 from multiprocessing.connection import Connection
 
 from rlmega.errors import InputError, RlmegaError
+from rlmega.versions import check_versions
 
 
 def end_with_parent(lifeline: int, closing: int | None = None) -> None:
@@ -32,6 +33,7 @@ def _run(launcher: Connection) -> None:
     function, argument = launcher.recv()
     end_with_parent(launcher.fileno())
     try:
+        check_versions()  # on a cluster, this node's libraries need not be the launcher's
         pkgutil.resolve_name(function)(argument)
         return
     except RlmegaError as error:
