@@ -4,6 +4,7 @@ import os
 import re
 import resource
 import shutil
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -83,6 +84,15 @@ def test_limits_count_only_where_they_matter(tmp_path, monkeypatch, gpus, connec
     findings = list(host.limits(gpus, connections, 0))
     assert [finding.level for finding in findings] == levels.split()
     assert all(finding.fix for finding in findings if finding.level != "ok")
+
+
+@pytest.mark.parametrize(
+    "name, version", [("megatron-core", "0.21.0"), ("transformers", "4.57.1"), ("sglang", "0.4.9")]
+)
+def test_a_wrong_version_at_launch_names_the_fix(install, capsys, name, version):
+    install(name, version)
+    code, text = command(capsys, "ppo", "--config", "quickstart", "rollout.backend=sglang")
+    assert code == 2 and f"{version} is installed. Run: {sys.executable} -m pip install '{name}<" in text
 
 
 def test_builds_of_a_release_count_as_that_release():

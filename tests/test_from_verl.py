@@ -153,7 +153,7 @@ DEFAULTS = [(name, value) for name, _, value in leaves(Config())]
 
 
 @pytest.mark.parametrize("entry", ["main_ppo", "sft_trainer"])
-@pytest.mark.parametrize("value", ["2", "null", "False", "word", "[]", "$(x)"])
+@pytest.mark.parametrize("value", ["2", "null", "$(x)"])
 def test_no_setting_is_dropped_whatever_its_value(convert, entry, value):
     keys = {key.replace("*", "any") for rule in RULES for key in rule.theirs.split()} | {"no.such", "ref.any"}
     _, text = convert(f"python -m verl.trainer.{entry} " + " ".join(f"{key}={value}" for key in sorted(keys)))

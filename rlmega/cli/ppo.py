@@ -25,6 +25,7 @@ def run(options: argparse.Namespace) -> int:
     from rlmega.config import load_config
     from rlmega.config.layout import check_layout
     from rlmega.config.rl_checks import check_recipe
+    from rlmega.versions import check_versions
 
     config = load_config(options.config, options.overrides, options.trainer)
     train = f"rlmega.trainer.{options.trainer}:train"
@@ -35,6 +36,8 @@ def run(options: argparse.Namespace) -> int:
     check_layout(config.parallel, max(options.nproc, ranks))
     if options.trainer == "ppo":
         check_recipe(config)
+    generates = options.trainer == "ppo" and not config.replays and config.rollout.backend != "embedded"
+    check_versions(["sglang"] if generates and not config.rollout.sglang.python else [])
     if options.nproc > 1:
         return launch_ranks(Program(train, config), options.nproc)
     pkgutil.resolve_name(train)(config)
