@@ -1,5 +1,6 @@
 """GPU timing that the benchmarks share."""
 
+import random
 import statistics
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -23,14 +24,14 @@ def print_profile(name: str, call: Callable[[], Any], rows: int = 25) -> None:
         print(f"{kernel.self_device_time_total / 1e3:9.2f} ms {kernel.count:6} x {kernel.key:.150}", flush=True)
 
 
-def time_in_turns(calls: Mapping[str, Callable[[], Any]], rounds: int = 9) -> dict[str, Timing]:
-    """Medians. The calls take turns, so that a card that heats up and slows down does so for all of them."""
+def time_in_turns(calls: Mapping[str, Callable[[], Any]], rounds: int = 15) -> dict[str, Timing]:
+    """Medians. A card slows down under load, so the calls take turns, in a new order each round."""
     for call in [*calls.values()] * 2:
         call()
     times: dict[str, list[float]] = {name: [] for name in calls}
     peaks = {}
-    for _ in range(rounds):
-        for name, call in calls.items():
+    for number in range(rounds):
+        for name, call in random.Random(number).sample([*calls.items()], len(calls)):
             torch.cuda.synchronize()
             torch.cuda.reset_peak_memory_stats()
             before = torch.cuda.memory_allocated()

@@ -55,6 +55,7 @@ def _host_buffer(size: int, pinned: bool) -> Tensor:
     pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)  # pinning takes whole pages, which no other buffer may share
     buffer = torch.frombuffer(pages, dtype=torch.uint8)
     if pinned:
+        pages.madvise(mmap.MADV_HUGEPAGE)  # most of the time of pinning goes to page faults
         torch.cuda.check_error(int(torch.cuda.cudart().cudaHostRegister(buffer.data_ptr(), size, 0)))
         weakref.finalize(buffer, _unpin, buffer.data_ptr(), pages).atexit = False
     return buffer

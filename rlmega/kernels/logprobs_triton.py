@@ -65,7 +65,7 @@ def summarise_and_keep(
     is the gradient already, but for its factor and its label's entry, so it is not read again.
     """
     tile, tokens, words = _tiling(hidden.device, hidden.dtype), len(hidden), len(weight)
-    columns = triton.cdiv(words, tile.words * _TILES_PER_KEPT_PART) * _TILES_PER_KEPT_PART
+    columns = triton.cdiv(words, tile.words)
     shares = hidden.new_empty(tokens, columns * tile.words)
     anchors = hidden.new_empty(columns, tokens, dtype=torch.float32)
 
@@ -120,7 +120,7 @@ def logit_gradients(hidden: Tensor, weight: Tensor, labels: Tensor, scale: float
     hidden, weight = _aligned(hidden), _aligned(weight)
     (tokens, width), words = hidden.shape, len(weight)
     count = triton.cdiv(words, tile.words * _TILES_PER_GRADIENT_PART)
-    gradients = hidden.new_empty(tokens, count * _TILES_PER_GRADIENT_PART * tile.words)
+    gradients = hidden.new_empty(tokens, triton.cdiv(words, tile.words) * tile.words)
     with torch.cuda.device_of(hidden):
         _logit_gradients[(triton.cdiv(tokens, tile.tokens) * count,)](
             *_descriptors(hidden, weight, tile),
@@ -174,6 +174,7 @@ def _product(
     WORDS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> tl.tensor:
+    tl.assume(width > 0)
     total = tl.zeros([TOKENS, WORDS], tl.float32)
     for start in range(0, width, DEPTH):
         total = tl.dot(hidden.load([token, start]), weight.load([word, start]).T, total, input_precision="ieee")
@@ -199,31 +200,49 @@ def _summarise(
 ) -> None:
     count = tl.cdiv(words, WORDS * TILES)
     row, part = _place(tl.cdiv(tokens, TOKENS), count)
-    to_bits = scale * _LOG2E  # the hardware's exponential is base 2, so the loop counts in bits
-    peak = tl.full([TOKENS], -1e30, tl.float32)
-    mass = tl.zeros([TOKENS], tl.float32)
-    moment = tl.zeros([TOKENS], tl.float32)
-    token = row * TOKENS + tl.arange(0, TOKENS)
-    for tile in tl.range(0, TILES, flatten=True):
-        word = (part * TILES + tile) * WORDS
-        logits = _product(hidden, weight, row * TOKENS, word, width, TOKENS, WORDS, DEPTH)
-        if word + WORDS > words:
-            logits = tl.where(tl.arange(0, WORDS)[None, :] < words - word, logits, -1e30)
-        higher = tl.maximum(peak, tl.max(logits, 1) * to_bits)
-        logits, drop = logits * to_bits - higher[:, None], peak - higher
-        share, fade = tl.exp2(logits), tl.exp2(drop)
-        moment = fade * (moment + drop * mass) + tl.sum(share * logits, 1)
-        mass = fade * mass + tl.sum(share, 1)
-        peak = higher
-        if anchors is not None:
-            anchor = tl.where(tl.abs(peak) < reach * _LOG2E, 0.0, peak)
-            shares.store([row * TOKENS, word], (share * tl.exp2(peak - anchor)[:, None]).to(shares.dtype))
-            tl.store(anchors + (part * TILES + tile) * tokens + token, anchor / _LOG2E, token < tokens)
+    token, to_bits = row * TOKENS + tl.arange(0, TOKENS), scale * _LOG2E  # the hardware's exponential is base 2
+    summary = tl.full([TOKENS], -1e30, tl.float32), tl.zeros([TOKENS], tl.float32), tl.zeros([TOKENS], tl.float32)
+    first, whole = part * TILES, words // WORDS
+    for tile in tl.range(first, tl.minimum(first + TILES, whole), flatten=True):
+        logits = _product(hidden, weight, row * TOKENS, tile * WORDS, width, TOKENS, WORDS, DEPTH)
+        summary = _fold(summary, logits, to_bits, shares, anchors, reach, row, tile, tokens)
+    # A partial tile. In the loop, a mask would slow every tile, and a branch stops Triton from overlapping products.
+    if (whole * WORDS < words) & (whole < first + TILES):
+        logits = _product(hidden, weight, row * TOKENS, whole * WORDS, width, TOKENS, WORDS, DEPTH)
+        logits = tl.where(tl.arange(0, WORDS)[None, :] < words - whole * WORDS, logits, -1e30)
+        summary = _fold(summary, logits, to_bits, shares, anchors, reach, row, whole, tokens)
 
+    peak, mass, moment = summary
     out = parts + part * tokens + token
     tl.store(out, peak / _LOG2E, token < tokens)
     tl.store(out + count * tokens, mass, token < tokens)
     tl.store(out + 2 * count * tokens, moment / _LOG2E, token < tokens)
+
+
+@triton.jit
+def _fold(
+    summary: tl.tuple,
+    logits: tl.tensor,
+    to_bits: tl.tensor,
+    shares: tl.tensor_descriptor,
+    anchors: tl.tensor,
+    reach: tl.tensor,
+    row: tl.tensor,
+    tile: tl.tensor,
+    tokens: tl.tensor,
+) -> tuple[tl.tensor, ...]:
+    """Adds a tile to a summary that counts in bits, and keeps its shares if there is a place for them."""
+    peak, mass, moment = summary
+    higher = tl.maximum(peak, tl.max(logits, 1) * to_bits)
+    logits, drop = logits * to_bits - higher[:, None], peak - higher
+    share, fade = tl.exp2(logits), tl.exp2(drop)
+    if anchors is not None:
+        token = row * logits.shape[0] + tl.arange(0, logits.shape[0])
+        anchor = tl.where(tl.abs(higher) < reach * _LOG2E, 0.0, higher)
+        kept = share * tl.exp2(higher - anchor)[:, None]
+        shares.store([row * logits.shape[0], tile * logits.shape[1]], kept.to(shares.dtype))
+        tl.store(anchors + tile * tokens + token, anchor / _LOG2E, token < tokens)
+    return higher, fade * mass + tl.sum(share, 1), fade * (moment + drop * mass) + tl.sum(share * logits, 1)
 
 
 @triton.jit(do_not_specialize=["labels", "tokens", "words"])
@@ -272,10 +291,11 @@ def _logit_gradients(
     row, part = _place(tl.cdiv(tokens, TOKENS), tl.cdiv(words, WORDS * TILES))
     token = tl.minimum(row * TOKENS + tl.arange(0, TOKENS), tokens - 1)[:, None]
     label, peak, at_label, constant, slope = _load_terms(labels, terms, token)
-    for tile in tl.range(0, TILES, flatten=True):
-        word = (part * TILES + tile) * WORDS
-        logits = _product(hidden, weight, row * TOKENS, word, width, TOKENS, WORDS, DEPTH) * scale - peak
-        spread = tl.exp2(tl.minimum(logits, 1.0) * _LOG2E) * (constant + slope * logits)
+    to_bits, peak, slope = scale * _LOG2E, peak * _LOG2E, slope / _LOG2E
+    for tile in tl.range(part * TILES, tl.minimum(part * TILES + TILES, tl.cdiv(words, WORDS)), flatten=True):
+        word = tile * WORDS
+        bits = _product(hidden, weight, row * TOKENS, word, width, TOKENS, WORDS, DEPTH) * to_bits - peak
+        spread = tl.exp2(bits) * (constant + slope * bits)
         result = tl.where(tl.arange(0, WORDS)[None, :] == label - word, at_label, 0.0) - spread
         gradients.store([row * TOKENS, word], result.to(gradients.dtype))
 
