@@ -58,7 +58,7 @@ def test_a_sound_installation_passes_and_says_what_runs(install, capsys):
     ],
 )
 def test_a_broken_torch_is_named_and_the_rest_is_still_checked(install, capsys, monkeypatch, code, said):
-    monkeypatch.setattr(examine, "PATIENCE_S", 3 if "sleep" in code else 600)
+    monkeypatch.setattr(examine, "PATIENCE_S", 1 if "sleep" in code else 600)
     install("torch", code=code)
     install("megatron-core", "0.12.0")
     install("apex", code="")
