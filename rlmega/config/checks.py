@@ -7,6 +7,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from rlmega.config.budget import AUTO, budget_or_most, least_budget
 from rlmega.config.overrides import check_overrides
 from rlmega.config.schema import Config, leaves
 from rlmega.config.sft import RL_ONLY
@@ -27,6 +28,14 @@ def check_config(config: Config, trainer: str) -> None:
                 require(isinstance(item, str), f"{name} must be a flat list of names, and holds {item!r}.")
             if item is not None:
                 _check_value(name, item, spec.metadata)
+    for name, budget in (
+        ("actor", config.actor.tokens_per_microbatch),
+        ("critic", config.critic.tokens_per_microbatch),
+    ):
+        require(
+            budget == AUTO or (type(budget) is int and budget > 0),
+            f"{name}.tokens_per_microbatch is {budget!r}; it must be auto or a whole number above 0.",
+        )
     _check_trainer(config, trainer)
     data, rollout, algorithm = config.data, config.rollout, config.algorithm
 
@@ -84,9 +93,9 @@ def _check_trainer(config: Config, trainer: str) -> None:
     raise InputError(f"SFT does not use {', '.join(names)}. Remove that, or run `rlmega ppo`.{hint}")
 
 
-def microbatch_capacity(tokens_per_microbatch: int, tp: int, cp: int) -> int:
+def microbatch_capacity(tokens_per_microbatch: int | str, tp: int, cp: int) -> int:
     """Tokens that a whole micro-batch may hold. Sequence parallelism pads each CP rank's share to a multiple of TP."""
-    return tokens_per_microbatch // tp * tp * cp
+    return budget_or_most(tokens_per_microbatch) // tp * tp * cp
 
 
 def check_fits(config: Config, tokens: int, what: str) -> None:
@@ -94,9 +103,9 @@ def check_fits(config: Config, tokens: int, what: str) -> None:
     tp, cp = config.parallel.tp, config.parallel.cp
     for name, role in config.trained_roles().items():
         require(
-            tokens <= microbatch_capacity(role.tokens_per_microbatch, tp, cp),
+            role.tokens_per_microbatch == AUTO or tokens <= microbatch_capacity(role.tokens_per_microbatch, tp, cp),
             f"{what} is {tokens} tokens, which does not fit {name}.tokens_per_microbatch "
-            f"({role.tokens_per_microbatch}). Raise that to {math.ceil(tokens / cp / tp) * tp} or more.",
+            f"({role.tokens_per_microbatch}). Raise that to {least_budget(tokens, tp, cp)} or more.",
         )
 
 

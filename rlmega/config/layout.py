@@ -29,7 +29,7 @@ class Divisible:
 
 def check_layout(parallel: ParallelConfig, ranks: int, models: Sequence[Divisible] = ()) -> None:
     """With no models, checks only what the number of ranks decides."""
-    if problem := _problem(parallel, ranks, models):
+    if problem := layout_problem(parallel, ranks, models):
         fixes = "; or ".join(_changes(parallel, other) for other in _nearest(parallel, ranks, models))
         raise InputError(f"{problem} On {ranks} rank(s), try {fixes}." if fixes else problem)
 
@@ -45,7 +45,7 @@ def check_engines(rollout_tp: int, ranks_per_node: int, model: Divisible) -> Non
         raise InputError(
             f"rollout.tp={rollout_tp} must divide the {ranks_per_node} rank(s) of a node and the model's "
             f"{model.heads} attention heads ({model.kv_heads} KV heads). "
-            f"These work: {', '.join(str(tp) for tp in _divisors(ranks_per_node) if works(tp))}."
+            f"These work: {', '.join(str(tp) for tp in divisors(ranks_per_node) if works(tp))}."
         )
 
 
@@ -69,7 +69,7 @@ def _pinned(layout: ParallelConfig) -> dict[int, int]:
     return {stage: count for stage, count in ends if count is not None}
 
 
-def _problem(layout: ParallelConfig, ranks: int, models: Sequence[Divisible]) -> str | None:
+def layout_problem(layout: ParallelConfig, ranks: int, models: Sequence[Divisible]) -> str | None:
     replica, expert_replica = layout.tp * layout.pp * layout.cp, (layout.etp or layout.tp) * layout.ep * layout.pp
     if ranks % replica:
         return f"parallel.tp x pp x cp is {replica}, so the job needs a multiple of {replica} ranks."
@@ -118,7 +118,7 @@ def _nearest(wanted: ParallelConfig, ranks: int, models: Sequence[Divisible]) ->
         pairs = zip(vars(wanted).values(), vars(layout).values(), strict=True)
         return sum(1 + abs(math.log2((a or 1) / (b or 1))) for a, b in pairs if a != b)
 
-    sizes = _divisors(ranks)
+    sizes = divisors(ranks)
     has_experts = wanted.ep > 1 or any(model.experts for model in models)
     rest: dict[str, list[Any]] = {
         "vpp": [wanted.vpp, None],
@@ -137,7 +137,7 @@ def _nearest(wanted: ParallelConfig, ranks: int, models: Sequence[Divisible]) ->
     for layout in sorted(layouts, key=distance):
         changes = set(_changes(wanted, layout).split())
         # One that only adds to the changes of a nearer one is no help.
-        if not _problem(layout, ranks, models) and not any(
+        if not layout_problem(layout, ranks, models) and not any(
             set(_changes(wanted, n).split()) <= changes for n in nearest
         ):
             nearest.append(layout)
@@ -150,5 +150,5 @@ def _changes(old: ParallelConfig, new: ParallelConfig) -> str:
     return " ".join(f"parallel.{k}={v or 'null'}" for k, v in vars(new).items() if v != getattr(old, k))
 
 
-def _divisors(number: int) -> list[int]:
+def divisors(number: int) -> list[int]:
     return [size for size in range(1, number + 1) if number % size == 0]

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import Field, dataclass, field, fields, is_dataclass
 from typing import Any
 
+from rlmega.config.budget import AUTO
 from rlmega.config.keys import key
 from rlmega.config.lora import LoraConfig
 from rlmega.config.rl import AlgorithmConfig, RewardConfig, RolloutConfig
@@ -56,7 +57,9 @@ class RoleConfig:
     adam_beta2: float = key(0.999, "AdamW's second-moment decay.", least=0, below=1)
     adam_eps: float = key(1e-8, "AdamW's epsilon.", above=0)
     grad_clip: float = key(1.0, "Largest gradient norm; 0 is off.", least=0)
-    tokens_per_microbatch: int = key(16384, "Token budget of a micro-batch on each CP rank.", least=1)
+    tokens_per_microbatch: Any = key(
+        AUTO, "Token budget of a micro-batch on each CP rank. `auto` is the most that fits; see planning.md."
+    )
     recompute: bool = key(False, "Recompute each layer's activations in the backward pass.")
     share_prompts: bool = key(True, "Compute a group's prompt once for all its responses.")
     freeze_vision_tower: bool = key(False, "Leave a vision-language model's tower as it is.")

@@ -7,6 +7,7 @@ from dataclasses import replace
 from rlmega.batch.balance import plan_updates
 from rlmega.batch.sample import Sample
 from rlmega.config import Config
+from rlmega.config.budget import least_budget
 from rlmega.config.schema import RoleConfig
 from rlmega.data.prompts import Prompt
 from rlmega.engine.engine import Engine
@@ -19,9 +20,7 @@ class Judge:
 
     def __init__(self, config: Config, actor: Engine, offloads: bool) -> None:
         self._settings, self._offloads, self._classifier = config.reward.model, offloads, Classifier(config)
-        tp = config.parallel.tp
-        budget = max(config.actor.tokens_per_microbatch, math.ceil(self._settings.max_tokens / tp) * tp)
-        role = RoleConfig(tokens_per_microbatch=budget, layers=config.actor.layers)
+        self._actor, role = config.actor, RoleConfig(layers=config.actor.layers)
         self._engine = Engine("reward", self._classifier.source, role, actor.mesh, actor.dtype)
         self._leave()
 
@@ -32,6 +31,9 @@ class Judge:
     def score(self, samples: Sequence[Sample], prompts: Sequence[Prompt]) -> list[Sample]:
         """This rank's samples, with the model's score added to the reward that they have."""
         mesh, limit = self._engine.mesh, self._settings.max_tokens
+        # Only now, since the actor's may have been `auto` while the models loaded.
+        budget = max(self._actor.tokens_per_microbatch, least_budget(limit, mesh.parallel.tp, cp=1))
+        self._engine.role.tokens_per_microbatch = budget
         named = {index * mesh.world.size + mesh.world.rank: sample for index, sample in enumerate(samples)}
         # With a response of one token, the only target lies at the last token of the text.
         questions = [

@@ -1,10 +1,13 @@
 """What the RL and SFT loops have around them: the folder, the display, the watch and the job."""
 
+import copy
 from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeVar
 
 from rlmega.config import Config
 from rlmega.launch import Placement
+from rlmega.plan.launch import gpu_memory, launch_warnings, settle_budgets
+from rlmega.plan.scenario import Cluster, Scenario, Work
 from rlmega.trainer.display import open_display
 from rlmega.trainer.folder import claim_folder, run_folder
 from rlmega.trainer.preflight import Inputs
@@ -18,16 +21,29 @@ _Inputs = TypeVar("_Inputs", bound=Inputs)
 
 
 def run(config: Config, inputs: _Inputs, placement: Placement, loop: Callable[[Config, _Inputs, "Job"], None]) -> None:
-    logs = run_folder(config) / "logs"
+    logs, config = run_folder(config) / "logs", copy.deepcopy(config)  # its budgets will be settled in place
     with claim_folder(config, placement):
         start = find_start(config, inputs)
         with Watch(logs, placement) as watch, open_display(logs, placement.rank, inputs.steps, start.step) as display:
             if start.step > inputs.steps or (start.step == inputs.steps and start.logged):
                 return display.say(f"This run has finished: see {start.checkpoint}. To go on, raise trainer.steps.")
+            scenario = _scenario(config, inputs, placement)
+            for warning in launch_warnings(scenario):
+                display.say(warning)
             from rlmega.trainer.job import open_job  # Megatron is slow and loud to import, so it waits until here
 
             with open_job(config, inputs, start, placement, display, watch) as job:
+                for choice in settle_budgets(scenario, job.models.actor.mesh.world.gather):
+                    display.say(choice)
                 loop(config, inputs, job)
+
+
+def _scenario(config: Config, inputs: Inputs, placement: Placement) -> Scenario:
+    cluster = Cluster(placement.ranks, placement.local_ranks, gpu_memory(placement.local_rank))
+    work = Work.of(config, inputs.trainer, inputs.policy.hf.vocab_size)
+    critic, reward = (source.family if source else None for source in (inputs.critic, inputs.reward_model))
+    backend = inputs.backend if inputs.trainer == "ppo" else None
+    return Scenario(config, cluster, work, backend, inputs.policy.family, critic, reward)
 
 
 def due(step: int, last: int, every: int | None) -> bool:

@@ -1,0 +1,63 @@
+"""What a rollout engine needs on each of its GPUs."""
+
+import math
+from typing import NamedTuple
+
+from rlmega.plan import parameters
+from rlmega.plan.scenario import GIB, MIB, Scenario
+
+# Its CUDA context, kernels and workspaces, which its memory saver does not release. Measured: see docs/planning.md.
+SGLANG_PROCESS = 1.8 * GIB
+_PREFILL_TOKENS = 8192  # SGLang's chunked_prefill_size on cards of 60 to 160 GiB
+_REQUESTS = 2048  # rollout/sglang.py has no more in flight at one server
+
+
+class EngineMemory(NamedTuple):
+    asleep: float = 0
+    weights: float = 0
+    cache: float = 0  # SGLang's is whatever its weights leave of its share, and may be too small or negative
+    scratch: float = 0  # while it generates
+    transfer: float = 0  # the trainer's copies during the weight sync
+    token: float = 0  # in the cache
+    sequences: int = 0  # that a step asks of one engine
+
+
+def engine_memory(job: Scenario) -> EngineMemory:
+    if not job.generates:
+        return EngineMemory()
+    rollout, parallel, work, family, width = job.config.rollout, job.config.parallel, job.work, job.actor, job.width
+    hf, latent, experts, sglang = family.hf, family.latent, family.experts, job.backend == "sglang"
+    tp = rollout.tp if sglang else 1
+    weights, whole = parameters.total(family, tp) * width, parameters.total(family) * width
+    prompts = math.ceil(work.prompts / max(job.cluster.gpus // tp, 1))
+    sequences = prompts * work.group
+
+    if not latent:
+        numbers = 2 * max(hf.num_key_value_heads // tp, 1) * family.head_dim
+    elif sglang:  # it caches the narrow projection, whole on every rank
+        numbers = latent.kv_rank + latent.rope_dim
+    else:
+        numbers = hf.num_attention_heads * (latent.plain_dim + latent.rope_dim + latent.value_dim)
+    token = numbers * hf.num_hidden_layers * width
+    # A token's activations in one layer, as the prompt is read.
+    reading = 3 * hf.intermediate_size / tp
+    if experts:
+        reading = max(reading, experts.per_token * (3 * experts.width / tp + hf.hidden_size))
+    reading = (reading + 4 * hf.hidden_size) * width
+
+    # The largest tensor, where it has to be gathered and joined, or merged with its adapter in fp32.
+    copied = max(parallel.tp, parallel.pp, parallel.ep) > 1 or job.config.actor.lora.rank > 0
+    transfer = 2 * hf.vocab_size * hf.hidden_size * width * copied
+    if not sglang:
+        batch = min(rollout.embedded_batch, sequences)
+        # rollout/sampling.py has three copies of the logits in fp32, and their running sum in fp64.
+        scratch = math.ceil(batch / work.group) * work.prompt_tokens * reading + 20 * batch * hf.vocab_size
+        return EngineMemory(0, weights, 0, scratch + batch * work.longest * token, transfer, token, sequences)
+
+    transfer += min(rollout.bucket_mib * MIB, whole) * (1 + copied)
+    # SGLang takes mem_fraction_static of what is free as it starts, for its weights and its cache together.
+    cache = rollout.memory_fraction * (job.cluster.memory - SGLANG_PROCESS) - weights
+    running = max(min(sequences, _REQUESTS, cache // (token * work.prompt_tokens)), 1)
+    # It samples from logits, probabilities and log-probs, each in fp32 over the whole vocabulary.
+    scratch = _PREFILL_TOKENS * reading + 12 * running * hf.vocab_size
+    return EngineMemory(SGLANG_PROCESS, weights, cache, scratch, transfer, token, sequences)

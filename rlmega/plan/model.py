@@ -1,0 +1,103 @@
+"""One role's model under a layout: what each pipeline rank holds of it, and its micro-batches."""
+
+import itertools
+import math
+from typing import NamedTuple
+
+from rlmega.config.checks import microbatch_capacity
+from rlmega.config.overrides import megatron_settings
+from rlmega.config.schema import RoleConfig
+from rlmega.models.families import Family
+from rlmega.plan import parameters
+from rlmega.plan.scenario import Scenario
+
+
+class State(NamedTuple):
+    """On one GPU."""
+
+    weights: float
+    gradients: float = 0
+    optimizer: float = 0  # Adam's moments and the master weights
+    saved: float = 0  # what a checkpoint copies to the host, as a mean over the stage's ranks
+
+    @property
+    def total(self) -> float:
+        return self.weights + self.gradients + self.optimizer
+
+
+class Batches(NamedTuple):
+    """The micro-batches of one update."""
+
+    tokens: int  # of the fullest, on one CP rank
+    number: int
+    keys: float  # that attention is handed for each of those tokens
+    work: int  # tokens of them all, on one CP rank
+
+
+class Model:
+    def __init__(self, job: Scenario, kind: str) -> None:
+        """`kind` is an engine's: actor, critic, reference or reward."""
+        family = {"critic": job.critic, "reward": job.reward}.get(kind, job.actor)
+        assert family
+        self.family: Family = family
+        self.job, self.kind, self.parallel = job, kind, job.config.parallel
+        self.role = {"critic": job.config.critic, "reward": RoleConfig()}.get(kind, job.config.actor)
+        self.trains, self.scores = kind in ("actor", "critic"), kind in ("critic", "reward")
+        self.settings = megatron_settings(self.role, self.parallel, family.divisible())
+        sizes = [stage.count("t") for stage in self.settings["pipeline_model_parallel_layout"].split("|")]
+        chunks = [range(*edges) for edges in itertools.pairwise(itertools.accumulate(sizes, initial=0))]
+        self.stages = [chunks[rank :: self.parallel.pp] for rank in range(self.parallel.pp)]
+        self.lora = self.role.lora.rank if self.trains else 0
+        self.adapted = parameters.adapted(family, kind, self.role.lora) if self.lora else [[]] * sum(sizes)
+        # Whether each layer has experts, and which of its projections have adapters.
+        self.layer_kinds = [
+            (parameters.has_experts(family, layer), tuple(item.name.rpartition(".")[2] for item in items))
+            for layer, items in enumerate(self.adapted)
+        ]
+        # models/gpt.py pads each rank's rows to a multiple of 128.
+        self.vocabulary_rows = math.ceil(family.hf.vocab_size / (128 * self.parallel.tp)) * 128
+        self.states = [self._state(stage) for stage in range(self.parallel.pp)]
+
+    def batches(self, budget: int) -> Batches:
+        """With every sample at its longest, and every micro-batch but the last filled to the budget."""
+        job, parallel, work = self.job, self.parallel, self.job.work
+        prompt, response, cp = work.prompt_tokens, work.response_tokens, parallel.cp
+        capacity, shares = microbatch_capacity(budget, parallel.tp, cp), self.role.share_prompts
+        if self.kind == "reward":  # it reads text, in its own template
+            prompt, response, shares = 0, job.config.reward.model.max_tokens, False
+        groups = math.ceil(math.ceil(work.prompts / job.config.algorithm.updates_per_step) / job.replicas)
+        sharing = max(min(work.group, (capacity - prompt) // response), 1) if shares else 1
+        tokens = groups * (math.ceil(work.group / sharing) * prompt + work.group * response)
+        number = math.ceil(tokens / capacity)
+        if parallel.vpp:
+            number += -number % parallel.pp
+        # batch/pack.py gives every run of queries its own copy of its keys, the shared prompt's included. Under CP
+        # a rank has an early and a late piece of each segment, and the keys of the two add up to a little over one.
+        own, repeated = prompt + sharing * response, sharing * prompt if sharing > 1 else 0
+        keys = 1 + repeated / own if cp == 1 else cp + 0.5 + 2 * cp * repeated / own
+        return Batches(math.ceil(min(tokens, capacity) / cp), number, keys, math.ceil(tokens / cp))
+
+    def _state(self, stage: int) -> State:
+        job, parallel, hf = self.job, self.parallel, self.family.hf
+        layers, first, last = [n for chunk in self.stages[stage] for n in chunk], stage == 0, stage == parallel.pp - 1
+        counts, expert_ranks = [parameters.count(self.family, n) for n in layers], self.expert_ranks
+        head = last and not self.scores and not (first and hf.tie_word_embeddings)
+        value_head = (hf.hidden_size + 1) * (last and self.scores)
+        dense = sum(count.split // parallel.tp + count.whole for count in counts) + value_head
+        dense += (first + head) * self.vocabulary_rows * hf.hidden_size + last * hf.hidden_size
+        routed = sum(count.routed for count in counts) // expert_ranks
+        held = dense + routed
+        if not self.trains:
+            return State(held * job.width)
+        if self.lora:  # every TP rank holds the adapters whole
+            adapters = sum(self.lora * (item.inputs + item.outputs) for n in layers for item in self.adapted[n])
+            held, dense, routed = held + adapters, adapters + value_head, 0
+        # Each parameter's optimizer state is shared out among the ranks that hold that parameter.
+        ranks = job.cluster.gpus // parallel.pp
+        owned = (dense * parallel.tp + routed * expert_ranks) / ranks
+        optimizer = owned * (8 if job.width == 4 else 12)  # fp32 weights are their own masters
+        return State(held * job.width, (dense + routed) * 4, optimizer, optimizer + owned * job.width)
+
+    @property
+    def expert_ranks(self) -> int:
+        return self.parallel.ep * (self.parallel.etp or self.parallel.tp)

@@ -1,0 +1,170 @@
+"""The memory of each phase of a step, under the names that trainer/meter.py logs."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from rlmega.config.budget import AUTO, MOST_TOKENS, least_budget
+from rlmega.plan.activations import Activations
+from rlmega.plan.engines import engine_memory
+from rlmega.plan.model import Model
+from rlmega.plan.scenario import GIB, Scenario
+
+# The trainer's CUDA context, kernels and workspaces. Measured: see docs/planning.md.
+_PROCESS = 2.0 * GIB
+_COMMUNICATOR = 0.5 * GIB  # an allowance for NCCL's buffers, for each axis that has several ranks
+# Micro-batches differ in size, so torch's allocator cannot reuse every block. Measured: see docs/planning.md.
+_FRAGMENTS = 0.2
+USABLE = 0.95  # of a card, in whatever is chosen for the user: the estimate has its errors
+_STAYS_BELOW = 0.85  # of a card: trainer/handoff.py's rule for rollout.offload=auto
+_BUDGET_STEP = 512
+
+
+def trainer_process(axes: int) -> float:
+    """What the trainer holds outside its tensors, with this many parallel axes in use."""
+    return _PROCESS + _COMMUNICATOR * axes
+
+
+class Phase(NamedTuple):
+    """On the GPU where the phase is fullest."""
+
+    state: float  # weights, gradients and the optimizer's
+    activations: float
+    engine: float
+    overhead: float
+
+    @property
+    def total(self) -> float:
+        return sum(self)
+
+
+class Estimate:
+    """Chooses the budgets that are `auto`. Raises InputError for Megatron overrides that do not fit the layout."""
+
+    def __init__(self, job: Scenario) -> None:
+        config, parallel = job.config, job.config.parallel
+        own_reference = config.has_reference and not config.actor.lora.rank
+        kinds = {"actor": True, "critic": job.critic, "reference": own_reference, "reward": job.reward}
+        self.job, self.engine = job, engine_memory(job)
+        self.models = {kind: Model(job, kind) for kind, present in kinds.items() if present}
+        axes = parallel.tp, parallel.pp, parallel.cp, parallel.ep, job.replicas
+        self._process = trainer_process(sum(size > 1 for size in axes))
+        self.budgets = {name: self._budget(name) for name in config.trained_roles()}
+        self.needs = self._phases(stays=False)
+
+    @property
+    def peak(self) -> float:
+        return max(phase.total for phase in self.needs.values())
+
+    @property
+    def stays(self) -> bool:
+        """Whether the trainer will find that it need not leave the GPUs."""
+        job = self.job
+        if not job.generates or job.config.rollout.offload != "auto":
+            return False
+        return max(phase.total for phase in self._phases(stays=True).values()) < _STAYS_BELOW * job.cluster.memory
+
+    def phases(self) -> dict[str, Phase]:
+        """What a run will show once it has settled. That is more than it needs if the trainer stays."""
+        return self._phases(self.stays)
+
+    def problems(self, share: float = 1.0) -> Iterator[str]:
+        """Why the job does not fit into `share` of each card."""
+        job, engine = self.job, self.engine
+        rollout = job.config.rollout
+        if job.backend == "sglang" and engine.cache < engine.token * job.work.longest:
+            yield (
+                f"SGLang's weights take {engine.weights / GIB:.1f} GiB a GPU at rollout.tp={rollout.tp}, "
+                f"which leaves no cache for a sample within rollout.memory_fraction={rollout.memory_fraction}"
+            )
+        name, phase = max(self.needs.items(), key=lambda item: item[1].total)
+        if phase.total > share * job.cluster.memory:
+            yield f"{name} needs {phase.total / GIB:.1f} GiB of a GPU's {job.cluster.memory / GIB:.1f}"
+
+    def host(self, phase: str) -> float:
+        """Tensors on the fullest node. A pinned copy, once made, is kept for the next time."""
+        job, cluster, stages = self.job, self.job.cluster, self.job.config.parallel.pp
+
+        def held(stage: int) -> float:
+            # Without an engine to make room for, the actor leaves only when a critic is saved beside it.
+            leaves = job.generates or bool(job.critic and job.config.trainer.save_every is not None)
+            states = [model.states[stage] for kind, model in self.models.items() if leaves or kind != "actor"]
+            copies = sum(model.states[stage].saved for model in self.models.values()) * (phase == "save_checkpoint")
+            return sum(state.weights + state.optimizer for state in states) + copies
+
+        by_stage = [held(stage) for stage in range(stages)]
+        ranks = [by_stage[rank * stages // cluster.gpus] for rank in range(cluster.gpus)]  # PP varies slowest
+        return max(sum(ranks[first : first + cluster.per_node]) for first in range(0, cluster.gpus, cluster.per_node))
+
+    def _budget(self, name: str) -> int:
+        job, parallel = self.job, self.job.config.parallel
+        if (given := self.models[name].role.tokens_per_microbatch) != AUTO:
+            return int(given)
+        least = least_budget(job.work.longest, parallel.tp, parallel.cp)
+        choices = [least, *range((least // _BUDGET_STEP + 1) * _BUDGET_STEP, MOST_TOKENS + 1, _BUDGET_STEP)]
+        low, high = 0, len(choices) - 1
+        while low < high:
+            middle = high if high == len(choices) - 1 else math.ceil((low + high) / 2)  # often the largest fits
+            if self._update(name, choices[middle], stays=False).total <= USABLE * job.cluster.memory:
+                low = middle
+            else:
+                high = middle - 1
+        return choices[low]
+
+    def _phases(self, stays: bool) -> dict[str, Phase]:
+        job, config, engine, phases = self.job, self.job.config, self.engine, {}
+        if job.generates:
+            awake = engine.weights + max(engine.cache, 0)
+            phases["gen"] = self._fullest({}, stays, engine=awake + engine.scratch)
+        if job.reward:
+            budget = max(self.budgets["actor"], config.reward.model.max_tokens)
+            phases["reward_model"] = self._forward("reward", budget, stays)
+        if config.has_reference:
+            phases["ref"] = self._forward(
+                "reference" if "reference" in self.models else "actor", self.budgets["actor"], stays
+            )
+        if job.backend:
+            phases["old_log_prob"] = self._forward("actor", self.budgets["actor"], stays)
+        if job.critic:
+            phases["values"] = self._forward("critic", self.budgets["critic"], stays)
+            phases["update_critic"] = self._update("critic", self.budgets["critic"], stays)
+        phases["update_actor"] = self._update("actor", self.budgets["actor"], stays)
+        if config.trainer.save_every is not None:
+            phases["save_checkpoint"] = max(
+                (self._fullest({name: True}, stays) for name in self.budgets), key=lambda phase: phase.total
+            )
+        if job.generates:
+            copies = [engine.transfer] * config.parallel.pp
+            phases["update_weights"] = self._fullest({"actor": False}, stays, copies, engine.weights)
+            phases["wake"] = self._fullest({}, stays, engine=awake)
+        return phases
+
+    def _forward(self, kind: str, budget: int, stays: bool) -> Phase:
+        model = self.models[kind]
+        sizes = [Activations(model, model.batches(budget)).forward()] * model.parallel.pp
+        return self._fullest(self._beside(kind) | {kind: False}, stays, sizes)
+
+    def _update(self, kind: str, budget: int, stays: bool) -> Phase:
+        model = self.models[kind]
+        activations = Activations(model, model.batches(budget))
+        sizes = [activations.kept(stage) + activations.scratch(stage) for stage in range(model.parallel.pp)]
+        return self._fullest(self._beside(kind) | {kind: True}, stays, sizes)
+
+    @staticmethod
+    def _beside(kind: str) -> dict[str, bool]:
+        """The actor is not parked after its old log-probs, so its weights wait out the critic's turn."""
+        return {"actor": False} if kind == "critic" else {}
+
+    def _fullest(
+        self, present: dict[str, bool], stays: bool, activations: list[float] | None = None, engine: float = 0
+    ) -> Phase:
+        """`present` names the models on the GPU, and says of each whether its optimizer is there too."""
+        if stays:
+            present = present | {kind: True for kind in self.models if kind != "reward"}
+        elif not self.job.generates:  # no engine asks the actor to leave
+            present = present | {"actor": True}
+        sizes = activations or [0] * self.job.config.parallel.pp
+        held = [[s.total if whole else s.weights for s in self.models[kind].states] for kind, whole in present.items()]
+        stages = ((sum(states), size) for size, *states in zip(sizes, *held, strict=True))
+        state, size = max(stages, key=lambda stage: stage[0] + (1 + _FRAGMENTS) * stage[1])
+        return Phase(state, size, self.engine.asleep + engine, self._process + _FRAGMENTS * size)

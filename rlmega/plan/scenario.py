@@ -1,0 +1,95 @@
+"""What an estimate starts from: the GPUs, the models' shapes, and the size of a step."""
+
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+from rlmega.config import Config
+from rlmega.config.checks import check_fits
+from rlmega.models.families import Family
+from rlmega.models.source import ModelSource
+from rlmega.plan.parameters import adapted
+from rlmega.rollout.dumps import count_steps, read_step
+
+GIB, MIB = 2**30, 2**20
+
+
+@dataclass(frozen=True)
+class Cluster:
+    gpus: int
+    per_node: int
+    memory: float  # of each GPU
+
+
+@dataclass(frozen=True)
+class Work:
+    """The largest step that a config allows."""
+
+    prompts: int
+    group: int  # samples of each prompt
+    prompt_tokens: int
+    response_tokens: int
+    longest: int  # sample
+
+    @classmethod
+    def of(cls, config: Config, trainer: str, vocab_size: int) -> "Work":
+        data, rollout = config.data, config.rollout
+        if trainer == "sft":
+            return cls(data.prompts_per_step, 1, 1, config.sft.max_tokens - 1, config.sft.max_tokens)
+        if not config.replays:
+            lengths = data.max_prompt_tokens, rollout.max_response_tokens, config.context
+            return cls(data.prompts_per_step, rollout.samples_per_prompt, *lengths)
+        folder, most = Path(str(rollout.replay_dir)).expanduser(), [1] * 5
+        available = count_steps(folder)
+        for step in range(1, min(config.trainer.steps or available, available) + 1):
+            samples = read_step(folder, step, vocab_size)
+            groups = Counter(sample.group for sample in samples)
+            for sample in samples:
+                prompt, response = len(sample.prompt_ids), len(sample.response_ids)
+                most = list(map(max, most, (len(groups), groups[sample.group], prompt, response, prompt + response)))
+        return cls(*most)
+
+
+@dataclass(frozen=True)
+class Scenario:
+    config: Config
+    cluster: Cluster
+    work: Work
+    backend: str | None  # of the rollouts; SFT has none
+    actor: Family
+    critic: Family | None = None
+    reward: Family | None = None
+
+    @property
+    def width(self) -> int:
+        """Bytes of a weight or an activation."""
+        return 4 if self.config.model.dtype == "fp32" else 2
+
+    @property
+    def generates(self) -> bool:
+        return self.backend in ("sglang", "embedded")
+
+    @property
+    def replicas(self) -> int:
+        parallel = self.config.parallel
+        return self.cluster.gpus // (parallel.tp * parallel.pp * parallel.cp)
+
+
+def open_scenario(config: Config, trainer: str, cluster: Cluster) -> Scenario:
+    """For a machine other than this one: it reads no weights or data, and takes SGLang to be installed there."""
+    backend = "replay" if config.replays else config.rollout.backend.replace("auto", "sglang")
+    actor = ModelSource(config.model.path)
+    critic = reward = None
+    if config.has_critic:
+        critic = ModelSource(config.critic.path, "critic.path", "critic") if config.critic.path else actor
+    if config.reward.model.path and not config.replays:
+        reward = ModelSource(config.reward.model.path, "reward.model.path").family
+    work = Work.of(config, trainer, actor.hf.vocab_size)
+    check_fits(config, work.longest, "The longest sample")
+    for name, source in (("actor", actor), ("critic", critic)):
+        if source:
+            source.check_supported(work.longest)
+            if (lora := getattr(config, name).lora).rank:
+                adapted(source.family, name, lora)  # refuses targets that name nothing
+    families = actor.family, critic.family if critic else None, reward
+    return Scenario(config, cluster, work, backend if trainer == "ppo" else None, *families)

@@ -1,0 +1,138 @@
+"""Tries every layout, and ranks those that fit by a rough model of the trainer's time."""
+
+import contextlib
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from rlmega.config.budget import AUTO, MOST_TOKENS
+from rlmega.config.layout import check_engines, divisors, layout_problem
+from rlmega.config.schema import ParallelConfig, RoleConfig
+from rlmega.errors import InputError
+from rlmega.plan.engines import SGLANG_PROCESS, engine_memory
+from rlmega.plan.model import Model
+from rlmega.plan.phases import USABLE, Estimate, trainer_process
+from rlmega.plan.scenario import MIB, Scenario
+
+# Round figures for an H100 node, each a second. Only their ratios matter.
+_FLOPS = 500e12  # half of its peak, as the updates in docs/benchmarks.md reach
+_MEMORY, _NVLINK, _NETWORK = 3e12, 300e9, 40e9  # bytes
+_LAYERS = 500  # that Python can launch, forward and backward
+_MOST_CP = 8
+_FRACTIONS = [n / 20 for n in range(2, 19)]  # of rollout.memory_fraction
+
+
+def candidates(job: Scenario) -> Iterator[Estimate]:
+    """Every legal layout at the budgets that `auto` gives it, and again with recomputation if memory is short."""
+    config = job.config
+    for layout in _layouts(job):
+        with contextlib.suppress(InputError):  # the config's transformer_overrides rule this layout out
+            for recompute in (False, True):
+                actor, critic = (_tuned(role, recompute) for role in (config.actor, config.critic))
+                trial = Estimate(replace(job, config=replace(config, parallel=layout, actor=actor, critic=critic)))
+                yield trial
+                if min(trial.budgets.values()) >= MOST_TOKENS and trial.peak <= USABLE * job.cluster.memory:
+                    break
+
+
+def ranked(estimates: list[Estimate]) -> list[Estimate]:
+    """Those that fit with room to spare, the fastest first. Each layout comes once."""
+    best: dict[str, Estimate] = {}
+    for estimate in sorted((each for each in estimates if not any(each.problems(USABLE))), key=seconds):
+        best.setdefault(repr(estimate.job.config.parallel), estimate)
+    return list(best.values())
+
+
+def with_best_engine(job: Scenario) -> Scenario:
+    """SGLang on the fewest GPUs whose cache is as large as its weights or holds the whole step, and no more memory
+    than that step can use. Failing that, on the most GPUs."""
+    if job.backend != "sglang":
+        return job
+    axes = min(int(math.log2(job.cluster.gpus)), 5)  # the most that the layout, which is not chosen yet, can have
+    room = USABLE * job.cluster.memory - trainer_process(axes) - SGLANG_PROCESS
+    # A small card has no room for the default bucket beside two sets of weights.
+    bucket = min(job.config.rollout.bucket_mib, 2 ** int(math.log2(job.cluster.memory / MIB / 32)))
+    for tp in divisors(job.cluster.per_node):
+        try:
+            check_engines(tp, job.cluster.per_node, job.actor.divisible())
+        except InputError:
+            continue
+        for fraction in _FRACTIONS:
+            rollout = replace(job.config.rollout, tp=tp, memory_fraction=fraction, bucket_mib=bucket, offload="auto")
+            engine = engine_memory(trial := replace(job, config=replace(job.config, rollout=rollout)))
+            if fraction > _FRACTIONS[0] and fraction * (job.cluster.memory - SGLANG_PROCESS) + engine.scratch > room:
+                break
+            best, cache = trial, engine.cache
+            if cache >= engine.sequences * job.work.longest * engine.token:
+                return best
+        if cache >= engine.weights:
+            break
+    return best
+
+
+def overrides(estimate: Estimate) -> dict[str, Any]:
+    """The settings that turn the config into this estimate's."""
+    job, config = estimate.job, estimate.job.config
+    settings = {f"parallel.{name}": size for name, size in vars(config.parallel).items()}
+    for name, role in config.trained_roles().items():
+        settings |= {f"{name}.tokens_per_microbatch": estimate.budgets[name], f"{name}.recompute": role.recompute}
+    if job.backend == "sglang":
+        settings |= {f"rollout.{key}": getattr(config.rollout, key) for key in ("tp", "memory_fraction", "bucket_mib")}
+    if job.generates:
+        settings["rollout.offload"] = "auto" if estimate.stays else "always"
+    return settings
+
+
+def seconds(estimate: Estimate) -> float:
+    """For one update of each model that trains."""
+    return sum(_update_seconds(estimate.models[name], budget) for name, budget in estimate.budgets.items())
+
+
+def _update_seconds(model: Model, budget: int) -> float:
+    job, parallel, family, batches = model.job, model.parallel, model.family, model.batches(budget)
+    tp, pp, cp, hf, cost = parallel.tp, parallel.pp, parallel.cp, family.hf, family.flops()
+    tokens, hidden = batches.work / batches.number, hf.hidden_size * job.width
+    passes = 4 if model.settings.get("recompute_granularity") == "full" else 3  # the backward pass counts as two
+
+    def link(ranks: int) -> float:
+        """For a group that spans this many consecutive ranks."""
+        return _NVLINK if ranks <= job.cluster.per_node else _NETWORK
+
+    # A token in one layer. TP gathers and scatters it twice in a pass, CP gathers its key and value, and EP sends it
+    # to its experts and back.
+    compute = cost.of(1, job.work.longest // 2, 0) / hf.num_hidden_layers / tp / _FLOPS
+    keys = 2 * hf.num_key_value_heads * (family.latent.plain_dim if family.latent else family.head_dim) * job.width
+    traffic = 4 * hidden * (tp - 1) / tp / link(tp) + keys * (cp - 1) / tp / link(tp * cp)
+    if experts := family.experts:
+        away = (parallel.ep - 1) / parallel.ep + (parallel.etp or tp) - 1
+        traffic += 2 * experts.per_token * hidden * away / tp / link(model.expert_ranks)
+    layer = max(tokens * (passes * compute + (passes - 1) * traffic), passes / 3 / _LAYERS)
+
+    times = []
+    for stage, (chunks, state) in enumerate(zip(model.stages, model.states, strict=True)):
+        head = 3 * tokens * cost.of(0, 0, 1) / tp / _FLOPS if stage == pp - 1 and not model.scores else 0
+        # However few its tokens, a micro-batch reads the weights in each pass, and adds to every gradient.
+        sweep = (passes * state.weights + 2 * state.gradients) / _MEMORY
+        times.append(sum(map(len, chunks)) * layer + head + sweep + (pp > 1) * 2 * tokens * hidden / tp / _NETWORK)
+    pipeline = sum(times) + (batches.number - 1) * max(times)
+    copies = job.replicas * cp  # which reduce their gradients, and gather the new weights
+    reduction = 1.5 * max(state.gradients for state in model.states) * (copies - 1) / copies
+    return pipeline + reduction / link(job.cluster.gpus // pp)
+
+
+def _layouts(job: Scenario) -> Iterator[ParallelConfig]:
+    gpus, sizes = job.cluster.gpus, divisors(job.cluster.gpus)
+    models = [family.divisible() for family in (job.actor, job.critic, job.reward) if family]
+    mixture = any(model.experts for model in models)
+    contexts = [size for size in sizes if size <= _MOST_CP]
+    for tp, pp, cp in itertools.product(divisors(job.cluster.per_node), sizes, contexts):
+        for ep, etp in itertools.product(sizes if mixture else [1], [None, 1] if mixture and tp > 1 else [None]):
+            layout = ParallelConfig(tp=tp, pp=pp, cp=cp, ep=ep, etp=etp)
+            if pp <= min(model.layers for model in models) and not layout_problem(layout, gpus, models):
+                yield layout
+
+
+def _tuned(role: RoleConfig, recompute: bool) -> Any:
+    return replace(role, tokens_per_microbatch=AUTO, recompute=recompute)

@@ -1,0 +1,129 @@
+"""What `rlmega plan` prints."""
+
+import json
+import math
+from collections.abc import Iterator, Sequence
+
+from rlmega.config.budget import AUTO
+from rlmega.config.layout import check_engines, check_layout
+from rlmega.config.schema import Config, leaves
+from rlmega.errors import InputError
+from rlmega.plan import parameters, search
+from rlmega.plan.phases import USABLE, Estimate
+from rlmega.plan.scenario import GIB, Scenario
+
+_SHOWN = 5  # layouts
+
+
+def describe(job: Scenario) -> tuple[str, bool]:
+    """The plan, and whether the config fits as it is."""
+    lines = [*_summary(job), ""]
+    try:
+        families = [family.divisible() for family in (job.actor, job.critic, job.reward) if family]
+        check_layout(job.config.parallel, job.cluster.gpus, families)
+        if job.backend == "sglang":
+            check_engines(job.config.rollout.tp, job.cluster.per_node, job.actor.divisible())
+        given = Estimate(job)
+    except InputError as error:
+        lines, fits = [*lines, f"As configured, it cannot start. {error}"], False
+    else:
+        problems = list(given.problems())
+        lines += [f"As configured: {_settings(given)}", *_phases(given)]
+        lines.append(f"It does not fit: {', and '.join(problems)}." if problems else _verdict(given))
+        fits = not problems
+    return "\n".join([*lines, "", *_advice(job)]), fits
+
+
+def _summary(job: Scenario) -> Iterator[str]:
+    config, work, cluster = job.config, job.work, job.cluster
+    size = parameters.total(job.actor)
+    others = {"a critic": job.critic, "a reference": config.has_reference, "a reward model": job.reward}
+    beside = "".join(f", {name}" for name, present in others.items() if present)
+    lora = f", LoRA of rank {config.actor.lora.rank}" if config.actor.lora.rank else ""
+    size_text = f"{size / 1e9:.1f}B" if size >= 1e9 else f"{size / 1e6:.3g}M"
+    dtype = "fp32" if job.width == 4 else "bf16"
+    yield f"model    {config.model.path}: {size_text} parameters in {dtype}{lora}{beside}"
+    nodes = cluster.gpus // cluster.per_node
+    yield f"GPUs     {cluster.gpus} x {cluster.memory / GIB:.4g} GiB" + (f", on {nodes} nodes" if nodes > 1 else "")
+    if not job.backend:
+        yield f"step     {work.prompts:,} rows of up to {work.longest:,} tokens, in 1 update"
+        return
+    updates, epochs = config.algorithm.updates_per_step, config.algorithm.epochs
+    yield (
+        f"step     {work.prompts:,} prompts x {work.group} = {work.prompts * work.group:,} samples of up to "
+        f"{work.longest:,} tokens, from {job.backend}"
+    )
+    yield f"updates  {updates * epochs} a step, of {math.ceil(work.prompts / updates):,} prompts each"
+
+
+def _settings(estimate: Estimate) -> str:
+    parts = [_layout(estimate)]
+    for name, budget in estimate.budgets.items():
+        model = estimate.models[name]
+        auto = " (auto)" if model.role.tokens_per_microbatch == AUTO else ""
+        recomputed = ", recomputed" if model.settings.get("recompute_granularity") else ""
+        parts.append(f"{name} {budget:,} tokens a micro-batch{auto}{recomputed}")
+    return "; ".join(parts)
+
+
+def _layout(estimate: Estimate) -> str:
+    parallel = estimate.job.config.parallel
+    sizes = {name.upper(): getattr(parallel, name) for name in ("tp", "pp", "vpp", "cp")}
+    text = " x ".join(f"{name} {size}" for name, size in sizes.items() if size and size > 1)
+    text = f"{text} x " * bool(text) + f"DP {estimate.job.replicas}"
+    return text + f", EP {parallel.ep}" * (parallel.ep > 1) + f", ETP {parallel.etp}" * bool(parallel.etp)
+
+
+def _phases(estimate: Estimate) -> Iterator[str]:
+    rows = [
+        [name, *(f"{size / GIB:.1f}" for size in (*phase, phase.total, estimate.host(name)))]
+        for name, phase in estimate.phases().items()
+    ]
+    yield from _table(["Estimated GiB", "Models", "Activations", "Engine", "Overhead", "GPU", "Host"], rows)
+
+
+def _verdict(estimate: Estimate) -> str:
+    job, engine, text = estimate.job, estimate.engine, "It fits."
+    if estimate.stays:
+        text = "It fits, and the trainer can stay on the GPUs."
+    if job.backend == "sglang":
+        held = int(engine.cache / engine.token / job.work.longest)
+        text += f" An engine's cache holds {held:,} of the longest samples, and a step gives it {engine.sequences:,}."
+    return text
+
+
+def _advice(job: Scenario) -> Iterator[str]:
+    tried = list(search.candidates(search.with_best_engine(job)))
+    if not (ranking := search.ranked(tried)):
+        yield f"No layout fits with {1 - USABLE:.0%} of each GPU to spare. Try more or larger GPUs, or LoRA."
+        if tried:
+            nearest = min(tried, key=lambda estimate: (estimate.peak, estimate.needs["update_actor"].total))
+            reasons = ", and ".join(nearest.problems(USABLE))
+            yield f"The nearest is {_layout(nearest)}: {reasons}."
+        return
+    best = ranking[0]
+    rows = [
+        [
+            _layout(estimate),
+            " and ".join(f"{budget:,}" for budget in estimate.budgets.values()),
+            "yes" if estimate.models["actor"].settings.get("recompute_granularity") else "no",
+            f"{max(estimate.needs[f'update_{name}'].total for name in estimate.budgets) / GIB:.1f}",
+            f"{search.seconds(estimate) / search.seconds(best):.2f}",
+        ]
+        for estimate in ranking[:_SHOWN]
+    ]
+    yield f"{len(ranking):,} layout(s) fit. The fastest, by a rough model:"
+    yield from _table(["Layout", "Tokens", "Recompute", "Update, GiB", "Relative time"], rows)
+    yield from ("", f"The best: {_settings(best)}", *_phases(best), _verdict(best), "", "Its overrides:")
+    given, defaults = ({name: value for name, _, value in leaves(config)} for config in (job.config, Config()))
+    yield "  " + " ".join(
+        f"{name}={value if isinstance(value, str) else json.dumps(value)}"
+        for name, value in search.overrides(best).items()
+        if not (name.startswith(("parallel.", "rollout.bucket_mib")) and value == given[name] == defaults[name])
+    )
+
+
+def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> Iterator[str]:
+    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
+    for name, *cells in (header, *rows):
+        yield "  ".join(["", name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])])
