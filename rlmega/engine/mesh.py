@@ -5,7 +5,7 @@ import torch.distributed as dist
 from megatron.core import parallel_state, tensor_parallel
 from torch import Tensor
 
-from rlmega.compat import cpu
+from rlmega.compat import cpu, nccl
 from rlmega.config.schema import ParallelConfig
 from rlmega.world import TIMEOUT, World
 
@@ -16,6 +16,8 @@ class Mesh:
     def __init__(self, world: World, parallel: ParallelConfig, seed: int) -> None:
         if world.device.type == "cpu":
             cpu.install()
+        else:
+            nccl.install()
         parallel_state.initialize_model_parallel(
             parallel.tp,
             parallel.pp,
