@@ -92,8 +92,8 @@ def compare(kernels: dict[str, Kernel], width: int, words: int) -> None:
         calls = {name: functools.partial(kernel, hidden, weight, labels) for name, kernel in kernels.items()}
         columns = [time_in_turns({**calls, "cuBLAS": lambda: hidden @ weight.T})]
     for terms in (1, 2):
-        calls = {name: functools.partial(through_autograd, kernel, terms) for name, kernel in kernels.items()}
-        columns.append(time_in_turns({ONE_PASS: functools.partial(one_pass, terms), **calls}))
+        both = {name: functools.partial(through_autograd, kernel, terms) for name, kernel in kernels.items()}
+        columns.append(time_in_turns({ONE_PASS: functools.partial(one_pass, terms), **both}))
 
     print(f"\n{TOKENS:,} x {width:,} x {words:,}; one cuBLAS product takes {columns[0]['cuBLAS'].ms:.2f} ms\n")
     print("| | Forward, ms | With gradients, ms | With an entropy term too, ms | Peak MiB | Log-prob error |")

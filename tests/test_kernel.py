@@ -39,8 +39,14 @@ def test_several_blocks_of_tokens_and_of_words(path, backend, monkeypatch):
     assert_close(path(*inputs, backend=backend), exact(*inputs))
 
 
+def test_more_parts_of_the_vocabulary_than_are_merged_at_once():
+    inputs = problem(5, 8, 130 * 2 * 64 + 3)
+    assert_close(in_one_pass(*inputs, backend="triton"), exact(*inputs))
+
+
 @paths
 @backends
+@pytest.mark.filterwarnings("ignore:overflow")  # in the columns past the vocabulary, which are cut off
 @pytest.mark.parametrize(("spread", "shift"), [(30, 0), (3, -200), (3, 200)])
 def test_peaked_and_shifted_logits_on_a_partial_tile(path, backend, spread, shift):
     hidden, weight, labels, upstream = problem(40, 32, 1003, spread=spread)

@@ -21,7 +21,7 @@ from torch import Tensor
 
 from rlmega.kernels import logprobs_torch
 
-_ONE_PASS_BYTES = 640 * 2**20  # for one block of tokens over the whole vocabulary
+_ONE_PASS_BYTES = 672 * 2**20  # for one block of tokens over the whole vocabulary
 
 
 def linear_logprobs(
@@ -43,6 +43,7 @@ def linear_logprobs(
     """
     shard = _prepare(hidden, weight, labels, temperature, tp_group, vocab_size, backend)
     logprobs, entropy = _LinearLogprobs.apply(hidden.reshape(-1, weight.shape[1]), weight, shard)
+    _assert_known(labels, shard)
     return logprobs.view(labels.shape), entropy.view(labels.shape)
 
 
@@ -68,32 +69,28 @@ def linear_loss_gradients(
         raise ValueError("hidden must be shaped [tokens, H], and weight_grad like the weight")
     shard = _prepare(hidden, weight, labels, temperature, tp_group, vocab_size, backend)
     outputs, d_hidden = hidden.new_empty(2, len(hidden), dtype=torch.float32), hidden.new_empty(hidden.shape)
-    # Equal blocks of whole tiles. Every TP rank must cut the same ones, so the padded rows count.
-    most = min(max(_ONE_PASS_BYTES // (len(weight) * shard.backend.kept_bytes(hidden.dtype)) // 128, 1) * 128, 2**14)
-    blocks = max(-(-len(hidden) // most), 1)
-    for span in _spans(len(hidden), max(-(-len(hidden) // (blocks * 128)), 1) * 128):
-        block, real, stats = hidden[span], weight[: shard.rows], _no_stats(hidden[span])
+    # Blocks of whole tiles. Every TP rank must cut the same ones, so the padded rows count.
+    size = min(max(_ONE_PASS_BYTES // (len(weight) * shard.backend.kept_bytes(hidden.dtype)) // 128, 1) * 128, 2**14)
+    real = weight[: shard.rows]
+    for span in _spans(len(hidden), size):
+        block = hidden[span]
         if shard.rows:
-            parts, stats[3], to_gradients = shard.backend.summarise_and_keep(
-                block, real, shard.labels[span], shard.scale
-            )
-            stats[:3] = _merge(parts)
-        peak, mass, outputs[0, span], outputs[1, span] = _conclude(stats, shard.group)
+            stats, to_gradients = shard.backend.summarise_and_keep(block, real, shard.labels[span], shard.scale)
+        peak, mass, logprobs, entropy = _conclude(stats if shard.rows else _no_stats(block), shard.group)
+        outputs[:, span] = leaf = torch.stack([logprobs, entropy])
         with torch.enable_grad():
-            leaf = outputs[:, span].clone().requires_grad_()
-            (upstream,) = torch.autograd.grad(loss(leaf[0], leaf[1], span), leaf)
+            (upstream,) = torch.autograd.grad(loss(leaf.requires_grad_()[0], leaf[1], span), leaf)
         d_block = torch.zeros(block.shape, dtype=torch.float32, device=block.device)
         if shard.rows:
-            terms = _terms(peak, mass, outputs[1, span], upstream[0], upstream[1], shard.scale)
-            d_logits, factors = to_gradients(terms)
+            d_logits, factors = to_gradients(_terms(peak, mass, entropy, upstream[0], upstream[1], shard.scale))
             add_product(d_block, d_logits, real)
             d_block *= factors
             if weight_grad is not None:
-                add_product(
-                    weight_grad[: shard.rows], d_logits.T, torch.mul(block, factors, out=torch.empty_like(block))
-                )
+                scaled = torch.mul(block, factors, out=torch.empty_like(block))
+                add_product(weight_grad[: shard.rows], d_logits.T, scaled)
             del d_logits, to_gradients  # or two blocks exist at once
         d_hidden[span] = _summed(d_block, shard.group)
+    _assert_known(labels, shard)
     return outputs[0], outputs[1], d_hidden
 
 
@@ -113,6 +110,7 @@ class _Shard:
 
     labels: Tensor  # flat, and counted from this rank's first row
     rows: int  # of the weight that are not padding
+    vocab_size: int
     scale: float
     group: dist.ProcessGroup | None
     backend: ModuleType
@@ -141,13 +139,22 @@ def _prepare(
         raise ValueError(f"temperature must be above 0, not {temperature}")
     if not 0 < vocab_size <= rows * ranks:
         raise ValueError(f"vocab_size is {vocab_size}, but the weight has {rows * ranks} rows")
-    known, complaint = ((labels >= 0) & (labels < vocab_size)).all(), f"labels must lie in [0, {vocab_size})"
+    own, real = labels.reshape(-1).long(), min(max(vocab_size - rank * rows, 0), rows)
+    own = own - rank * rows if rank else own.contiguous()
+    shard = _Shard(own, real, vocab_size, 1 / temperature, tp_group if ranks > 1 else None, _backend(backend, hidden))
+    if not labels.is_cuda and not _known(labels, shard):
+        raise ValueError(f"labels must lie in [0, {vocab_size})")
+    return shard
+
+
+def _known(labels: Tensor, shard: _Shard) -> Tensor:
+    return ((labels >= 0) & (labels < shard.vocab_size)).all()
+
+
+def _assert_known(labels: Tensor, shard: _Shard) -> None:
+    """A plain check would make the host wait for the GPU. This comes last, so that the GPU waits for nothing."""
     if labels.is_cuda:
-        torch._assert_async(known, complaint)  # a plain check would make the host wait for the GPU
-    elif not known:
-        raise ValueError(complaint)
-    own, real = labels.reshape(-1).long() - rank * rows, min(max(vocab_size - rank * rows, 0), rows)
-    return _Shard(own, real, 1 / temperature, tp_group if ranks > 1 else None, _backend(backend, hidden))
+        torch._assert_async(_known(labels, shard), f"labels must lie in [0, {shard.vocab_size})")
 
 
 def _backend(name: str, hidden: Tensor) -> ModuleType:
@@ -164,15 +171,6 @@ def _backend(name: str, hidden: Tensor) -> ModuleType:
     return logprobs_triton
 
 
-def _merge(parts: Tensor) -> Tensor:
-    """[3, parts, tokens] summaries -> [3, tokens]."""
-    peaks, masses, moments = parts
-    peak = peaks.amax(0)
-    drop = peaks - peak
-    share = drop.exp()
-    return torch.stack([peak, (share * masses).sum(0), (share * (moments + drop * masses)).sum(0)])
-
-
 def _no_stats(hidden: Tensor) -> Tensor:
     """[4, tokens]: peak, mass, moment and the label's logit, as they stand for a shard that is all padding."""
     stats = hidden.new_zeros(4, len(hidden), dtype=torch.float32)
@@ -185,10 +183,11 @@ def _conclude(stats: Tensor, group: dist.ProcessGroup | None) -> tuple[Tensor, T
     if group is not None and stats.numel():
         gathered = stats.new_empty(group.size(), *stats.shape)
         dist.all_gather_into_tensor(gathered.flatten(0, 1), stats, group=group)
-        stats[:3], stats[3] = _merge(gathered[:, :3].transpose(0, 1)), gathered[:, 3].sum(0)
+        stats = logprobs_torch.merge(gathered.transpose(0, 1))
     peak, mass, moment, picked = stats
     # The label's logit is summed in another order than the peak, so a certain token can come out a hair above 0.
-    return peak, mass, (picked - peak - mass.log()).clamp(max=0), mass.log() - moment / mass
+    log_mass = mass.log()
+    return peak, mass, (picked - peak - log_mass).clamp(max=0), log_mass - moment / mass
 
 
 def _terms(peak: Tensor, mass: Tensor, entropy: Tensor, d_logprobs: Tensor, d_entropy: Tensor, scale: float) -> Tensor:
@@ -215,10 +214,9 @@ def _spans(length: int, size: int) -> list[slice]:
 class _LinearLogprobs(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, shard: _Shard) -> tuple[Tensor, Tensor]:
-        stats, real = _no_stats(hidden), weight[: shard.rows]
-        for span in _spans(len(hidden) if shard.rows else 0, shard.backend.BLOCK_TOKENS):
-            parts, stats[3, span] = shard.backend.summarise(hidden[span], real, shard.labels[span], shard.scale)
-            stats[:3, span] = _merge(parts)
+        spans, real = _spans(len(hidden) if shard.rows else 0, shard.backend.BLOCK_TOKENS), weight[: shard.rows]
+        blocks = [shard.backend.summarise(hidden[span], real, shard.labels[span], shard.scale) for span in spans]
+        stats = torch.cat(blocks, dim=1) if blocks else _no_stats(hidden)
         peak, mass, logprobs, entropy = _conclude(stats, shard.group)
         ctx.save_for_backward(hidden, weight, peak, mass, entropy)
         ctx.shard = shard

@@ -18,33 +18,41 @@ def kept_bytes(dtype: torch.dtype) -> int:
     return 12
 
 
-def summarise(hidden: Tensor, weight: Tensor, labels: Tensor, scale: float) -> tuple[Tensor, Tensor]:
-    """[3, parts, tokens] summaries, and each label's logit (0 where the label is not in `weight`)."""
+def merge(parts: Tensor) -> Tensor:
+    """[4, parts, tokens] statistics of slices of the vocabulary -> [4, tokens]."""
+    peaks, masses, moments, picked = parts
+    peak = peaks.amax(0)
+    drop = peaks - peak
+    share = drop.exp()
+    return torch.stack([peak, (share * masses).sum(0), (share * (moments + drop * masses)).sum(0), picked.sum(0)])
+
+
+def summarise(hidden: Tensor, weight: Tensor, labels: Tensor, scale: float) -> Tensor:
+    """[4, tokens]: the summary, and each label's logit (0 where the label is not in `weight`)."""
     size = block_words(len(hidden))
     starts = range(0, len(weight), size)
     blocks = [_summary(_logits(hidden, weight[start : start + size], scale), labels - start) for start in starts]
-    return torch.stack([part for part, _ in blocks], dim=1), torch.stack([picked for _, picked in blocks]).sum(0)
+    return merge(torch.stack(blocks, dim=1))
 
 
 def summarise_and_keep(
     hidden: Tensor, weight: Tensor, labels: Tensor, scale: float
-) -> tuple[Tensor, Tensor, Callable[[Tensor], tuple[Tensor, Tensor]]]:
+) -> tuple[Tensor, Callable[[Tensor], tuple[Tensor, Tensor]]]:
     """Also returns a function from the terms to `logit_gradients`, as rows and a factor for each row."""
     logits = _logits(hidden, weight, scale)
-    part, picked = _summary(logits, labels)
-    return part[:, None], picked, lambda terms: (_gradients(logits, labels, hidden.dtype, terms), terms.new_ones(1))
+    return _summary(logits, labels), lambda terms: (_gradients(logits, labels, hidden.dtype, terms), terms.new_ones(1))
 
 
 def logit_gradients(hidden: Tensor, weight: Tensor, labels: Tensor, scale: float, terms: Tensor) -> Tensor:
     return _gradients(_logits(hidden, weight, scale), labels, hidden.dtype, terms)
 
 
-def _summary(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+def _summary(logits: Tensor, labels: Tensor) -> Tensor:
     columns, here = _locate(labels, logits)
     peak = logits.amax(1)
     below = logits - peak[:, None]
     share = below.exp()
-    return torch.stack([peak, share.sum(1), below.mul_(share).sum(1)]), logits.gather(1, columns)[:, 0] * here
+    return torch.stack([peak, share.sum(1), below.mul_(share).sum(1), logits.gather(1, columns)[:, 0] * here])
 
 
 def _gradients(logits: Tensor, labels: Tensor, dtype: torch.dtype, terms: Tensor) -> Tensor:

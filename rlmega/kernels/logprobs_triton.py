@@ -16,9 +16,8 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 INTERPRETED = bool(triton.knobs.runtime.interpret)
 BLOCK_TOKENS = 16384
-_TILES_PER_PART = 8  # vocabulary tiles that one program folds into one summary
+_TILES_PER_PART = 8  # vocabulary tiles that one program goes through
 _TILES_PER_KEPT_PART = 2  # a one-pass block has few tokens, and needs more programs to fill the card evenly
-_TILES_PER_GRADIENT_PART = 4
 _LOG2E = tl.constexpr(1.4426950408889634)
 
 
@@ -50,14 +49,14 @@ def kept_bytes(dtype: torch.dtype) -> int:
     return dtype.itemsize
 
 
-def summarise(hidden: Tensor, weight: Tensor, labels: Tensor, scale: float) -> tuple[Tensor, Tensor]:
-    """[3, parts, tokens] summaries, and each label's logit (0 where the label is not in `weight`)."""
+def summarise(hidden: Tensor, weight: Tensor, labels: Tensor, scale: float) -> Tensor:
+    """[4, tokens]: the summary, and each label's logit (0 where the label is not in `weight`)."""
     return _run_summary(hidden, weight, labels, scale, None, None)
 
 
 def summarise_and_keep(
     hidden: Tensor, weight: Tensor, labels: Tensor, scale: float
-) -> tuple[Tensor, Tensor, Callable[[Tensor], tuple[Tensor, Tensor]]]:
+) -> tuple[Tensor, Callable[[Tensor], tuple[Tensor, Tensor]]]:
     """Also returns a function from the terms to `logit_gradients`, as rows and a factor for each row.
 
     What is kept is exp(z - anchor). A bf16 logit near 20 would be off by 6% of its probability; this is off by 0.4% at
@@ -77,7 +76,7 @@ def summarise_and_keep(
             )
         return shares[:, :words], factors
 
-    return *_run_summary(hidden, weight, labels, scale, shares, anchors), to_gradients
+    return _run_summary(hidden, weight, labels, scale, shares, anchors), to_gradients
 
 
 def _reach(dtype: torch.dtype) -> float:
@@ -87,14 +86,13 @@ def _reach(dtype: torch.dtype) -> float:
 
 def _run_summary(
     hidden: Tensor, weight: Tensor, labels: Tensor, scale: float, shares: Tensor | None, anchors: Tensor | None
-) -> tuple[Tensor, Tensor]:
+) -> Tensor:
     tile = _tiling(hidden.device, hidden.dtype)
     hidden, weight = _aligned(hidden), _aligned(weight)
     (tokens, width), words = hidden.shape, len(weight)
     tiles = _TILES_PER_PART if shares is None else _TILES_PER_KEPT_PART
     count = triton.cdiv(words, tile.words * tiles)
     parts = hidden.new_empty(3, count, tokens, dtype=torch.float32)
-    picked = hidden.new_empty(tokens, dtype=torch.float32)
     with torch.cuda.device_of(hidden):
         _summarise[(triton.cdiv(tokens, tile.tokens) * count,)](
             *_descriptors(hidden, weight, tile),
@@ -111,15 +109,18 @@ def _run_summary(
             num_warps=tile.warps,
             num_stages=tile.stages + (shares is None),  # a tile on its way out takes a stage's shared memory
         )
-        _pick[(triton.cdiv(tokens, 8),)](hidden, weight, labels, picked, tokens, words, width, scale, 8, 256)
-    return parts, picked
+        stats = parts.new_empty(4, tokens)
+        _finish[(triton.cdiv(tokens, 8),)](
+            hidden, weight, labels, parts, stats, tokens, words, width, count, scale, 8, 256
+        )
+    return stats
 
 
 def logit_gradients(hidden: Tensor, weight: Tensor, labels: Tensor, scale: float, terms: Tensor) -> Tensor:
     tile = _tiling(hidden.device, hidden.dtype)
     hidden, weight = _aligned(hidden), _aligned(weight)
     (tokens, width), words = hidden.shape, len(weight)
-    count = triton.cdiv(words, tile.words * _TILES_PER_GRADIENT_PART)
+    count = triton.cdiv(words, tile.words * _TILES_PER_PART)
     gradients = hidden.new_empty(tokens, triton.cdiv(words, tile.words) * tile.words)
     with torch.cuda.device_of(hidden):
         _logit_gradients[(triton.cdiv(tokens, tile.tokens) * count,)](
@@ -131,7 +132,7 @@ def logit_gradients(hidden: Tensor, weight: Tensor, labels: Tensor, scale: float
             words,
             width,
             scale,
-            _TILES_PER_GRADIENT_PART,
+            _TILES_PER_PART,
             *tile[:3],
             num_warps=tile.warps,
             num_stages=tile.stages,
@@ -201,8 +202,7 @@ def _summarise(
     count = tl.cdiv(words, WORDS * TILES)
     row, part = _place(tl.cdiv(tokens, TOKENS), count)
     token, to_bits = row * TOKENS + tl.arange(0, TOKENS), scale * _LOG2E  # the hardware's exponential is base 2
-    summary = tl.full([TOKENS], -1e30, tl.float32), tl.zeros([TOKENS], tl.float32), tl.zeros([TOKENS], tl.float32)
-    first, whole = part * TILES, words // WORDS
+    summary, first, whole = _no_summary(TOKENS), part * TILES, words // WORDS
     for tile in tl.range(first, tl.minimum(first + TILES, whole), flatten=True):
         logits = _product(hidden, weight, row * TOKENS, tile * WORDS, width, TOKENS, WORDS, DEPTH)
         summary = _fold(summary, logits, to_bits, shares, anchors, reach, row, tile, tokens)
@@ -214,9 +214,14 @@ def _summarise(
 
     peak, mass, moment = summary
     out = parts + part * tokens + token
-    tl.store(out, peak / _LOG2E, token < tokens)
+    tl.store(out, peak, token < tokens)
     tl.store(out + count * tokens, mass, token < tokens)
-    tl.store(out + 2 * count * tokens, moment / _LOG2E, token < tokens)
+    tl.store(out + 2 * count * tokens, moment, token < tokens)
+
+
+@triton.jit
+def _no_summary(TOKENS: tl.constexpr) -> tuple[tl.tensor, ...]:
+    return tl.full([TOKENS], -1e30, tl.float32), tl.zeros([TOKENS], tl.float32), tl.zeros([TOKENS], tl.float32)
 
 
 @triton.jit
@@ -245,21 +250,37 @@ def _fold(
     return higher, fade * mass + tl.sum(share, 1), fade * (moment + drop * mass) + tl.sum(share * logits, 1)
 
 
-@triton.jit(do_not_specialize=["labels", "tokens", "words"])
-def _pick(
+@triton.jit(do_not_specialize=["labels", "tokens", "words", "count"])
+def _finish(
     hidden: tl.tensor,
     weight: tl.tensor,
     labels: tl.tensor,
-    picked: tl.tensor,
+    parts: tl.tensor,
+    stats: tl.tensor,
     tokens: tl.tensor,
     words: tl.tensor,
     width: tl.tensor,
+    count: tl.tensor,
     scale: tl.tensor,
     TOKENS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    """One dot product a token, which is far cheaper than searching every tile for the label."""
+    """Merges the parts. The label's logit is one dot product a token, far cheaper than a search of every tile."""
     token = (tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)).to(tl.int64)
+    peak, mass, moment = _no_summary(TOKENS)
+    for first in range(0, count, 128):
+        part = first + tl.arange(0, 128)[:, None]
+        place, real = parts + part * tokens + token[None, :], (part < count) & (token < tokens)[None, :]
+        peaks, masses = tl.load(place, real, -1e30), tl.load(place + count * tokens, real, 0.0)
+        higher = tl.maximum(peak, tl.max(peaks, 0))
+        drops, drop = peaks - higher[None, :], peak - higher
+        moments = tl.load(place + 2 * count * tokens, real, 0.0) + drops * masses
+        moment = tl.exp2(drop) * (moment + drop * mass) + tl.sum(tl.exp2(drops) * moments, 0)
+        peak, mass = higher, tl.exp2(drop) * mass + tl.sum(tl.exp2(drops) * masses, 0)
+    tl.store(stats + token, peak / _LOG2E, token < tokens)
+    tl.store(stats + tokens + token, mass, token < tokens)
+    tl.store(stats + 2 * tokens + token, moment / _LOG2E, token < tokens)
+
     label = tl.load(labels + token, token < tokens, -1)
     here = (label >= 0) & (label < words)
     total = tl.zeros([TOKENS, DEPTH], tl.float32)
@@ -268,7 +289,7 @@ def _pick(
         wanted = here[:, None] & (column < width)
         state = tl.load(hidden + token[:, None] * width + column, wanted, 0.0)
         total += state.to(tl.float32) * tl.load(weight + label[:, None] * width + column, wanted, 0.0).to(tl.float32)
-    tl.store(picked + token, tl.sum(total, 1) * scale, token < tokens)
+    tl.store(stats + 3 * tokens + token, tl.sum(total, 1) * scale, token < tokens)
 
 
 @triton.jit(do_not_specialize=["tokens", "words"])
