@@ -1,12 +1,13 @@
 """Runs a job with SGLang on one GPU, offloading in every step, and shows what the handoff costs and leaves behind.
 
 python -m benchmarks.workload FOLDER --shape 3b
-python -m benchmarks.handoff FOLDER [key=value ...]
+python -m benchmarks.handoff FOLDER [--card GiB] [key=value ...]
 """
 
 import argparse
 import json
 import subprocess
+import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -20,17 +21,37 @@ from benchmarks.step import RECIPE, overrides, rlmega_settings
 from benchmarks.timing import time_in_turns
 from rlmega.config import load_config
 from rlmega.engine.offload import Stash
-from rlmega.trainer import handoff, ppo
+from rlmega.trainer import handoff, ppo, run
 
 GIB = 2**30
 
 
-def memory() -> dict[str, float]:
+_FILL = """
+import sys, torch
+torch.zeros(1, device="cuda").item()
+rest = torch.empty(torch.cuda.mem_get_info()[0] - int(sys.argv[1]), dtype=torch.uint8, device="cuda")
+print(flush=True)
+sys.stdin.read()
+"""
+
+
+def shrink_card(size: int) -> subprocess.Popen[bytes]:
+    """Another process takes all but `size` bytes, until this one ends. The trainer takes that for the card."""
+    filler = subprocess.Popen([sys.executable, "-c", _FILL, str(size)], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+    if not (filler.stdout and filler.stdout.readline()):
+        sys.exit("--card must be less than the GPU's free memory")
+    real = torch.cuda.mem_get_info
+    torch.cuda.mem_get_info = lambda device=None: (real(device)[0], size)
+    run.gpu_memory = lambda local_rank=0: size
+    return filler
+
+
+def memory(filler: int | None) -> dict[str, float]:
     """GiB. The driver's count of a process includes its CUDA context and its loaded kernels."""
     query = ["nvidia-smi", "--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits"]
     rows = [line.split(",") for line in subprocess.check_output(query, text=True).splitlines()]
     on_card, trainer = {int(pid): int(mib) / 1024 for pid, mib in rows}, psutil.Process()
-    others = [each for each in trainer.children(recursive=True) if each.is_running()]
+    others = [each for each in trainer.children(recursive=True) if each.pid != filler and each.is_running()]
     return {
         "Trainer on the card": on_card.get(trainer.pid, float("nan")),
         "Engine on the card": sum(on_card.get(each.pid, 0) for each in others),
@@ -65,9 +86,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
     parser.add_argument("overrides", nargs="*")
-    options = parser.parse_args()
-    settings = rlmega_settings(options.folder, prompts=16, response_tokens=64, steps=20)
-    settings |= {"rollout.memory_fraction": 0.9, "rollout.offload": "always"}
+    parser.add_argument("--card", type=float, metavar="GiB", help="leave only this much of a larger GPU free")
+    options = parser.parse_intermixed_args()
+    filler = shrink_card(int(options.card * GIB)) if options.card else None
+    settings = rlmega_settings(options.folder, prompts=12, response_tokens=32, steps=20)
+    settings |= {"rollout.memory_fraction": 0.9, "rollout.offload": "always", "actor.tokens_per_microbatch": "auto"}
     settings |= {"trainer.output_dir": options.folder / "handoff"}
     config = load_config(RECIPE, overrides(settings) + options.overrides)
 
@@ -78,7 +101,9 @@ def main() -> None:
     to_trainer = handoff.Handoff.to_trainer
 
     def look_and_hand_over(self: Any) -> None:
-        cycles.append(memory())  # generation has just ended, and the engine is still awake
+        cycles.append(
+            memory(filler.pid if filler else None)
+        )  # generation has just ended, and the engine is still awake
         if len(cycles) == 2:  # the first step made the pinned buffers
             for log in copies.values():
                 log.clear()

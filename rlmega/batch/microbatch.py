@@ -65,6 +65,5 @@ def spread(bundles: Sequence[Bundle], capacity: int, count: int) -> list[list[Bu
     if max(map(tokens, batches)) > capacity:
         batches = fit(bundles, capacity)
         batches += [[] for _ in range(count - len(batches))]
-    # A pipeline idles while its first micro-batch fills it and its last drains it, so the small ones go there.
-    batches.sort(key=tokens)
-    return batches[::2] + batches[1::2][::-1]
+    # The largest first: the others then fit into the blocks that it leaves in torch's allocator.
+    return sorted(batches, key=tokens, reverse=True)

@@ -115,6 +115,7 @@ class Handoff:
             before = torch.cuda.memory_allocated()  # 0 without a GPU
             offload()
             self._moved[name] = max(self._moved.get(name, 0), before - torch.cuda.memory_allocated())
+            torch.cuda.empty_cache()  # or the next model would cut its activations out of these blocks
 
     def _has_room(self) -> bool:
         """Asked with the engine awake and the trainer away, after a step in which every model has run."""
