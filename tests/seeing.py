@@ -9,10 +9,12 @@ from pathlib import Path
 import numpy as np
 import PIL.Image
 import PIL.ImageDraw
+import pyarrow.parquet
 import tiny
 import torch
 from plain import PlainTrainer, _adamw, _at_loss_tokens
 from safetensors.torch import load_file, save_file
+from saving import SCORER
 from transformers import AutoConfig, AutoModelForImageTextToText, Qwen2VLImageProcessorPil
 
 MARKS = ["<|vision_start|>", "<|image_pad|>", "<|vision_end|>", "<|video_pad|>"]
@@ -40,27 +42,27 @@ PROCESSOR = {  # as published
 }
 
 
-def write_model(folder, family, published=True, **text):
+def write_model(folder, family, published=True, tokenizer=None, vision=None, sections=(2, 3, 3), **text):
     """With `published`, the files are spelled as on the hub. Otherwise, as transformers holds them in memory."""
     torch.manual_seed(0)
-    text = tiny.SHAPE | {"vocab_size": VIDEO + 3, "rms_norm_eps": 1e-6, "rope_theta": 100.0} | text
+    tokenizer = tokenizer or tiny.tokenizer()
+    tokenizer.add_tokens(MARKS, special_tokens=True)
+    text = tiny.SHAPE | {"vocab_size": len(tokenizer) + 2, "rms_norm_eps": 1e-6, "rope_theta": 100.0} | text
     flat = text | {
         "model_type": family,
-        "rope_scaling": {"type": "mrope", "mrope_section": [2, 3, 3]},
+        "rope_scaling": {"type": "mrope", "mrope_section": list(sections)},
         "tie_word_embeddings": family == "qwen2_5_vl",
-        "vision_config": TOWERS[family] | {"depth": 2, "num_heads": 2, "initializer_range": 0.08},
-        "vision_start_token_id": START,
-        "image_token_id": PAD,
-        "vision_end_token_id": STOP,
-        "video_token_id": VIDEO,
+        "vision_config": TOWERS[family]
+        | {"in_chans": 3, "depth": 2, "num_heads": 2, "initializer_range": 0.08}
+        | (vision or {}),
     }
+    keys = ["vision_start_token_id", "image_token_id", "vision_end_token_id", "video_token_id"]
+    flat |= dict(zip(keys, tokenizer.convert_tokens_to_ids(MARKS), strict=True))
     model = AutoModelForImageTextToText.from_config(AutoConfig.for_model(**copy.deepcopy(flat)), dtype=torch.float32)
     for tensor in model.state_dict().values():
         if tensor.dim() == 1:
             tensor += 0.1 * torch.randn_like(tensor)
     model.save_pretrained(folder, save_original_format=False)
-    tokenizer = tiny.tokenizer()
-    tokenizer.add_tokens(MARKS, special_tokens=True)
     tokenizer.save_pretrained(folder)
     name = type(model).__name__
     settings = PROCESSOR | {"processor_class": name.replace("ForConditionalGeneration", "Processor")}
@@ -101,6 +103,49 @@ def shape(rng, colour, height=56, width=56):
     pen = PIL.ImageDraw.Draw(picture)
     rng.choice((pen.ellipse, pen.rectangle))((left, top, left + size, top + size), colour)
     return picture
+
+
+def question(text, images, truth="7"):
+    return {
+        "prompt": [{"role": "user", "content": text}],
+        "images": images,
+        "data_source": "geo3k",
+        "reward_model": {"ground_truth": truth},
+    }
+
+
+def write_parquet(path, rows):
+    """With images as the datasets library writes them."""
+    rows = [row | {"images": [{"bytes": data, "path": None} for data in row["images"]]} for row in rows]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), path)
+    return path
+
+
+def live_settings(folder, model):
+    """Two rows differ only in their pixels, one has two images, one has none, and no size is a multiple of 28."""
+    rng = random.Random(0)
+    rows = [
+        question("<image>What is it?", [encoded(noise(rng, 90, 120))]),
+        question("<image>What is it?", [encoded(noise(rng, 90, 120))]),
+        question("Is <image> like <image>?", [encoded(noise(rng, 300, 130), "JPEG"), encoded(noise(rng, 20, 30))]),
+        question("What is 3 + 4?", []),
+    ]
+    (folder / "reward.py").write_text(SCORER)
+    return {
+        "model.path": model,
+        "data.train_files": write_parquet(folder / "train.parquet", rows),
+        "data.prompts_per_step": 4,
+        "data.max_prompt_tokens": 80,
+        "data.max_image_pixels": 24 * 28 * 28,
+        "rollout.samples_per_prompt": 3,
+        "rollout.max_response_tokens": 5,
+        "rollout.dump": True,
+        "reward.function": f"{folder}/reward.py:score",
+        "reward.workers": 1,
+        "algorithm.entropy_coef": 0.01,  # so that every sample runs
+        "actor.lr": 1e-3,
+        "trainer.steps": 2,
+    }
 
 
 def image_steps(folder, grids, steps=2):

@@ -47,7 +47,7 @@ def marked(example):
     """Each passage as text, with brackets round what carries loss."""
     decode = tiny.tokenizer().decode
     texts = (
-        "".join(f"[{decode([token])}]" if loss else decode([token]) for token, loss in zip(*passage, strict=True))
+        "".join(f"[{decode([token])}]" if loss else decode([token]) for token, loss in zip(*passage[:2], strict=True))
         for passage in example
     )
     return [text.replace("][", "") for text in texts]

@@ -102,7 +102,7 @@ class Scripted(LiveRollout):
     def serving(self, tasks):
         return contextlib.nullcontext()
 
-    async def generate(self, ids, sampling, seed):
+    async def generate(self, ids, sampling, seed, images):
         script, turn = self.scripts[ids[0] - 10], tiny.tokenizer().decode(ids).count("assistant:")
         if isinstance(script[turn], Exception):
             await asyncio.sleep(0.1)

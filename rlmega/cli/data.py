@@ -1,6 +1,7 @@
 """`rlmega data`."""
 
 import argparse
+import importlib
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +16,14 @@ def register(commands: Any) -> None:
     check.add_argument("--answer", action="append", default=[], metavar="TEXT", help="a response to score; repeatable")
     check.add_argument("overrides", nargs="*", metavar="key=value", help="such as data.train_files=rows.csv")
     check.set_defaults(run=_check)
-    gsm8k = sets.add_parser("gsm8k", help="write GSM8K as train.parquet and test.parquet")
-    gsm8k.add_argument("--output-dir", type=Path, default=Path("data/gsm8k"), help="default: %(default)s")
-    gsm8k.add_argument("--local-dir", type=Path, help="read train.jsonl and test.jsonl here, not from the hub")
-    gsm8k.set_defaults(run=_gsm8k)
+    for name, title, local in (
+        ("gsm8k", "GSM8K", "train.jsonl and test.jsonl"),
+        ("geo3k", "Geometry3K", "a copy of hiyouga/geometry3k"),
+    ):
+        prepare = sets.add_parser(name, help=f"write {title} as train.parquet and test.parquet")
+        prepare.add_argument("--output-dir", type=Path, default=Path("data", name), help="default: %(default)s")
+        prepare.add_argument("--local-dir", type=Path, help=f"read {local} here, not from the hub")
+        prepare.set_defaults(run=_prepare, data_set=name)
 
 
 def _check(options: argparse.Namespace) -> int:
@@ -33,9 +38,8 @@ def _check(options: argparse.Namespace) -> int:
     return 0
 
 
-def _gsm8k(options: argparse.Namespace) -> int:
-    from rlmega.data.gsm8k import prepare
-
+def _prepare(options: argparse.Namespace) -> int:
+    prepare = importlib.import_module(f"rlmega.data.{options.data_set}").prepare
     for path, rows in prepare(options.output_dir.expanduser(), options.local_dir).items():
         print(f"wrote {rows} rows to {path}")
     return 0

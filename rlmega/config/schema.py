@@ -24,6 +24,7 @@ class DataConfig:
     val_files: list[str] = key([], "Files to validate on.")
     prompts_per_step: int = key(1024, "Prompts in one step, over the whole job.", least=1)
     max_prompt_tokens: int = key(512, "Longest prompt, after the chat template.", least=1)
+    max_image_pixels: int = key(1003520, "A larger image is scaled down. Each 28 x 28 pixels are a token.", least=1)
     overlong: str = key("error", "Stop at a longer prompt, or drop and count it.", choices=("error", "drop"))
     shuffle: bool = key(True, "Shuffle the training prompts on every pass, by `trainer.seed`.")
     epochs: int = key(30, "Passes over the data when `trainer.steps` is null.", least=1)

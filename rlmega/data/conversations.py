@@ -1,17 +1,18 @@
 """SFT rows: a prompt with its response, or a conversation. They are checked without a model, and encoded once."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from rlmega.batch.sample import Sample
+from rlmega.batch.sample import Image, Sample
 from rlmega.config import Config
 from rlmega.config.checks import require
 from rlmega.config.sft import SFTConfig
 from rlmega.data.cells import unpack, unpack_messages
 from rlmega.data.files import load
+from rlmega.data.images import ImageLayout, Slot, Source, load_images, parse_images, refuse_images
 from rlmega.data.lengths import Lengths
 from rlmega.data.prompts import check_vocabulary, read_template
 from rlmega.data.rows import parse_message
@@ -25,6 +26,7 @@ class Conversation:
     taught: list[int]  # the messages that carry loss
     tools: list[Any] | None = None
     plain: bool = False  # a prompt and a response that are both text, and so need no chat template
+    images: tuple[Source, ...] = ()
 
 
 class Passage(NamedTuple):
@@ -32,12 +34,19 @@ class Passage(NamedTuple):
 
     ids: np.ndarray
     mask: np.ndarray
+    slots: Sequence[Slot] = ()
+    sources: Sequence[Source] = ()
+    place: str = ""
 
     def sample(self, group: int) -> Sample:
-        """Only a sample with a reward trains, and nothing reads this one."""
+        """Only a sample with a reward trains, and nothing reads this one. Its images have no pixels yet."""
         first = int(self.mask.argmax())
         mask = self.mask[first:].astype(int).tolist()
-        return Sample(group, self.ids[:first].tolist(), self.ids[first:].tolist(), reward=0.0, loss_mask=mask)
+        images = tuple(Image(b"", slot.start, slot.rows, slot.columns) for slot in self.slots)
+        return Sample(group, self.ids[:first].tolist(), self.ids[first:].tolist(), 0.0, mask, images=images)
+
+    def images(self) -> tuple[Image, ...]:
+        return load_images(self.place, self.sources, self.slots)
 
 
 Example = list[Passage]  # a row: one passage, or several where the template rewrites earlier turns
@@ -49,8 +58,7 @@ def load_conversations(files: Sequence[str], config: Config) -> Sequence[Convers
 
 def _parse(place: str, raw: dict[str, Any], prompt_key: str, keys: SFTConfig) -> Conversation:
     prompt, response, whole = (_look_up(place, raw, key) for key in (prompt_key, keys.response_key, keys.messages_key))
-    images, tools = (unpack(place, key, raw.get(key)) or None for key in ("images", "tools"))
-    require(not images, f"{place} has images, and rlmega trains on text alone. Remove such rows.")
+    tools = unpack(place, "tools", raw.get("tools")) or None
     if not isinstance(tools, list | None):
         raise InputError(f"{place}: tools must be a list of schemas, not {tools!r:.80}.")
     if response is None:
@@ -77,7 +85,8 @@ def _parse(place: str, raw: dict[str, Any], prompt_key: str, keys: SFTConfig) ->
     taught = [index for index in range(start, len(messages)) if messages[index]["role"] == "assistant"]
     require(bool(taught), f'{place} has no message of the role "assistant" to learn from. Add one, or remove the row.')
     require(taught[0] > 0, f"{place} starts with the assistant's message. Put a prompt before it.")
-    return Conversation(place, messages, taught, tools, isinstance(prompt, str) and isinstance(response, str))
+    images = parse_images(place, raw.get("images"), messages)
+    return Conversation(place, messages, taught, tools, isinstance(prompt, str) and isinstance(response, str), images)
 
 
 def _look_up(place: str, value: Any, key: str) -> Any:
@@ -110,24 +119,50 @@ def _messages(place: str, key: str, value: Any, role: str | None) -> list[dict[s
 class Encoder:
     """A turn carries loss from where the template's generation prompt ends to the token that stops generation."""
 
-    def __init__(self, tokenizer: Any, stop_ids: Sequence[int], vocabulary: int, config: Config) -> None:
+    def __init__(
+        self,
+        tokenizer: Any,
+        stop_ids: Sequence[int],
+        vocabulary: int,
+        config: Config,
+        layout: ImageLayout | None = None,
+    ) -> None:
         require(bool(stop_ids), "model.path: the model has no end-of-sequence token. Set eos_token_id in its config.")
         require(tokenizer.is_fast, "model.path: SFT needs a tokenizer.json, for the tokens' offsets. Save one there.")
         self._tokenizer, self._stop_ids, self._vocabulary, self._config = tokenizer, stop_ids, vocabulary, config
+        self._layout = layout
         self.lengths = Lengths(tokenizer, "sft.max_tokens", config.sft.max_tokens, config.data.overlong)
         self._eos = stop_ids[0] if tokenizer.eos_token_id is None else tokenizer.eos_token_id
         self._template = read_template(config.data.chat_template) if config.data.chat_template else None
 
     def encode(self, row: Conversation) -> Example | None:
         """None for an overlong row, if the config says to drop those."""
+        if self._layout:
+            row = replace(row, messages=self._layout.mark(row.place, row.messages, len(row.images)))
+        else:
+            refuse_images(row.place, row.images)
         templated = self._template or self._tokenizer.chat_template
         texts = self._texts(row) if templated else [(str(message.get("content")), []) for message in row.messages]
         if not self.lengths.may_fit(longest := max((text for text, _ in texts), key=len)):
             self.lengths.refuse(row.place, longest)
             return None
         example = [self._passage(row, text, spans) for text, spans in texts] if templated else [self._plain(row)]
+        if self._layout:
+            slots = self._layout.measure(row.place, row.images)
+            example = [self._widen(row, passage, self._layout, slots) for passage in example]
         check_vocabulary(row.place, max(passage.ids.max() for passage in example), self._vocabulary)
         return example if self.lengths.admit(row.place, max(len(passage.ids) for passage in example)) else None
+
+    @staticmethod
+    def _widen(row: Conversation, passage: Passage, layout: ImageLayout, slots: Sequence[Slot]) -> Passage:
+        first = int(passage.mask.argmax())
+        require(
+            not slots or int(np.sum(passage.ids[:first] == layout.reserved[0])) >= len(slots),
+            f"{row.place} has an image after the assistant has begun, and SFT takes images only before that. "
+            "Give the earlier turns as the prompt, and the last as the response.",
+        )
+        repeats, slots = layout.widen(row.place, passage.ids.tolist(), slots)
+        return Passage(passage.ids.repeat(repeats), passage.mask.repeat(repeats), slots, row.images, row.place)
 
     def _texts(self, row: Conversation) -> list[tuple[str, list[range]]]:
         """Texts, each with the characters that carry loss.

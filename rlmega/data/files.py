@@ -20,6 +20,7 @@ Rows = Iterator[tuple[str, dict[str, Any]]]
 
 BUILTIN = {"builtin:sums/train": sums.train_rows, "builtin:sums/test": sums.test_rows}
 ROW_LIMIT = 32 * 2**20  # characters of a text file, or bytes of parquet once decompressed
+_PREPARED = {"gsm8k": "GSM8K", "geo3k": "Geometry3K"}
 _CHUNK = 2**20
 _EXCEL_CELL = 32_767  # characters
 _SPACE = re.compile(r"\s*")
@@ -44,7 +45,8 @@ def read_rows(name: str) -> Rows:
         return ((f"{name}, row {number}", row) for number, row in enumerate(BUILTIN[name](), 1))
     path = Path(name).expanduser()
     if not path.is_file():
-        hint = " `rlmega data gsm8k` writes GSM8K's files." if path.match("gsm8k/*.parquet") else ""
+        prepared = path.suffix == ".parquet" and _PREPARED.get(path.parent.name)
+        hint = f" `rlmega data {path.parent.name}` writes {prepared}'s files." if prepared else ""
         problem = "is a folder; list the files in it" if path.is_dir() else "does not exist. Check the path"
         raise InputError(f"The data file {name} {problem}.{hint}")
     if path.suffix.lower() == ".parquet":
@@ -54,6 +56,22 @@ def read_rows(name: str) -> Rows:
     if path.suffix.lower() in (".csv", ".tsv"):
         return progress(_read_csv(path), f"reading {path}")
     raise InputError(f"Cannot tell the format of {name}. Data files end in .parquet, .jsonl, .json, .csv or .tsv.")
+
+
+def write_splits(folder: Path, splits: dict[str, list[dict[str, Any]]]) -> dict[Path, int]:
+    """Each as NAME.parquet. Returns the rows in each file."""
+    import pyarrow
+    import pyarrow.parquet
+
+    tables = {folder / f"{name}.parquet": pyarrow.Table.from_pylist(rows) for name, rows in splits.items()}
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        for path, table in tables.items():
+            pyarrow.parquet.write_table(table, partial := path.with_suffix(".partial"))
+            partial.replace(path)
+    except OSError as error:
+        raise InputError(f"Cannot write to {folder}: {error}") from None
+    return {path: len(table) for path, table in tables.items()}
 
 
 def _too_large(place: str, hint: str = "") -> InputError:

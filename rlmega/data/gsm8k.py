@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from rlmega.data.files import read_rows
+from rlmega.data.files import read_rows, write_splits
 from rlmega.errors import InputError
 
 SOURCE = "openai/gsm8k"
@@ -12,24 +12,14 @@ INSTRUCTION = 'Work through the problem step by step. End with a line that holds
 
 def prepare(output_dir: Path, local_dir: Path | None = None) -> dict[Path, int]:
     """Reads train.jsonl and test.jsonl in `local_dir`, or the hub's copy. Returns the rows in each written file."""
-    import pyarrow
-    import pyarrow.parquet
-
-    tables = {}
+    splits = {}
     for split in ("train", "test"):
         source = str(local_dir / f"{split}.jsonl") if local_dir else _download(split)
         rows = [_row(place, raw, split, index) for index, (place, raw) in enumerate(read_rows(source))]
         if not rows:
             raise InputError(f"{source} has no rows.")
-        tables[output_dir / f"{split}.parquet"] = pyarrow.Table.from_pylist(rows)
-    try:
-        output_dir.mkdir(parents=True, exist_ok=True)
-        for path, table in tables.items():
-            pyarrow.parquet.write_table(table, partial := path.with_suffix(".partial"))
-            partial.replace(path)
-    except OSError as error:
-        raise InputError(f"Cannot write to {output_dir}: {error}") from None
-    return {path: len(table) for path, table in tables.items()}
+        splits[split] = rows
+    return write_splits(output_dir, splits)
 
 
 def _download(split: str) -> str:

@@ -22,10 +22,11 @@ class Lengths:
         """False if even the vocabulary's longest token could not spell it within the limit: no need to tokenise."""
         return len(text) <= self._characters
 
-    def admit(self, place: str, tokens: int) -> bool:
+    def admit(self, place: str, tokens: int, for_images: int = 0) -> bool:
         self.tokens.append(tokens)
         if tokens > self.limit:
-            self._exclude(place, f"{tokens} tokens")
+            share = f", {for_images} of them for images (data.max_image_pixels)" if for_images else ""
+            self._exclude(place, f"{tokens} tokens{share}")
         return tokens <= self.limit
 
     def refuse(self, place: str, text: str) -> None:

@@ -3,15 +3,17 @@
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 import numpy as np
 
 from rlmega.config.schema import DataConfig
+from rlmega.data.images import ImageLayout, Slot, refuse_images
 from rlmega.data.lengths import Lengths
-from rlmega.data.rows import Row
+from rlmega.data.rows import Row, as_messages
 from rlmega.data.store import Lazy, progress, store
 from rlmega.errors import InputError, first_line
 
@@ -22,10 +24,12 @@ T = TypeVar("T")
 class Prompt:
     ids: list[int]
     row: Row
+    slots: Sequence[Slot] = ()  # for the row's images
+    reserved: tuple[int, ...] = ()  # ids that an engine would take for further images
 
 
 def encode_prompts(
-    rows: Sequence[Row], tokenizer: Any, config: DataConfig, vocabulary: int
+    rows: Sequence[Row], tokenizer: Any, config: DataConfig, vocabulary: int, layout: ImageLayout | None = None
 ) -> tuple[Sequence[Prompt], Lengths]:
     """Leaves out overlong prompts if the config says to drop them. Each is read from disk when it is looked up."""
     render, templated = chat_renderer(tokenizer, config), bool(config.chat_template or tokenizer.chat_template)
@@ -33,23 +37,42 @@ def encode_prompts(
 
     def texts() -> Iterator[tuple[int, str, str]]:
         for index, row in enumerate(progress(rows, "tokenising", len(rows))):
+            if layout:
+                marked = layout.mark(row.place, as_messages(row.prompt), len(row.images))
+                row = replace(row, prompt=marked[0]["content"] if isinstance(row.prompt, str) else marked)
+            else:
+                refuse_images(row.place, row.images)
             yield index, row.place, _render(row, render) if templated else _plain(row)
 
-    def kept() -> Iterator[tuple[int, list[int]]]:
+    def measure(index: int) -> list[Slot]:
+        assert layout
+        return layout.measure((row := rows[index]).place, row.images)
+
+    def kept(decoders: ThreadPoolExecutor) -> Iterator[tuple[int, list[int], Sequence[Slot]]]:
         for batch in _batches(texts()):
             # A template writes its own BOS, so the tokenizer must not add another.
             wanted = [text if lengths.may_fit(text) else "" for *_, text in batch]
             encoded = tokenizer(wanted, add_special_tokens=not templated, verbose=False)["input_ids"]
-            for (index, place, text), ids in zip(batch, encoded, strict=True):
+            measured = decoders.map(measure, [index for index, *_ in batch]) if layout else [()] * len(batch)
+            for (index, place, text), ids, slots in zip(batch, encoded, measured, strict=True):
                 if not lengths.may_fit(text):
                     lengths.refuse(place, text)
-                elif not ids:
+                    continue
+                if not ids:
                     raise InputError(f"{place}: the prompt comes out with no tokens. Check the chat template.")
-                elif lengths.admit(place, len(ids)):
+                if layout:
+                    repeats, slots = layout.widen(place, ids, slots)
+                    ids = np.repeat(ids, repeats).tolist()
+                if lengths.admit(place, len(ids), sum(slot.rows * slot.columns for slot in slots)):
                     check_vocabulary(place, max(ids), vocabulary)
-                    yield index, ids
+                    yield index, ids, slots
 
-    return Lazy(store(kept()), lambda item: Prompt(item[1], rows[item[0]])), lengths
+    def prompt(item: tuple[int, list[int], Sequence[Slot]]) -> Prompt:
+        index, ids, slots = item
+        return Prompt(ids, rows[index], slots, layout.reserved if layout and slots else ())
+
+    with ThreadPoolExecutor(4) as decoders:
+        return Lazy(store(kept(decoders)), prompt), lengths
 
 
 def _batches(texts: Iterator[tuple[int, str, str]]) -> Iterator[list[tuple[int, str, str]]]:
@@ -87,9 +110,8 @@ def _plain(row: Row) -> str:
 
 
 def _render(row: Row, render: Callable[[list[dict[str, Any]]], str]) -> str:
-    messages = [{"role": "user", "content": row.prompt}] if isinstance(row.prompt, str) else row.prompt
     try:
-        text = render(messages)
+        text = render(as_messages(row.prompt))
     except Exception as error:  # a template can raise anything
         raise InputError(f"{row.place}: the chat template fails on this prompt: {first_line(error)}") from None
     return _encodable(row, text)

@@ -6,6 +6,7 @@ from typing import Any
 
 from rlmega.data.cells import unpack, unpack_messages
 from rlmega.data.files import load
+from rlmega.data.images import Source, parse_images
 from rlmega.errors import InputError
 
 
@@ -16,6 +17,7 @@ class Row:
     data_source: str
     ground_truth: Any
     extra_info: dict[str, Any]
+    images: tuple[Source, ...] = ()
 
 
 def load_rows(files: Sequence[str], prompt_key: str) -> Sequence[Row]:
@@ -33,8 +35,7 @@ def _parse(place: str, raw: dict[str, Any], prompt_key: str) -> Row:
         raise InputError(f"{place}: {prompt_key!r} must be some text or a list of messages, not {prompt!r:.80}.")
     if isinstance(prompt, list):
         prompt = [parse_message(place, number, message) for number, message in enumerate(prompt, 1)]
-    if unpack(place, "images", raw.get("images")):
-        raise InputError(f"{place} has images, and rlmega trains on text alone. Remove such rows.")
+    images = parse_images(place, raw.get("images"), as_messages(prompt))
 
     # Parquet fills in null for whatever a row lacks.
     source = raw.get("data_source")
@@ -45,7 +46,11 @@ def _parse(place: str, raw: dict[str, Any], prompt_key: str) -> Row:
         raise InputError(f'{place}: reward_model must be {{"ground_truth": ...}}, not {reward_model!r:.80}.')
     if not isinstance(extra_info, dict | None):
         raise InputError(f"{place}: extra_info must be an object, not {extra_info!r:.80}.")
-    return Row(place, prompt, source or "unknown", (reward_model or {}).get("ground_truth"), extra_info or {})
+    return Row(place, prompt, source or "unknown", (reward_model or {}).get("ground_truth"), extra_info or {}, images)
+
+
+def as_messages(prompt: str | list[dict[str, Any]]) -> list[dict[str, Any]]:
+    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
 
 
 def parse_message(place: str, number: int, message: Any) -> dict[str, Any]:

@@ -29,7 +29,7 @@ def check_scorable(rows: Iterable[Row], config: RewardConfig) -> None:
                 f"{row.place} has no reward_model.ground_truth, which its scorer needs. Add it: in CSV as a column of "
                 'that name, elsewhere as "reward_model": {"ground_truth": ...}.'
             )
-        if scorer is not scorers.math:
+        if scorer not in (scorers.math, scorers.geo3k):
             if isinstance(row.ground_truth, str) and _DECIMAL_COMMA.fullmatch(row.ground_truth.strip()):
                 raise InputError(
                     f"{row.place}: the ground truth {row.ground_truth!r:.80} has a comma that does not mark thousands. "

@@ -6,7 +6,7 @@ from safetensors import safe_open
 
 from rlmega.config.checks import require
 from rlmega.config.schema import Config
-from rlmega.data.rows import Row
+from rlmega.data.rows import Row, as_messages
 from rlmega.errors import InputError, first_line
 from rlmega.models.source import ModelSource
 
@@ -37,9 +37,12 @@ class Classifier:
 
     def render(self, row: Row, response: str) -> str:
         """The conversation in the model's own template."""
-        prompt = [{"role": "user", "content": row.prompt}] if isinstance(row.prompt, str) else row.prompt
+        require(
+            not row.images,
+            f"{row.place} has images, and a reward model reads only text. Use reward.function for such data.",
+        )
         try:
-            messages = [*prompt, {"role": "assistant", "content": response}]
+            messages = [*as_messages(row.prompt), {"role": "assistant", "content": response}]
             return self._tokenizer.apply_chat_template(messages, tokenize=False)
         except Exception as error:  # a template can raise anything
             raise InputError(f"{row.place}: the reward model's chat template fails: {first_line(error)}") from None

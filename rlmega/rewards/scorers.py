@@ -1,5 +1,6 @@
 """The built-in scorers, chosen by a row's data_source."""
 
+import itertools
 import re
 from collections.abc import Callable
 from decimal import Decimal, InvalidOperation
@@ -34,6 +35,16 @@ def math(solution_str: str, ground_truth: Any, **_: Any) -> float:
     return float(verify(truth, parse(solution_str, parsing_timeout=None), timeout_seconds=None))
 
 
+def geo3k(solution_str: str, ground_truth: Any, **_: Any) -> dict[str, float]:
+    """0.9 if the last box holds the answer, and 0.1 for reasoning between <think> tags before a box."""
+    before, opening, rest = solution_str.rpartition("\\boxed{")
+    depths = itertools.accumulate((letter == "{") - (letter == "}") for letter in rest)
+    end = next((place for place, depth in enumerate(depths) if depth < 0), None) if opening else None
+    correct = 0.0 if end is None else math(f"\\boxed{{{rest[:end]}}}", ground_truth)
+    tidy = float(end is not None and before.lstrip().startswith("<think>") and "</think>" in before)
+    return {"score": 0.9 * correct + 0.1 * tidy, "correct": correct, "format": tidy}
+
+
 def sums(solution_str: str, ground_truth: Any, **_: Any) -> dict[str, float]:
     """1 for the right number alone, and half marks if it is the last number among other words."""
     found = re.findall(_NUMBER, solution_str)
@@ -55,6 +66,8 @@ _MATH_SOURCES = ("math", "math_dapo", "lighteval/MATH", "DigitalLearningGmbH/MAT
 SCORERS: dict[str, Callable[..., Any]] = {
     "openai/gsm8k": gsm8k,
     "gsm8k": gsm8k,
+    "hiyouga/geometry3k": geo3k,
+    "geo3k": geo3k,
     "sums": sums,
 }
 SCORERS.update(dict.fromkeys(_MATH_SOURCES, math))

@@ -35,7 +35,7 @@ class Conversation:
         self.extras: dict[str, float] = {}  # logged like a scorer's other numbers
         self.truncated = False  # the budget has run out
         self._prompt, self._budget, self._template = prompt.ids, budget, template
-        self._stop_ids, self._request = stop_ids, request
+        self._stop_ids, self._request, self._reserved = stop_ids, request, prompt.reserved
         self._ids: list[int] = []
         self._mask: list[int] = []
         self._logprobs: list[float] = []
@@ -56,6 +56,8 @@ class Conversation:
             raise ValueError("a conversation has one turn at a time. Await `generate` before the next call")
         if self.turns and not self._pending:
             raise ValueError("the model has just spoken. `add` a message before the next `generate`")
+        if any(token in self._ids for token in self._reserved):  # SGLang would look for one more image
+            raise ValueError("the model wrote an image or video token, which cannot be part of its next prompt")
         self._busy, context = True, self._ids + self._between
         try:
             reply = await self._request(self._prompt + context, self._budget - len(context), self.turns)

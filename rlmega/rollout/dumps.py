@@ -18,6 +18,7 @@ from typing import Any
 import PIL.Image
 
 from rlmega.batch.sample import Image, Sample
+from rlmega.config.checks import require
 from rlmega.data.files import read_jsonl
 from rlmega.errors import InputError, first_line
 from rlmega.models.families.base import Tower
@@ -65,7 +66,7 @@ def read_step(folder: Path, step: int, vocab_size: int) -> list[Sample]:
     return samples
 
 
-def check_images(file: Path, samples: Iterable[Sample], tower: Tower) -> None:
+def check_images(file: Path, samples: Iterable[Sample], tower: Tower | None) -> None:
     """That they are whole, and lie where their prompts have room for them."""
 
     @functools.cache
@@ -78,6 +79,13 @@ def check_images(file: Path, samples: Iterable[Sample], tower: Tower) -> None:
             return None
 
     for sample in samples:
+        if sample.reward is None:  # its images may be the reason
+            continue
+        if not tower:
+            require(
+                not sample.images, f"{file} has images, and model.path reads only text. Use the dumped run's model."
+            )
+            continue
         places = [place for image in sample.images for place in range(image.start, image.start + image.tokens)]
         if places != [place for place, token in enumerate(sample.prompt_ids) if token == tower.marks[1]]:
             raise InputError(f"{file}: in group {sample.group}, the images do not cover the prompt's image tokens.")

@@ -5,15 +5,20 @@ import contextlib
 import copy
 from collections.abc import AsyncIterator, Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 from transformers.initialization import no_init_weights
 
+from rlmega.batch.images import place_images
+from rlmega.batch.sample import Image
 from rlmega.errors import RunError
+from rlmega.models.families import FAMILIES
+from rlmega.models.pixels import decode, patches
+from rlmega.models.source import ModelSource
 from rlmega.models.views import checkpoint_views
 from rlmega.rollout.live import Completion, LiveRollout, Task
 from rlmega.rollout.protocol import Sampling
@@ -21,9 +26,14 @@ from rlmega.rollout.sampling import draw
 from rlmega.world import World
 
 
+class _Prompt(NamedTuple):
+    ids: tuple[int, ...]
+    images: tuple[Image, ...]
+
+
 @dataclass
 class _Request:
-    prompt: tuple[int, ...]
+    prompt: _Prompt
     sampling: Sampling
     random: np.random.Generator
     done: asyncio.Future[Completion]
@@ -34,11 +44,15 @@ class EmbeddedRollout(LiveRollout):
     def __init__(self, hf_config: Any, dtype: torch.dtype, batch: int, task: Task, world: World) -> None:
         super().__init__(task, world.rank, world.size)
         self._batch, self._device = batch, world.device
+        family = FAMILIES[hf_config.model_type](hf_config)
+        self._processor = ModelSource(hf_config.name_or_path).image_processor if family.tower else None
         with world.device, no_init_weights():
-            self._model = AutoModelForCausalLM.from_config(copy.deepcopy(hf_config), dtype=dtype).eval()
+            kind = AutoModelForImageTextToText if family.tower else AutoModelForCausalLM
+            self._model = kind.from_config(copy.deepcopy(hf_config), dtype=dtype).eval()
         self._model.tie_weights()
         self._parameters = dict(self._model.requires_grad_(False).named_parameters())
-        self._views = checkpoint_views(self._model, hf_config.model_type)
+        views = checkpoint_views(self._model, hf_config.model_type)
+        self._views = {family.published_name(name): view for name, view in views.items()}
         self.sleep()
 
     def wake_weights(self) -> None:
@@ -69,8 +83,10 @@ class EmbeddedRollout(LiveRollout):
     def close(self) -> None:
         """There is no process to end."""
 
-    async def generate(self, ids: list[int], sampling: Sampling, seed: tuple[int, ...]) -> Completion:
-        request = _Request(tuple(ids), sampling, np.random.default_rng(seed), asyncio.Future())
+    async def generate(
+        self, ids: list[int], sampling: Sampling, seed: tuple[int, ...], images: tuple[Image, ...]
+    ) -> Completion:
+        request = _Request(_Prompt(tuple(ids), images), sampling, np.random.default_rng(seed), asyncio.Future())
         self._waiting.append(request)
         self._arrival.set()
         return await request.done
@@ -98,13 +114,10 @@ class EmbeddedRollout(LiveRollout):
     def _decode(self, batch: list[_Request], sampling: Sampling) -> Iterator[None]:
         """Yields after each token. Each distinct prompt is read once, and a response that ends leaves the batch."""
         prompts = {prompt: row for row, prompt in enumerate(dict.fromkeys(request.prompt for request in batch))}
-        width = max(map(len, prompts))
-        ids = self._tensor([(0,) * (width - len(prompt)) + prompt for prompt in prompts])
-        mask = self._tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts])
-        output = self._model(ids, mask, (mask.cumsum(1) - 1).clamp(min=0), use_cache=True, logits_to_keep=1)
+        output, mask, positions = self._read(list(prompts))
         cache, rows = output.past_key_values, self._tensor([prompts[request.prompt] for request in batch])
         cache.batch_select_indices(rows)
-        logits, mask = output.logits[rows, -1], mask[rows]
+        logits, mask, positions = output.logits[rows, -1], mask[rows], positions[rows]
 
         while True:
             uniform = self._tensor([request.random.random() for request in batch], torch.float64)
@@ -121,9 +134,29 @@ class EmbeddedRollout(LiveRollout):
             if len(alive) < len(batch):
                 batch, rows = [batch[row] for row in alive], self._tensor(alive)
                 cache.batch_select_indices(rows)
-                tokens, mask = tokens[rows], mask[rows]
-            positions, mask = mask.sum(1, keepdim=True), torch.nn.functional.pad(mask, (0, 1), value=1)
+                tokens, mask, positions = tokens[rows], mask[rows], positions[rows]
+            positions, mask = positions + 1, torch.nn.functional.pad(mask, (0, 1), value=1)
             logits = self._model(tokens[:, None], mask, positions, past_key_values=cache, use_cache=True).logits[:, -1]
 
-    def _tensor(self, values: list[Any], dtype: torch.dtype = torch.long) -> Tensor:
+    def _read(self, prompts: list[_Prompt]) -> tuple[Any, Tensor, Tensor]:
+        """The model's output, the mask, and the [prompts, 1] positions of the last tokens. Padding is on the left."""
+        width = max(len(prompt.ids) for prompt in prompts)
+        gaps = [width - len(prompt.ids) for prompt in prompts]
+        ids = self._tensor([(0,) * gap + prompt.ids for gap, prompt in zip(gaps, prompts, strict=True)])
+        counted = np.arange(width) - np.array(gaps)[:, None]
+        mask, positions = self._tensor(counted >= 0), counted.clip(min=0)
+        embeddings = self._model.get_input_embeddings()(ids)
+        if any(prompt.images for prompt in prompts):
+            positions = np.tile(positions, (3, 1, 1))
+            for row, (gap, prompt) in enumerate(zip(gaps, prompts, strict=True)):
+                place_images(positions[:, row, gap:], prompt.images)
+                for image in prompt.images:
+                    pixels, grid = patches([decode(image)], self._processor, self._device)
+                    features = self._model.model.visual(pixels, grid_thw=grid).pooler_output
+                    embeddings[row, gap + image.start :][: image.tokens] = features
+        inputs = {"inputs_embeds": embeddings, "attention_mask": mask, "position_ids": self._tensor(positions)}
+        last = positions[..., -1].reshape(-1, len(prompts), 1)[0]  # a prompt ends in text, where the axes agree
+        return self._model(**inputs, use_cache=True, logits_to_keep=1), mask, self._tensor(last)
+
+    def _tensor(self, values: list[Any] | np.ndarray, dtype: torch.dtype = torch.long) -> Tensor:
         return torch.tensor(values, dtype=dtype, device=self._device)

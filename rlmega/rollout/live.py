@@ -10,10 +10,13 @@ import traceback
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
+from typing import Any
 
-from rlmega.batch.sample import Sample
+from rlmega.batch.sample import Image, Sample
+from rlmega.data.images import load_images
+from rlmega.data.prompts import Prompt
 from rlmega.data.rows import Row
-from rlmega.errors import RolloutError
+from rlmega.errors import InputError, RolloutError
 from rlmega.rewards.worker import Score
 from rlmega.rollout.conversation import Completion, Conversation, RolloutFunction
 from rlmega.rollout.protocol import Harvest, Order, Sampling
@@ -45,7 +48,9 @@ class LiveRollout(abc.ABC):
         self._loop = asyncio.Runner()  # one throughout, so that async tools may keep their clients and locks
 
     @abc.abstractmethod
-    async def generate(self, ids: list[int], sampling: Sampling, seed: tuple[int, ...]) -> Completion:
+    async def generate(
+        self, ids: list[int], sampling: Sampling, seed: tuple[int, ...], images: tuple[Image, ...]
+    ) -> Completion:
         """One response. Many calls run at once, and the backend batches them. No two get the same `seed`."""
 
     @abc.abstractmethod
@@ -69,18 +74,22 @@ class LiveRollout(abc.ABC):
             raise errors.exceptions[0] from None
 
     async def _collect(self, order: Order, groups: range) -> Harvest:
+        loading = {
+            group: asyncio.to_thread(_load, prompt) for group in groups if (prompt := order.prompts[group]).slots
+        }
+        images = dict(zip(loading, await asyncio.gather(*loading.values()), strict=True))
         last_token, requests = time.perf_counter(), []
 
-        async def generate(ids: list[int], sampling: Sampling, seed: tuple[int, ...]) -> Completion:
+        async def generate(*request: Any) -> Completion:
             """As a task of its own, so a rollout function can neither swallow the engine's failure nor cancel it."""
             nonlocal last_token
-            requests.append(tasks.create_task(self.generate(ids, sampling, seed)))
+            requests.append(tasks.create_task(self.generate(*request)))
             reply = await asyncio.shield(requests[-1])
             last_token = time.perf_counter()
             return reply
 
         async def sample(group: int, index: int) -> None:
-            self._finished[group, index] = await self._sample(order, group, index, generate)
+            self._finished[group, index] = await self._sample(order, group, index, images.get(group, ()), generate)
 
         places = list(itertools.product(groups, range(order.samples_per_prompt)))
         greedy = [(group, order.samples_per_prompt) for group in groups if order.greedy]
@@ -108,16 +117,23 @@ class LiveRollout(abc.ABC):
         raise RolloutError("Generation was cut short.")
 
     async def _sample(
-        self, order: Order, group: int, index: int, generate: Callable[..., Awaitable[Completion]]
+        self,
+        order: Order,
+        group: int,
+        index: int,
+        images: tuple[Image, ...] | InputError,
+        generate: Callable[..., Awaitable[Completion]],
     ) -> Sample:
         """A failure of the rollout function costs this one sample."""
         prompt, task = order.prompts[group], self.task
+        if isinstance(images, InputError):
+            return Sample(group, prompt.ids, [], error=str(images).rstrip("."))
         sampling = order.sampling if index < order.samples_per_prompt else replace(order.sampling, temperature=0)
 
         async def request(ids: list[int], max_tokens: int, turn: int) -> Completion:
             later = (order.round, turn) if order.round or turn else ()
             seed = (task.seed, order.validation, order.step, group, index, *later)
-            return await generate(ids, replace(sampling, max_tokens=max_tokens), seed)
+            return await generate(ids, replace(sampling, max_tokens=max_tokens), seed, images)
 
         chat, score = Conversation(prompt, sampling.max_tokens, task.template, task.stop_ids, request), None
         try:
@@ -134,9 +150,18 @@ class LiveRollout(abc.ABC):
                 Score(None, error=f"the rollout function failed: {type(error).__name__}: {error!s:.300}"),
             )
         sample = chat.sample(group)
+        sample.images = images
         score = score or await asyncio.wrap_future(task.score(prompt.row, sample.response or ""))
         cause = score.error and f"{score.error} ({prompt.row.place})"
         return replace(sample, reward=score.value, extras=extras | score.extras, error=cause)
+
+
+def _load(prompt: Prompt) -> tuple[Image, ...] | InputError:
+    """A file that has gone since the data was checked costs its group, and not the run."""
+    try:
+        return load_images(prompt.row.place, prompt.row.images, prompt.slots)
+    except InputError as error:
+        return error
 
 
 def _finite(value: float) -> float:

@@ -4,6 +4,7 @@ Every `rollout.tp` consecutive ranks form a team, whose first rank runs one serv
 """
 
 import asyncio
+import base64
 import contextlib
 import functools
 import json
@@ -18,6 +19,7 @@ import aiohttp
 import torch
 from torch import Tensor
 
+from rlmega.batch.sample import Image
 from rlmega.config.rl import RolloutConfig
 from rlmega.errors import RolloutError, RunError
 from rlmega.rollout.buckets import in_buckets, share
@@ -59,11 +61,17 @@ class SGLangRollout(LiveRollout):
             "skip_server_warmup": True,
             "grammar_backend": "none",
         }
-        if json.loads((model / "config.json").read_bytes()).get("model_type") == "deepseek_v3":
+        described = json.loads((model / "config.json").read_bytes())
+        if described.get("model_type") == "deepseek_v3":
             # SGLang reads these, and a config that transformers wrote lacks them.
             assumed = {"moe_layer_freq": 1, "topk_method": "noaux_tc", "scoring_func": "sigmoid"}
             flags["json_model_override_args"] = assumed
         env = {"SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN": "1"}
+        if "vision_config" in described:
+            flags["mm_process_config"] = {"image": {"do_resize": False}}  # they come at the trainer's size
+            env["SGLANG_VLM_CACHE_SIZE_MB"] = (
+                "0"  # no flush empties that cache, so it would keep the old tower's output
+            )
         if world.device.type == "cuda":
             # Unless told, the memory saver leaves CUDA graphs on the GPU, and it cannot release those for prefill.
             flags |= {"mem_fraction_static": config.memory_fraction, "enable_memory_saver": True}
@@ -146,7 +154,9 @@ class SGLangRollout(LiveRollout):
             self._server.stop()
             self._server = None
 
-    async def generate(self, ids: list[int], sampling: Sampling, seed: tuple[int, ...]) -> Completion:
+    async def generate(
+        self, ids: list[int], sampling: Sampling, seed: tuple[int, ...], images: tuple[Image, ...]
+    ) -> Completion:
         """The server draws from one stream of its own, so `seed` is not used."""
         assert self._server and self._awake == set(_MEMORY), "the server is asleep"
         settings = {
@@ -157,7 +167,7 @@ class SGLangRollout(LiveRollout):
             "stop_token_ids": self.task.stop_ids,
         }
         try:
-            body = {"input_ids": ids, "sampling_params": settings, "return_logprob": True}
+            body = _prompt(ids, images) | {"sampling_params": settings, "return_logprob": True}
             async with self._session.post("/generate", json=body) as response:
                 if not response.ok:
                     raise self._server.failure(
@@ -166,6 +176,10 @@ class SGLangRollout(LiveRollout):
                 meta = (await response.json())["meta_info"]
         except aiohttp.ClientError as error:
             raise self._server.failure(f"dropped a request ({type(error).__name__})") from None
+        if images and meta["prompt_tokens"] != len(ids):
+            raise self._server.failure(
+                f"made {meta['prompt_tokens']} tokens of a prompt with images that has {len(ids)}"
+            )
         entries, reason = meta["output_token_logprobs"], meta["finish_reason"]
         if reason["type"] == "abort" or not entries or any(entry[0] is None for entry in entries):
             raise self._server.failure(f"gave up on a request, or sampled from logits that are not finite ({reason})")
@@ -217,6 +231,19 @@ class SGLangRollout(LiveRollout):
         except RolloutError as error:
             self._failure = str(error)
             self.close()
+
+
+def _prompt(ids: list[int], images: tuple[Image, ...]) -> dict[str, Any]:
+    """SGLang keeps the ids as they are only if it gets one token for each image, which it then repeats."""
+    if not images:
+        return {"input_ids": ids}
+    ids = list(ids)
+    for image in reversed(images):
+        del ids[image.start + 1 : image.start + image.tokens]
+    return {
+        "input_ids": ids,
+        "image_data": [f"data:image/png;base64,{base64.b64encode(i.png).decode()}" for i in images],
+    }
 
 
 def _visible_name(device: torch.device) -> str:

@@ -87,7 +87,7 @@ def _show_example(inputs: sft_preflight.SFTInputs) -> None:
     _say(f"\nThe first row ({inputs.rows[0].place}). What stands between [[ and ]] carries loss:")
     for passage in inputs.examples[0]:
         text = ""
-        for loss, run in itertools.groupby(zip(*passage, strict=True), key=lambda token: token[1]):
+        for loss, run in itertools.groupby(zip(passage.ids, passage.mask, strict=True), key=lambda token: token[1]):
             part = inputs.tokenizer.decode([token for token, _ in run])
             text += f"[[{part}]]" if loss else part
         _show(text)

@@ -18,6 +18,7 @@ from rlmega.config.overrides import megatron_settings
 from rlmega.config.rl import ADVANTAGE_NAMES, LOSS_NAMES
 from rlmega.config.rl_checks import check_recipe
 from rlmega.config.schema import DataConfig
+from rlmega.data.images import ImageLayout
 from rlmega.data.lengths import Lengths
 from rlmega.data.prompts import Prompt, encode_prompts
 from rlmega.data.rows import Row, load_rows
@@ -29,7 +30,7 @@ from rlmega.rewards.checks import check_scorable
 from rlmega.rewards.model import Classifier
 from rlmega.rewards.pool import RewardPool
 from rlmega.rollout.dialogue import check_tool_template, open_dialogue
-from rlmega.rollout.dumps import count_steps, read_step, step_file
+from rlmega.rollout.dumps import check_images, count_steps, read_step, step_file
 from rlmega.trainer.folder import check_folder, replay_folder
 
 
@@ -52,8 +53,9 @@ class Inputs:
 
     def contents(self) -> Iterator[Any]:
         """The training rows, for the hash that tells runs apart."""
-        prompts = progress(self.train, "hashing", len(self.train))
-        return ((p.row.prompt, p.row.data_source, p.row.ground_truth, p.row.extra_info) for p in prompts)
+        for prompt in progress(self.train, "hashing", len(self.train)):
+            row = prompt.row
+            yield row.prompt, row.data_source, row.ground_truth, row.extra_info, *(s.digest for s in prompt.slots)
 
 
 def preflight(config: Config, placement: Placement) -> Inputs:
@@ -78,6 +80,8 @@ def check_weights(config: Config, inputs: Inputs) -> None:
     for name, role, model in (("actor", config.actor, inputs.policy), ("critic", config.critic, inputs.critic)):
         if model:
             model.lora_projections(name, role)  # refuses targets that name nothing
+            if model.family.tower:
+                model.image_processor  # noqa: B018 (refuses a folder that has none)
 
 
 def _check_own_algorithm(config: Config, placement: Placement) -> None:
@@ -107,8 +111,11 @@ def encode_data(
 ) -> None:
     """Fills `inputs` from what `read_data` gave. `rlmega data check` runs these two, and so sees what training sees."""
     inputs.tokenizer, vocabulary = inputs.policy.tokenizer(config.model.trust_remote_code), inputs.policy.hf.vocab_size
-    inputs.train, inputs.lengths["train"] = encode_prompts(train_rows, inputs.tokenizer, data, vocabulary)
-    inputs.val, inputs.lengths["val"] = encode_prompts(val_rows, inputs.tokenizer, data, vocabulary)
+    layout = image_layout(config, inputs)
+    inputs.train, inputs.lengths["train"] = encode_prompts(train_rows, inputs.tokenizer, data, vocabulary, layout)
+    inputs.val, inputs.lengths["val"] = encode_prompts(val_rows, inputs.tokenizer, data, vocabulary, layout)
+    if layout and inputs.critic and any(prompt.slots for prompt in inputs.train):
+        _check_critic_sees(inputs)
     check_enough(config, inputs.train, f"prompts within data.max_prompt_tokens ({data.max_prompt_tokens})")
     require(
         bool(inputs.val) or not val_rows,
@@ -117,6 +124,21 @@ def encode_data(
     if config.rollout.tools.functions:
         check_tool_template(inputs.tokenizer, data, inputs.train)
     inputs.steps = config.trainer.steps or data.epochs * len(inputs.train) // data.prompts_per_step
+
+
+def image_layout(config: Config, inputs: Inputs) -> ImageLayout | None:
+    if not (tower := inputs.policy.family.tower):
+        return None
+    return ImageLayout(tower, inputs.policy.image_processor, inputs.tokenizer, config.data.max_image_pixels)
+
+
+def _check_critic_sees(inputs: Inputs) -> None:
+    if inputs.critic:
+        ours, theirs = inputs.policy.family.tower, inputs.critic.family.tower
+        require(
+            bool(ours and theirs and ours.side == theirs.side),
+            f"critic.path: {inputs.critic.name} cannot read the actor's images. Choose one of the actor's family.",
+        )
 
 
 def _each(doing: str, *sets: Sequence[Row]) -> Iterator[Row]:
@@ -169,6 +191,9 @@ def _for_replay(config: Config, placement: Placement) -> Inputs:
         longest = max(len(sample.prompt_ids) + len(sample.response_ids) for sample in samples)
         check_fits(config, longest, f"The longest sample in {file}")
         _check_length(inputs, longest)
+        check_images(file, samples, inputs.policy.family.tower)
+        if any(sample.images for sample in samples):
+            _check_critic_sees(inputs)
         scored = [sample for sample in samples if sample.reward is not None]
         require(
             config.algorithm.advantage != "remax" or all(sample.baseline is not None for sample in scored),

@@ -49,10 +49,13 @@ def _loop(config: Config, inputs: SFTInputs, job: "Job") -> None:
 
 def _shard(actor: "Engine", examples: Sequence[Example]) -> Shard:
     """Every rank has all the data, so no tokens travel."""
-    passages = (passage for example in examples for passage in example)
+    passages = [passage for example in examples for passage in example]
     samples = [passage.sample(group) for group, passage in enumerate(passages)]
     summaries, mesh = [sample.summary() for sample in samples], actor.mesh
-    return Shard(samples, plan_updates(summaries, 1, mesh.replicas, actor.source.family.flops(), False), mesh.replica)
+    shard = Shard(samples, plan_updates(summaries, 1, mesh.replicas, actor.source.family.flops(), False), mesh.replica)
+    for sample in shard.samples:  # only this replica's
+        sample.images = passages[sample.group].images()
+    return shard
 
 
 def _mean_loss(actor: "Engine", examples: Sequence[Example], size: int) -> float:

@@ -12,7 +12,7 @@ from rlmega.data.conversations import Conversation, Encoder, Example, load_conve
 from rlmega.data.store import Lazy, progress, store
 from rlmega.launch import Placement
 from rlmega.trainer.folder import check_folder
-from rlmega.trainer.preflight import Inputs, check_enough, check_weights, open_models
+from rlmega.trainer.preflight import Inputs, check_enough, check_weights, image_layout, open_models
 
 
 @dataclass
@@ -23,7 +23,9 @@ class SFTInputs(Inputs):
     val_examples: Sequence[Example] = ()
 
     def contents(self) -> Iterator[Any]:
-        return ((row.messages, row.taught, row.tools) for row in progress(self.rows, "hashing", len(self.rows)))
+        for index, row in enumerate(progress(self.rows, "hashing", len(self.rows))):
+            slots = self.examples[index][0].slots if row.images else ()
+            yield row.messages, row.taught, row.tools, *(slot.digest for slot in slots)
 
 
 def preflight(config: Config, placement: Placement) -> SFTInputs:
@@ -64,7 +66,8 @@ def _encode(
     config: Config, inputs: SFTInputs, split: str, rows: Sequence[Conversation]
 ) -> tuple[Sequence[Conversation], Sequence[Example]]:
     """The rows that are kept, and their examples."""
-    encoder = Encoder(inputs.tokenizer, inputs.policy.stop_ids(inputs.tokenizer), inputs.policy.hf.vocab_size, config)
+    stop_ids, vocabulary = inputs.policy.stop_ids(inputs.tokenizer), inputs.policy.hf.vocab_size
+    encoder = Encoder(inputs.tokenizer, stop_ids, vocabulary, config, image_layout(config, inputs))
     inputs.lengths[split], kept = encoder.lengths, array("I")
 
     def examples() -> Iterator[Example]:

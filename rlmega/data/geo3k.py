@@ -1,0 +1,51 @@
+"""Writes Geometry3K (Lu et al., 2021) as parquet rows in verl's format, with the diagrams inside."""
+
+from pathlib import Path
+from typing import Any
+
+from rlmega.data.files import read_rows, write_splits
+from rlmega.data.images import PLACEHOLDER, parse_images
+from rlmega.errors import InputError
+
+SOURCE = "hiyouga/geometry3k"
+INSTRUCTION = "Reason step by step between <think> and </think>. Then give the final answer in \\boxed{}."
+
+
+def prepare(output_dir: Path, local_dir: Path | None = None) -> dict[Path, int]:
+    """Reads the hub's parquet files, or a copy of its repository in `local_dir`. Returns the rows in each file."""
+    splits = {}
+    for split in ("train", "test"):
+        name = f"data/{split}-00000-of-00001.parquet"
+        source = str(local_dir / name) if local_dir else _download(name)
+        splits[split] = [_row(place, raw, split, index) for index, (place, raw) in enumerate(read_rows(source))]
+        if not splits[split]:
+            raise InputError(f"{source} has no rows.")
+    return write_splits(output_dir, splits)
+
+
+def _download(name: str) -> str:
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return hf_hub_download(SOURCE, name, repo_type="dataset")
+    except Exception as error:  # the hub's errors and its HTTP client's share no base
+        raise InputError(
+            f"The Hugging Face hub did not supply {SOURCE} ({type(error).__name__}). Check your connection, or pass "
+            "--local-dir with a copy of that repository."
+        ) from None
+
+
+def _row(place: str, raw: dict[str, Any], split: str, index: int) -> dict[str, Any]:
+    problem, answer = raw.get("problem"), raw.get("answer")
+    if not isinstance(problem, str) or not isinstance(answer, str) or not raw.get("images"):
+        raise InputError(f'{place} needs "images", a "problem" with an {PLACEHOLDER} for each, and an "answer".')
+    prompt = [{"role": "user", "content": f"{problem}\n{INSTRUCTION}"}]
+    images = parse_images(place, raw["images"], prompt)
+    return {
+        "data_source": SOURCE,
+        "prompt": prompt,
+        "images": [{"bytes": Path(image).read_bytes() if isinstance(image, str) else image} for image in images],
+        "ability": "math",
+        "reward_model": {"style": "rule", "ground_truth": answer},
+        "extra_info": {"split": split, "index": index, "question": problem, "answer": answer},
+    }
