@@ -6,6 +6,7 @@ python -m benchmarks.plan run FOLDER [CASE...]                 # makes short run
 
 import argparse
 import contextlib
+import gc
 import json
 import multiprocessing
 import random
@@ -38,7 +39,7 @@ CASES: dict[str, tuple[str, dict[str, Any]]] = {
     "3b-grpo": ("3b", GRPO),
     "3b-grpo-recompute": ("3b", GRPO | {"actor.recompute": True}),
     "moe-grpo": ("moe", GRPO),
-    "tiny": ("tiny", PPO | {"card": 40}),  # tries this script out, on a CPU too
+    "tiny": ("tiny", PPO | {"card": 40}),  # only tries this script out; a CPU logs the process's memory
 }
 TINY = {"num_hidden_layers": 1, "hidden_size": 28, "intermediate_size": 32, "vocab_size": 128}
 # About 61,000 tokens: four micro-batches, nearly as full as those of a long step.
@@ -76,7 +77,9 @@ def compare(folders: list[Path], memory: float) -> None:
 def run(folder: Path, cases: list[str]) -> list[Path]:
     """Each case has a process of its own, so that it starts with an empty card. Returns the runs that finished."""
     done, turns = [], [_SPAWN.Event() for _ in cases]
-    processes = [_SPAWN.Process(target=_run_case, args=(folder, *pair)) for pair in zip(cases, turns, strict=True)]
+    processes = [
+        _SPAWN.Process(target=_run_case, args=(folder, *pair), daemon=True) for pair in zip(cases, turns, strict=True)
+    ]
     for process in processes:  # they all import at once
         process.start()
     for case, process, turn in zip(cases, processes, turns, strict=True):
@@ -106,6 +109,7 @@ def _run_case(folder: Path, case: str, turn: Any) -> None:
         torch.manual_seed(0)
         with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
             AutoModelForCausalLM.from_config(hf, dtype=torch.bfloat16).save_pretrained(model)
+        gc.collect()
     _write_rollouts(output / "rollouts", hf.vocab_size)
     shutil.copy(model / "config.json", output)
     if card := settings.pop("card", None):
@@ -166,8 +170,11 @@ def main() -> None:
     if options.command == "compare":
         memory = options.gpu_memory * GIB if options.gpu_memory else gpu_memory()
         return compare(options.runs, memory or parser.error("this machine has no GPU: give --gpu-memory"))
-    runs = run(options.folder.resolve(), options.cases or [case for case in CASES if case != "tiny"])
-    compare(runs, gpu_memory() or 80 * GIB)
+    cases = options.cases or [case for case in CASES if case != "tiny"]
+    if unknown := set(cases) - set(CASES):
+        parser.error(f"no case is called {min(unknown)}")
+    compare(runs := run(options.folder.resolve(), cases), gpu_memory() or 80 * GIB)
+    parser.exit(len(runs) < len(cases))
 
 
 if __name__ == "__main__":

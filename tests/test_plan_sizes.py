@@ -8,14 +8,15 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
+import seeing
 import torch
 import torch.nn.functional as F
 from ranks import on_ranks
 from tiny import FAMILIES, write_model
-from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, DynamicCache
 
 from rlmega.batch.balance import plan_updates
-from rlmega.batch.sample import Sample
+from rlmega.batch.sample import Image, Sample
 from rlmega.batch.shard import Shard
 from rlmega.config import Config
 from rlmega.config.lora import LoraConfig
@@ -36,14 +37,16 @@ SHAPES = Path(__file__).parents[1] / "docs/shapes"
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
     folder = tmp_path_factory.mktemp("families")
-    return {name: write_model(folder / name, name, **settings) for name, settings in FAMILIES.items()}
+    text = {name: write_model(folder / name, name, **settings) for name, settings in FAMILIES.items()}
+    return text | {name: seeing.write_model(folder / name, name) for name in seeing.TOWERS}
 
 
 def test_parameters_and_the_cache_are_those_of_transformers(models):
     for folder in (*models.values(), *SHAPES.iterdir()):
         family = ModelSource(str(folder)).family
         with torch.device("meta"):
-            model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder))
+            kind = AutoModelForImageTextToText if family.tower else AutoModelForCausalLM
+            model = kind.from_config(AutoConfig.from_pretrained(folder))
         assert parameters.total(family) == sum(parameter.numel() for parameter in model.parameters()), folder
     for name in ("qwen3", "deepseek_v3"):
         model = AutoModelForCausalLM.from_pretrained(models[name], dtype=torch.bfloat16)
@@ -78,6 +81,11 @@ ALONE = [
     ("qwen2", "actor", selective("core_attn", "mlp")),
     ("qwen3", "actor", selective("core_attn")),
     ("deepseek_v3", "actor", selective("core_attn", "moe")),
+    ("qwen2_vl", "actor", {}),
+    ("qwen2_5_vl", "actor", {}),
+    ("qwen2_5_vl", "actor", {"freeze_vision_tower": True}),
+    ("qwen2_5_vl", "actor", {"recompute": True}),
+    ("qwen2_vl", "actor", {"lora": LoraConfig(rank=4)}),
 ]
 LAYOUTS = [
     (1, {}, ALONE),
@@ -137,7 +145,7 @@ class Keeps(torch.autograd.Function):
 def _gpu_kernels():
     """What kernels/pointwise_triton.py, torch's fused RMSNorm and its varlen attention save."""
     from rlmega.kernels import pointwise
-    from rlmega.models import experts, latent, layers
+    from rlmega.models import experts, latent, layers, tower
 
     def swiglu(both):
         return Keeps.apply(lambda: pointwise.swiglu(both), lambda _: [both], both)
@@ -160,6 +168,11 @@ def _gpu_kernels():
         out = Keeps.apply(query.contiguous().clone, lambda out: [*inputs, out, torch.empty(out.shape[:2])], *inputs)
         return out[..., :size]
 
+    def windows(_, *heads, **options):
+        inputs = (tensor[0].transpose(0, 1).contiguous() for tensor in heads)
+        return attention(*inputs, mock.Mock(key_index=None), None), None
+
+    tower._attend = windows
     layers.swiglu = experts.swiglu = swiglu
     layers.rotate = latent.rotate = rotate
     layers.packed_attention = attention
@@ -201,11 +214,15 @@ def _measure(placement, runs):
     torch.Tensor.grad_added_to_main_grad, torch.Tensor.zero_out_wgrad = False, True
     for folder, kind, config, work in runs:
         rng, samples, role = random.Random(0), [], getattr(config, kind)
-        for group in range(work.prompts):
-            prompt = rng.choices(range(1000), k=PROMPT)
-            # A response's last token is not fed.
-            samples += [Sample(group, prompt, rng.choices(range(1000), k=RESPONSE + 1), 0.0) for _ in range(GROUP)]
         engine = Engine(kind, ModelSource(str(folder)), role, mesh, torch.bfloat16)
+        for group in range(work.prompts):
+            prompt, images = rng.choices(range(1000), k=PROMPT), ()
+            if engine.source.family.tower:
+                prompt = [seeing.START, *[seeing.PAD] * (PROMPT - 2), seeing.STOP]
+                images = (Image(seeing.encoded(seeing.noise(rng, 2 * 28, 31 * 28)), start=1, rows=2, columns=31),)
+            # A response's last token is not fed.
+            responses = [rng.choices(range(1000), k=RESPONSE + 1) for _ in range(GROUP)]
+            samples += [Sample(group, prompt, response, 0.0, images=images) for response in responses]
         plan = plan_updates([s.summary() for s in samples], 1, mesh.replicas, engine.source.family.flops(), True)
         shard, weights = Shard(samples, plan, mesh.replica), [p for chunk in engine.chunks for p in chunk.parameters()]
         ledger = Ledger(weights)

@@ -6,6 +6,7 @@ A size is in bytes for each token of the micro-batch, unless it says otherwise. 
 from typing import NamedTuple
 
 from rlmega.plan.model import Batches, Model
+from rlmega.plan.parameters import tower_projections
 from rlmega.plan.scenario import MIB
 
 _LOGITS = 640 * MIB  # kernels/logprobs.py holds this much of them at a time
@@ -29,7 +30,8 @@ class Activations:
         self._dropped = model.settings.get("recompute_modules", ["core_attn"]) if selective else []
         sizes = {kind: self._layer(*kind) for kind in set(model.layer_kinds)}
         self._layers = [sizes[kind] for kind in model.layer_kinds]
-        self._scratch = max(layer.scratch for layer in sizes.values())
+        self._tower_kept, tower_scratch = self._tower()
+        self._scratch = max(tower_scratch, *(layer.scratch for layer in sizes.values()))
 
     def forward(self) -> float:
         """Bytes at the peak of a pass without gradients."""
@@ -37,14 +39,16 @@ class Activations:
 
     def kept(self, stage: int) -> float:
         """Bytes that autograd holds at the peak of an update."""
-        model, (tokens, number, _, _) = self._model, self._batches
+        model, tokens, number = self._model, self._batches.tokens, self._batches.number
         pp, vpp = model.parallel.pp, model.parallel.vpp
         # Megatron's schedules run this many chunks forward before the first goes backward.
         flying = min(2 * (pp - stage - 1) + (vpp - 1) * pp + 1, number * vpp) if vpp else min(pp - stage, number)
         kept, again = zip(*map(self._chunk, model.stages[stage]), strict=True)
         # The last norm's input, and the targets' gradient, or the value head's input in fp32.
         head = self._stream + self._hidden * (4 / self._width if model.scores else 1) if stage == pp - 1 else 0
-        return tokens * (flying * max(kept) + max(head, *again))
+        # Only a rank's first chunk has the tower, and an interleaved schedule has up to 2 x PP of those in flight.
+        tower = self._tower_kept * min(flying, number, 2 * pp) * (stage == 0)
+        return tokens * (flying * max(kept) + tower + max(head, *again))
 
     def scratch(self, stage: int) -> float:
         """Bytes that an update needs beside those: gradients on their way down, and the head's block of logits."""
@@ -104,6 +108,23 @@ class Activations:
             else:
                 kept, freed = kept + size, freed + size
         return _Layer(kept, again, max(scratch, attention) + 2 * self._hidden)
+
+    def _tower(self) -> tuple[float, float]:
+        """What it keeps, and its scratch, if prompts are all image. TP ranks share out the images."""
+        if not (tower := self._family.tower):
+            return 0, 0
+        vision, width, linears = tower.config, self._width, tower_projections(self._family)
+        first, *rest = (item for item in linears if item.name.startswith("visual.blocks.0.mlp."))
+        stream, gated = first.inputs * width, len(rest) == 2
+        # For each patch. Qwen2.5-VL has the gated MLP, and transformers' RMSNorm, which keeps its input in fp32.
+        norm = 2 * stream + 4 * first.inputs * gated
+        block = 2 * norm + 4 * stream + (3 + gated) * first.outputs * width
+        pixels = vision.in_channels * vision.temporal_patch_size * vision.patch_size**2
+        blocks = stream if self._model.settings.get("recompute_granularity") == "full" else block
+        kept = vision.depth * blocks + norm + 2 * stream  # the last two are the merger's
+        kept += width * (self._model.lora * len(linears) or pixels)  # the patches' own matrix gets no adapter
+        patches = self._batches.prompts * vision.spatial_merge_size**2 / self._tp
+        return patches * kept * self._model.tower_trains, patches * (block + 4 * pixels)
 
     def _attention(self, projects: bool) -> tuple[float, dict[str, float], float]:
         """What it keeps outside the kernel, what the kernel keeps, and its scratch."""

@@ -54,7 +54,8 @@ def engine_memory(job: Scenario) -> EngineMemory:
         scratch = math.ceil(batch / work.group) * work.prompt_tokens * reading + 20 * batch * hf.vocab_size
         return EngineMemory(0, weights, 0, scratch + batch * work.longest * token, transfer, token, sequences)
 
-    transfer += min(rollout.bucket_mib * MIB, whole) * (1 + copied)
+    # A bucket's tensors and their flat copy. Where those are only views, the last bucket's copy lingers in the cache.
+    transfer += min(2 * rollout.bucket_mib * MIB, whole * (1 + copied))
     # SGLang takes mem_fraction_static of what is free as it starts, for its weights and its cache together.
     cache = rollout.memory_fraction * (job.cluster.memory - SGLANG_PROCESS) - weights
     running = max(min(sequences, _REQUESTS, cache // (token * work.prompt_tokens)), 1)

@@ -32,6 +32,7 @@ class Batches(NamedTuple):
     number: int
     keys: float  # that attention is handed for each of those tokens
     work: int  # tokens of them all, on one CP rank
+    prompts: float  # the share of the tokens that are a prompt's, and so may be an image's
 
 
 class Model:
@@ -48,7 +49,11 @@ class Model:
         chunks = [range(*edges) for edges in itertools.pairwise(itertools.accumulate(sizes, initial=0))]
         self.stages = [chunks[rank :: self.parallel.pp] for rank in range(self.parallel.pp)]
         self.lora = self.role.lora.rank if self.trains else 0
-        self.adapted = parameters.adapted(family, kind, self.role.lora) if self.lora else [[]] * sum(sizes)
+        *self.adapted, in_tower = (
+            parameters.adapted(family, kind, self.role.lora) if self.lora else [[]] * (sum(sizes) + 1)
+        )
+        self.tower_trains = self.trains and not self.role.freeze_vision_tower and bool(in_tower or not self.lora)
+        self._adapted_in_tower = in_tower if self.tower_trains else []
         # Whether each layer has experts, and which of its projections have adapters.
         self.layer_kinds = [
             (parameters.has_experts(family, layer), tuple(item.name.rpartition(".")[2] for item in items))
@@ -75,7 +80,8 @@ class Model:
         # a rank has an early and a late piece of each segment, and the keys of the two add up to a little over one.
         own, repeated = prompt + sharing * response, sharing * prompt if sharing > 1 else 0
         keys = 1 + repeated / own if cp == 1 else cp + 0.5 + 2 * cp * repeated / own
-        return Batches(math.ceil(min(tokens, capacity) / cp), number, keys, math.ceil(tokens / cp))
+        prompts = prompt / own if job.backend else 1  # SFT does not say where a row's prompt ends
+        return Batches(math.ceil(min(tokens, capacity) / cp), number, keys, math.ceil(tokens / cp), prompts)
 
     def _state(self, stage: int) -> State:
         job, parallel, hf = self.job, self.parallel, self.family.hf
@@ -86,11 +92,13 @@ class Model:
         dense = sum(count.split // parallel.tp + count.whole for count in counts) + value_head
         dense += (first + head) * self.vocabulary_rows * hf.hidden_size + last * hf.hidden_size
         routed = sum(count.routed for count in counts) // expert_ranks
-        held = dense + routed
+        tower = self.family.tower.parameters if self.family.tower and first else 0
+        held, dense = dense + routed + tower, dense + tower * self.tower_trains
         if not self.trains:
             return State(held * job.width)
         if self.lora:  # every TP rank holds the adapters whole
-            adapters = sum(self.lora * (item.inputs + item.outputs) for n in layers for item in self.adapted[n])
+            matrices = [item for n in layers for item in self.adapted[n]] + self._adapted_in_tower * first
+            adapters = sum(self.lora * (item.inputs + item.outputs) for item in matrices)
             held, dense, routed = held + adapters, adapters + value_head, 0
         # Each parameter's optimizer state is shared out among the ranks that hold that parameter.
         ranks = job.cluster.gpus // parallel.pp

@@ -1,5 +1,6 @@
 """A model's weights, counted from its config as models/ builds them."""
 
+import copy
 import functools
 from fnmatch import fnmatchcase
 from typing import NamedTuple
@@ -84,22 +85,38 @@ def total(family: Family, tp: int = 1) -> int:
     layers = [count(family, layer) for layer in range(hf.num_hidden_layers)]
     vocabulary = hf.vocab_size * hf.hidden_size * (1 if hf.tie_word_embeddings else 2)
     split = vocabulary + sum(layer.split + layer.routed for layer in layers)
-    return split // tp + sum(layer.whole for layer in layers) + hf.hidden_size
+    tower = family.tower.parameters if family.tower else 0
+    return split // tp + sum(layer.whole for layer in layers) + hf.hidden_size + tower
+
+
+@functools.cache
+def tower_projections(family: Family) -> list[Projection]:
+    """The tower is transformers' own, so it is built without memory and asked."""
+    if not (tower := family.tower):
+        return []
+    import torch
+
+    with torch.device("meta"):
+        modules = tower.build(copy.deepcopy(tower.config), torch.float32).named_modules(prefix="visual")
+    return [
+        Projection(name, *each.weight.shape, split=False) for name, each in modules if type(each) is torch.nn.Linear
+    ]
 
 
 def adapted(family: Family, role: str, lora: LoraConfig) -> list[list[Projection]]:
-    """Each layer's projections that LoRA adapts."""
+    """The projections that LoRA adapts: each layer's, and last the vision tower's."""
     return _adapted(family, role, tuple(lora.targets), tuple(lora.exclude))
 
 
 @functools.cache
 def _adapted(family: Family, role: str, targets: tuple[str, ...], exclude: tuple[str, ...]) -> list[list[Projection]]:
-    layers = [
+    parts = [
         {f"model.layers.{layer}.{item.name}": item for item in projections(family, layer)}
         for layer in range(family.hf.num_hidden_layers)
     ]
-    tensors = [f"{name}.weight" for layer in layers for name in layer]
-    # An exclusion may also name what LoRA never adapts. Only the weights list those; a launch checks them there.
+    parts.append({item.name: item for item in tower_projections(family)})
+    tensors = [f"{name}.weight" for part in parts for name in part]
     chosen = chosen_projections(role, LoraConfig(targets=list(targets)), tensors)
+    # An exclusion may also name what LoRA never adapts. Only the weights list those, so a launch checks them.
     chosen = {name for name in chosen if not any(fnmatchcase(f".{name}", f"*.{pattern}") for pattern in exclude)}
-    return [[item for name, item in layer.items() if name in chosen] for layer in layers]
+    return [[item for name, item in part.items() if name in chosen] for part in parts]
