@@ -20,6 +20,7 @@ from rlmega.plan.scenario import MIB, Scenario
 _FLOPS = 500e12  # half of its peak, as the updates in docs/benchmarks.md reach
 _MEMORY, _NVLINK, _NETWORK = 3e12, 300e9, 40e9  # bytes
 _LAYERS = 500  # that Python can launch, forward and backward
+_WAITING = 1.03  # for each axis whose ranks meet in every layer: a guess, which gives a tie to the simpler layout
 _MOST_CP = 8
 _FRACTIONS = [n / 20 for n in range(2, 19)]  # of rollout.memory_fraction
 
@@ -119,7 +120,8 @@ def _update_seconds(model: Model, budget: int) -> float:
     pipeline = sum(times) + (batches.number - 1) * max(times)
     copies = job.replicas * cp  # which reduce their gradients, and gather the new weights
     reduction = 1.5 * max(state.gradients for state in model.states) * (copies - 1) / copies
-    return pipeline + reduction / link(job.cluster.gpus // pp)
+    waiting = _WAITING ** sum(size > 1 for size in (tp, cp, parallel.ep))
+    return pipeline * waiting + reduction / link(job.cluster.gpus // pp)
 
 
 def _layouts(job: Scenario) -> Iterator[ParallelConfig]:
