@@ -146,5 +146,7 @@ class Activations:
             outside = (projected + copied) * (normed or again) + (query + key) * (normed and again)
             outside += query * (again and projects)
             kernel = 2 * query + (2 * key * copies if copies > 1 else key + projected * (not (normed or again)))
+        if width == 4:  # the fp32 kernel wants keys and values for every head, and its runs are joined afterwards
+            kernel = max(kernel, query * (3 + 2 * copies))
         kernel += 4 * heads  # the softmax's denominators
         return outside, {"core_attn": kernel}, kernel + projected + query
