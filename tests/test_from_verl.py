@@ -1,6 +1,7 @@
 """verl launch scripts as configs. bash itself says what a script passes on, with a stand-in for python."""
 
 import os
+import re
 import subprocess
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import pytest
 
 from rlmega.cli.main import main
 from rlmega.config import Config, load_config
+from rlmega.config.lora import chosen_projections
 from rlmega.config.schema import leaves
 from rlmega.errors import InputError
 from rlmega.from_verl.reference import reference
@@ -233,6 +235,7 @@ def test_another_algorithm_is_never_put_in_its_place(convert, argument):
     "script, doubt",
     [
         (f"{PPO} a.b=1 \\\n  # data.seed=1 \\\n  data.seed=2 \\\n  data.shuffle=0", "out: data.seed, data.shuffle."),
+        (f"{PPO} a.b=1 \\\n  # data.seed=1 \\\n  $NO_SUCH data.seed=2", "out: ..., data.seed."),
         (f"source env.sh\n{PPO}", "env.sh is not read"),
         (f"{PPO} $(cat more)", "$(cat more)"),
         (f"{PPO} --config-name=mine", "--config-name mine"),
@@ -247,6 +250,36 @@ def test_another_algorithm_is_never_put_in_its_place(convert, argument):
 def test_doubts_are_named(convert, script, doubt):
     code, text = convert(script)
     assert code == 0 and doubt in section(text, "CHECK")
+
+
+def test_an_argument_that_the_script_does_not_pass_on_is_named(convert):
+    arguments = "8", "data.seed=3", "+data.apply_chat_template_kwargs={a:1}"
+    assert "left out: data.seed, data.apply_chat" in section(
+        convert(f"{PPO} trainer.nnodes=$1", *arguments)[1], "CHECK"
+    )
+    assert "# CHECK" not in convert(f"n=$1; shift; {PPO} trainer.nnodes=$n $@ | tee logs/main_ppo", *arguments)[1]
+
+
+@pytest.mark.parametrize("pattern", [".*visual.*", r".*\.1\..*", ".*q_proj"])
+def test_a_plain_regex_for_lora_leaves_out_what_it_matches(convert, pattern):
+    code, _ = convert(f"{PPO} actor_rollout_ref.model.lora_rank=8 actor_rollout_ref.model.exclude_modules='{pattern}'")
+    names = {f"model.layers.{layer}.self_attn.{kind}_proj" for layer in (1, 11) for kind in "qk"}
+    names.add("visual.blocks.0.attn.qkv")
+    chosen = chosen_projections("actor", load_config("out.yaml").actor.lora, [f"{name}.weight" for name in names])
+    assert code == 0 and chosen == {name for name in names if not re.fullmatch(pattern, name)}
+
+
+@pytest.mark.parametrize(
+    "argument",
+    [
+        "trainer.v1.sampler.custom_sampler.path=mine.py",
+        "reward_model.reward_loop_module_path=mine.py",
+        "data.enable_thinking_key=think",
+        "actor_rollout_ref.model.exclude_modules=.*.[0-3].mlp.*",
+    ],
+)
+def test_what_changes_the_result_is_not_called_unneeded(convert, argument):
+    assert argument in section(convert(f"{PPO} '{argument}'")[1], "UNSUPPORTED")
 
 
 def test_one_of_several_commands_is_picked(convert):

@@ -1,6 +1,7 @@
 """The conversions of rules.py that are more than a line. None leaves our default."""
 
 import math
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -127,7 +128,12 @@ def budget(dynamic: Any, tokens: int, rows: int | None, *sizes: int | None) -> i
 
 
 def targets(names: Any, megatron_names: Any, megatron_rank: int | None) -> list[str] | None:
-    names = listed(megatron_names if megatron_rank else names)
-    if regexes := [name for name in names if not name.replace("-", "").replace(".", "").replace("_", "").isalnum()]:
-        raise Differs(f"{regexes[0]} is a pattern; list the ends of the projections' names, with * as a wildcard")
-    return [ours for name in names for ours in _PROJECTIONS.get(name, [name])] or None
+    return [ours for name in listed(megatron_names if megatron_rank else names) for ours in _projections(name)] or None
+
+
+def _projections(name: str) -> list[str]:
+    if re.fullmatch(r"[\w.-]+", name):
+        return _PROJECTIONS.get(name, [name])
+    if re.fullmatch(r"\.\*(\w|\.\*|\\?\.(?!\*))+", name):  # a regex of PEFT's that needs no more than wildcards
+        return [name.replace(".*", "*").replace("\\.", ".")]
+    raise Differs(f"{name} is a pattern; list the ends of the projections' names, with * as a wildcard")

@@ -149,8 +149,9 @@ UNSUPPORTED = [
     Lack("trainer.val_before_train", "a run with validation files always validates first", (True,)),
     Lack("trainer.val_only", "there is no run that only validates"),
     Lack("trainer.resume_mode", "a run always resumes from its own folder; choose a new one to start over", ("auto",)),
+    Lack("*.dist_checkpointing_path", "the weights come from model.path, so that folder must hold them too"),
     Lack(
-        "trainer.resume_from_path trainer.resume_path *.lora*adapter_path *.dist_checkpointing_path",
+        "trainer.resume_from_path trainer.resume_path *.lora*adapter_path",
         "verl's checkpoints and adapters do not load; merge them into a Hugging Face model and give it as model.path",
     ),
     Lack("trainer.default_hdfs_dir", "checkpoints go to trainer.output_dir alone"),
@@ -159,11 +160,13 @@ UNSUPPORTED = [
     Lack("trainer.v1.trainer_mode rollout.nnodes", "the engine and the trainer share the GPUs", ("sync", 0)),
     Lack("hybrid_engine", "the engine and the trainer share the GPUs", (True,)),
     Lack("data.train_max_samples data.val_max_samples", "every row is used; write a smaller file", (-1,)),
-    Lack("data.custom_cls.* data.sampler.* data.datagen.*", "rows come from files; write yours as parquet or JSONL"),
+    Lack(
+        "data.custom_cls.* data.sampler.* data.datagen.* *.custom_sampler.*", "rows come from files; write yours to one"
+    ),
     Lack("data.reward_fn_key", "the column must be called data_source", ("data_source",)),
     Lack("data.image_key", "the column must be called images", ("images",)),
     Lack("data.tools_key", "the column must be called tools", ("tools",)),
-    Lack("data.enable_thinking_default", "set data.chat_template_kwargs.enable_thinking", ("none",)),
+    Lack("data.enable_thinking_*", "data.chat_template_kwargs.enable_thinking is one value for all rows", ("none",)),
     Lack("*.optim.optimizer", "the optimizer is AdamW", ("adam", "AdamW")),
     Lack("*.optim.lr_warmup_init", "the warm-up starts from 0"),
     Lack("*.optim.num_cycles", "the cosine falls once", (0.5,)),
@@ -199,7 +202,10 @@ UNSUPPORTED = [
     Lack("*.rollout_is_batch_normalize", "importance weights are not normalized"),
     Lack("algorithm.filter_groups.metric", "groups are compared by their score", ("reward", "score", "seq_reward")),
     Lack("reward.reward_manager.name", "the reward function gets one response at a time", ("naive", "dapo", "prime")),
-    Lack("reward.reward_manager.module.path reward.sandbox_fusion.url", "call it from your own reward.function"),
+    Lack(
+        "reward.reward_manager.module.path *.reward_loop_module_path reward.sandbox_fusion.url",
+        "call it from your own reward.function",
+    ),
     Lack("actor.calculate_sum_pi_squared", "that statistic is not computed"),
     Lack("skip.*.enable", "to train on saved rollouts, see rollout.dump and rollout.replay_dir"),
     Lack("actor.use_token_level_loss", "set algorithm.aggregation", (True,)),
@@ -243,7 +249,7 @@ UNNEEDED = {
     "rollout.calculate_log_probs": "the engine's log-probs are always kept",
     "rollout.val_kwargs.do_sample": "as in verl 0.9.1, the validation temperature alone decides",
     "data.return_* data.*_workers data.validation_shuffle data.gen_batch_size data.multiturn.enable data.pad_mode "
-    "data.ignore_input_ids_mismatch data.enable_thinking_key": "a setting of verl's data loader",
+    "data.ignore_input_ids_mismatch": "a setting of verl's data loader",
     "ray_kwargs.* ray_init.* transfer_queue.* trainer.use_v1 trainer.use_legacy_worker_impl trainer.ray_* "
     "trainer.del_local_ckpt_after_load hydra.*": "a setting of verl's driver",
     "reward.overlong.log *profiler.* rollout.trace.* rollout.prometheus.*": "a setting of verl's logging",

@@ -128,7 +128,7 @@ def _role(role: str) -> Iterator[Rule]:
         f"{role}.lora.targets",
         f"{model}.target_modules {model}.lora.target_modules",
         to.targets,
-        "Megatron's names become Hugging Face's",
+        "Megatron's names become Hugging Face's, and a regex's `.*` a wildcard",
         also=rank,
     )
     yield Rule(f"{role}.lora.exclude", f"{model}.exclude_modules {model}.lora.exclude_modules", to.targets, also=rank)
@@ -271,7 +271,8 @@ RULES = [
     Rule("model.path", "model.path"),
     Rule(
         "model.trust_remote_code",
-        "model.trust_remote_code data.trust_remote_code critic.model.trust_remote_code",
+        "model.trust_remote_code data.trust_remote_code critic.model.trust_remote_code "
+        "reward.reward_model.model.trust_remote_code",
         lambda *given: any(given),
     ),
     Rule("data.train_files", "data.train_files", to.listed),

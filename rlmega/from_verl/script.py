@@ -18,6 +18,7 @@ _ENTRY = re.compile(r"(?:[\w./-]*[./])?(main_ppo\w*|main_dapo|\w*sft_trainer\w*)
 _OVERRIDE = re.compile(r"(~|\+{0,2})([A-Za-z_][\w.@/-]*)(?:=(.*))?", re.DOTALL)
 _KNOWN_ENTRIES = ("main_ppo", "main_ppo_v0", "main_dapo", "sft_trainer", "sft_trainer_ray", "fsdp_sft_trainer")
 _KNOWN_CONFIGS = ("ppo_trainer", "ppo_megatron_trainer", "dapo_trainer", "dapo_megatron_trainer", "sft_trainer_engine")
+_NO_LAUNCHERS = ("pkill", "pgrep", "grep", "cp", "mv", "rm", "mkdir", "touch", "tee", "tail", "cat", "sed", "ls")
 _NAMES = ("trainer.project_name", "trainer.experiment_name")
 
 
@@ -72,13 +73,14 @@ def read_script(path: Path, arguments: Sequence[str], environment: Mapping[str, 
         lines = ", ".join(str(launch.line) for launch in launches)
         script.doubts.append(
             f"The script has {len(launches)} verl commands (lines {lines}). This is number {number}; "
-            "--command N picks another."
+            "--command N, before the script's name, picks another."
         )
     if shell.commands[command]:
         script.doubts.append(f"line {command.line}: this command stands under {shell.commands[command]}.")
     for name, value in re.findall(r"--(nnodes|nproc.per.node)[= ](\S+)", " ".join(command.words[:place])):
         script.torchrun[name.replace("-", "_")] = int(value) if value.isdecimal() else Unknown(_why(value, scope))
     _read_arguments(script, command.words[place + 1 :], scope)
+    _find_unpassed(script, arguments)
     _survey(script, shell, [other for other in shell.commands if other not in launches])
     if files := re.findall(r"--runtime-env(?:-json)?", " ".join(command.words[:place])):
         script.remarks.append(f"Ray's {files[0]} is not read.")
@@ -105,7 +107,7 @@ def _text(path: Path) -> str:
 def _entry(command: Command) -> int | None:
     """The place of the module or file that verl's arguments follow."""
     words = command.words
-    if _is_stray(words[0]) or words[0] in ("pkill", "pgrep", "grep", "cp", "cat", "sed", "ls"):
+    if _is_stray(words[0]) or words[0] in _NO_LAUNCHERS:
         return None
     if place := next((place for place, word in enumerate(words) if place and _ENTRY.fullmatch(word)), None):
         return place
@@ -168,11 +170,20 @@ def _flatten(key: str, value: Any) -> Iterator[Setting]:
         yield Setting(key, value)
 
 
+def _find_unpassed(script: Script, arguments: Sequence[str]) -> None:
+    """Many scripts have no `$@`."""
+    keys = [word.lstrip("+").partition("=")[0] for word in arguments if _is_stray(word)]
+    if lost := [key for key in keys if not any(f"{one.key}.".startswith(f"{key}.") for one in script.settings)]:
+        script.doubts.append(
+            f"The script does not pass these of its arguments on to verl, so they are left out: {', '.join(lost)}."
+        )
+
+
 def _survey(script: Script, shell: Shell, others: Sequence[Command]) -> None:
     """Accounts for the rest of the script."""
     skipped = []
     for line, words in others:
-        if _is_stray(words[0]):
+        if _is_stray(next((word for word in words if GAP.sub("", word)), "")):  # which may follow an empty $EXTRA
             keys = ", ".join(_shown(word).partition("=")[0] for word in words)
             script.doubts.append(
                 f"line {line}: a comment, or a missing or misplaced backslash, cuts these off from the command. "
