@@ -136,9 +136,14 @@ def test_help_and_config_errors_import_nothing_slow(words, parser, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("override", "message"), [("parallel.tp=3", "try parallel.tp=2"), ("algorithm.loss=gpso", "Did you mean gspo?")]
+    ("override", "message"),
+    [
+        ("parallel.tp=3", "try parallel.tp=2"),
+        ("algorithm.loss=gpso", "Did you mean gspo?"),
+        ("data.val_files=gone.csv", "gone.csv does not exist"),
+    ],
 )
-def test_a_bad_layout_or_algorithm_is_refused_before_any_rank_starts(override, message):
+def test_a_bad_layout_algorithm_or_path_is_refused_before_any_rank_starts(override, message):
     code, error, names = imports("ppo", "--config", "quickstart", "--nproc", 2, override)
     assert code == 2 and message in error and names <= FOR_CONFIGS
     assert imports("ppo", "--config", "quickstart", override)[2] <= FOR_CONFIGS

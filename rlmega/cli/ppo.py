@@ -25,6 +25,7 @@ def run(options: argparse.Namespace) -> int:
     from rlmega.config import load_config
     from rlmega.config.layout import check_layout
     from rlmega.config.rl_checks import check_recipe
+    from rlmega.data.files import read_rows
     from rlmega.versions import check_versions
 
     config = load_config(options.config, options.overrides, options.trainer)
@@ -38,6 +39,8 @@ def run(options: argparse.Namespace) -> int:
         check_recipe(config)
     generates = options.trainer == "ppo" and not config.replays and config.rollout.backend != "embedded"
     check_versions(["sglang"] if generates and not config.rollout.sglang.python else [])
+    for name in [] if config.replays else config.data.train_files + config.data.val_files:
+        read_rows(name)  # refuses a missing file at once, and reads nothing until it is iterated
     if options.nproc > 1:
         return launch_ranks(Program(train, config), options.nproc)
     pkgutil.resolve_name(train)(config)

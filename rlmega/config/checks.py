@@ -69,7 +69,7 @@ def check_config(config: Config, trainer: str) -> None:
         check_overrides(name, role, config.parallel)
     if config.replays:
         return
-    require(bool(data.train_files), "data.train_files is not set. Give one or more parquet or JSONL files.")
+    require(bool(data.train_files), "data.train_files is not set. Give parquet, JSONL, JSON or CSV files.")
     require(
         algorithm.updates_per_step <= data.prompts_per_step,
         f"algorithm.updates_per_step ({algorithm.updates_per_step}) is more than data.prompts_per_step "

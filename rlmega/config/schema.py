@@ -20,7 +20,7 @@ class ModelConfig:
 
 @dataclass
 class DataConfig:
-    train_files: list[str] = key([], "Parquet or JSONL files. Required, except for replay.")
+    train_files: list[str] = key([], "Parquet, JSONL, JSON or CSV files. Required, except for replay.")
     val_files: list[str] = key([], "Files to validate on.")
     prompts_per_step: int = key(1024, "Prompts in one step, over the whole job.", least=1)
     max_prompt_tokens: int = key(512, "Longest prompt, after the chat template.", least=1)
