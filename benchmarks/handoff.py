@@ -6,6 +6,7 @@ python -m benchmarks.handoff FOLDER [--card GiB] [key=value ...]
 
 import argparse
 import json
+import shutil
 import subprocess
 import sys
 import time
@@ -92,6 +93,7 @@ def main() -> None:
     settings = rlmega_settings(options.folder, prompts=12, response_tokens=32, steps=20)
     settings |= {"rollout.memory_fraction": 0.9, "rollout.offload": "always", "actor.tokens_per_microbatch": "auto"}
     settings |= {"trainer.output_dir": options.folder / "handoff"}
+    shutil.rmtree(options.folder / "handoff", ignore_errors=True)
     config = load_config(RECIPE, overrides(settings) + options.overrides)
 
     cycles: list[dict[str, float]] = []

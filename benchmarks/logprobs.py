@@ -96,11 +96,12 @@ def compare(kernels: dict[str, Kernel], width: int, words: int) -> None:
         columns.append(time_in_turns({ONE_PASS: functools.partial(one_pass, terms), **both}))
 
     print(f"\n{TOKENS:,} x {width:,} x {words:,}; one cuBLAS product takes {columns[0]['cuBLAS'].ms:.2f} ms\n")
-    print("| | Forward, ms | With gradients, ms | With an entropy term too, ms | Peak MiB | Log-prob error |")
+    print("| | Forward, ms | With gradients, ms | With an entropy term too, ms | Scratch, MiB | Log-prob error |")
     print("|---|---|---|---|---|---|")
     for name, timing in columns[-1].items():
         cells = [f"{column[name].ms:.2f}" if name in column else "" for column in columns]
-        print(f"| {name} | {' | '.join(cells)} | {timing.mib:,.0f} | {errors[name]:.0e} |", flush=True)
+        returned = (hidden.nbytes + weight.nbytes * (name != ONE_PASS)) / 2**20
+        print(f"| {name} | {' | '.join(cells)} | {timing.mib - returned:,.0f} | {errors[name]:.0e} |", flush=True)
 
 
 def main() -> None:

@@ -8,6 +8,7 @@ python -m benchmarks.step FOLDER
 import argparse
 import json
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -39,6 +40,7 @@ def prompt_tokens(folder: Path) -> int:
 
 def run(command: list[str], metrics: Path, log: Path, environment: dict[str, str]) -> tuple[list[Any], float]:
     """The rows of `metrics`, and the seconds from the launch until the first was written."""
+    metrics.unlink(missing_ok=True)
     start, first = time.monotonic(), None
     with log.open("w") as output:
         job = subprocess.Popen(
@@ -69,13 +71,15 @@ def rlmega_settings(folder: Path, prompts: int, response_tokens: int, steps: int
 
 
 def rlmega(folder: Path, response_tokens: int, steps: int) -> tuple[list[dict[str, float]], float]:
+    shutil.rmtree(folder / "rlmega", ignore_errors=True)
     settings = overrides(rlmega_settings(folder, PROMPTS, response_tokens, steps))
     command = ["rlmega", "ppo", "--config", RECIPE, *settings]
     return run(command, folder / "rlmega/metrics.jsonl", folder / "rlmega.log", {})
 
 
 def verl(folder: Path, response_tokens: int, steps: int) -> tuple[list[dict[str, float]], float]:
-    """Its FSDP2 path, tuned: Liger, its Triton loss kernel, fused AdamW, no recomputation and no offload."""
+    """Its FSDP2 path, tuned: Liger, its Triton loss kernel, fused AdamW, no recomputation, and an actor and an engine
+    that stay on the card. It always keeps its reference on the host."""
     worker = {
         "model": {
             "path": folder / "model",

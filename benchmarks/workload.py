@@ -24,6 +24,7 @@ def _shape(layers: int, hidden: int, inner: int, heads: int, kv_heads: int, **re
 
 _EXPERTS = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": True}
 SHAPES = {
+    "small": _shape(4, 896, 4864, 14, 2),  # for many quick steps
     "0.5b": _shape(24, 896, 4864, 14, 2),  # Qwen2.5
     "1.5b": _shape(28, 1536, 8960, 12, 2),
     "3b": _shape(36, 2048, 11008, 16, 2),

@@ -46,12 +46,12 @@ def expect(stages=None):
 
     upload = Engine._upload
 
-    def checked(engine, pack):
+    def checked(engine, pack, **options):
         assert len(pack.ids) <= engine.role.tokens_per_microbatch
         if stages:
             counts = [len(chunk.decoder.layers) for chunk in engine.chunks]
             assert counts == stages[engine.chunks[0].pp_group.rank()]
-        return upload(engine, pack)
+        return upload(engine, pack, **options)
 
     Engine._upload = checked
 

@@ -84,6 +84,11 @@ def test_sharing_prompts_changes_the_work_and_not_the_result(tmp_path, llama):
     assert computed[False] == responses + sum(prompts[row["group"]] for row in steps[0])
 
 
+def test_ppo_without_sharing(tmp_path, llama):
+    settings = PPO | {"model.path": llama, "actor.share_prompts": False, "critic.share_prompts": False}
+    assert_trains_like_transformers(tmp_path, uneven_steps(), settings)
+
+
 def test_failed_and_fully_masked_samples_do_not_train(tmp_path, llama):
     steps = uneven_steps(groups=3)
     for rows in steps:

@@ -65,6 +65,7 @@ if __name__ == "__main__":
     sys.argv[1:] = json.loads(sys.stdin.readline())
     end_with_trainer()
     runpy.run_module("sglang.launch_server", run_name="__main__")
-elif __name__ == "__mp_main__" and importlib.util.find_spec("torch_memory_saver"):  # it has a GPU
-    finish_work_before_releasing()
+elif __name__ == "__mp_main__":
     measure_memory_after_the_trainer()
+    if importlib.util.find_spec("torch_memory_saver"):
+        finish_work_before_releasing()

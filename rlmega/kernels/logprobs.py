@@ -21,7 +21,8 @@ from torch import Tensor
 
 from rlmega.kernels import logprobs_torch
 
-_ONE_PASS_BYTES = 672 * 2**20  # for one block of tokens over the whole vocabulary
+_ONE_PASS_BYTES = 740 * 2**20  # for one block of tokens over the whole vocabulary
+_D_HIDDEN_BYTES = 448 * 2**20  # for a block's fp32 gradient, beside 256 MiB of logit gradients
 
 
 def linear_logprobs(
@@ -70,8 +71,8 @@ def linear_loss_gradients(
     shard = _prepare(hidden, weight, labels, temperature, tp_group, vocab_size, backend)
     outputs, d_hidden = hidden.new_empty(2, len(hidden), dtype=torch.float32), hidden.new_empty(hidden.shape)
     # Blocks of whole tiles. Every TP rank must cut the same ones, so the padded rows count.
-    size = min(max(_ONE_PASS_BYTES // (len(weight) * shard.backend.kept_bytes(hidden.dtype)) // 128, 1) * 128, 2**14)
-    real = weight[: shard.rows]
+    per_token = len(weight) * shard.backend.kept_bytes(hidden.dtype) + weight.shape[1] * (4 + hidden.itemsize)
+    size, real = _block_tokens(_ONE_PASS_BYTES / per_token, 2**14), weight[: shard.rows]
     for span in _spans(len(hidden), size):
         block = hidden[span]
         if shard.rows:
@@ -86,10 +87,11 @@ def linear_loss_gradients(
             add_product(d_block, d_logits, real)
             d_block *= factors
             if weight_grad is not None:
-                scaled = torch.mul(block, factors, out=torch.empty_like(block))
-                add_product(weight_grad[: shard.rows], d_logits.T, scaled)
+                block = torch.mul(block, factors, out=torch.empty_like(block))
+                add_product(weight_grad[: shard.rows], d_logits.T, block)
             del d_logits, to_gradients  # or two blocks exist at once
         d_hidden[span] = _summed(d_block, shard.group)
+        del d_block
     _assert_known(labels, shard)
     return outputs[0], outputs[1], d_hidden
 
@@ -207,6 +209,11 @@ def _summed(tensor: Tensor, group: dist.ProcessGroup | None) -> Tensor:
     return tensor
 
 
+def _block_tokens(room: float, most: int) -> int:
+    """Whole tiles of tokens, and at least one."""
+    return min(max(int(room) // 128, 1) * 128, most)
+
+
 def _spans(length: int, size: int) -> list[slice]:
     return [slice(start, min(start + size, length)) for start in range(0, length, size)]
 
@@ -231,7 +238,8 @@ class _LinearLogprobs(torch.autograd.Function):
         d_weight = weight.new_empty(weight.shape) if ctx.needs_input_grad[1] else None
         if d_weight is not None:
             d_weight[shard.rows if len(hidden) else 0 :] = 0  # the first block of tokens overwrites the rest
-        for span in _spans(len(hidden), shard.backend.BLOCK_TOKENS):
+        size = _block_tokens(_D_HIDDEN_BYTES / (4 * weight.shape[1]), shard.backend.BLOCK_TOKENS)
+        for span in _spans(len(hidden), size):
             block = hidden[span]
             d_block = torch.zeros(block.shape, dtype=torch.float32, device=block.device)
             for words in _spans(shard.rows, shard.backend.block_words(len(block))):
@@ -244,4 +252,5 @@ class _LinearLogprobs(torch.autograd.Function):
                 del d_logits  # or two blocks exist at once
             if d_hidden is not None:
                 d_hidden[span] = _summed(d_block, shard.group)
+            del d_block
         return d_hidden, d_weight, None

@@ -44,9 +44,9 @@ def block_words(tokens: int) -> int:
     return 2**27 // tokens // 256 * 256
 
 
-def kept_bytes(dtype: torch.dtype) -> int:
-    """Scratch for each logit in `summarise_and_keep`."""
-    return dtype.itemsize
+def kept_bytes(dtype: torch.dtype) -> float:
+    """Scratch for each logit in `summarise_and_keep`: its share, and its part of the anchors and summaries."""
+    return dtype.itemsize * 1.025
 
 
 def summarise(hidden: Tensor, weight: Tensor, labels: Tensor, scale: float) -> Tensor:

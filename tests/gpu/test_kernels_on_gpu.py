@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import triton
 from exact import assert_close, exact, in_one_pass, problem, through_autograd
 
 from rlmega.kernels.attention import Runs, packed_attention
@@ -17,6 +18,30 @@ def test_the_last_rows_of_more_than_2_to_the_31_logits(path):
     *per_token, d_weight = path(hidden, weight, labels, upstream)
     expected = exact(hidden[-256:], weight, labels[-256:], [gradient[-256:] for gradient in upstream])
     assert_close([*(tensor[-256:] for tensor in per_token), d_weight], expected, values=1e-3, gradients=1e-2)
+
+
+@pytest.mark.parametrize(("width", "words"), [(3584, 152064), (4096, 32000), (8192, 19008)])
+@pytest.mark.parametrize("path", [through_autograd, in_one_pass])
+def test_scratch_stays_under_768_mib(path, width, words):
+    inputs = problem(40000, width, words, torch.bfloat16)
+    torch.cuda.reset_peak_memory_stats()
+    results = path(*inputs)
+    assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() < 768 * 2**20
+    assert results[2].isfinite().all()
+
+
+def test_a_new_token_count_compiles_nothing(monkeypatch):
+    def path(*inputs):
+        through_autograd(*inputs), in_one_pass(*inputs)
+
+    path(*problem(300, 64, 151936, torch.bfloat16))
+    compiled = []
+    monkeypatch.setattr(triton.knobs.runtime, "jit_post_compile_hook", lambda **event: compiled.append(event["repr"]))
+    for tokens in (1, 16, 129, 5001, 16384 + 3):
+        path(*problem(tokens, 64, 151936, torch.bfloat16))
+    assert not compiled
+    path(*problem(300, 64, 151936, torch.float16))
+    assert compiled  # the hook does see a new kernel
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.bfloat16, 2e-2), (torch.float32, 1e-4)])
