@@ -88,7 +88,7 @@ def test_a_groups_first_sample_is_asked_for_well_before_the_rest():
         def serving(self, tasks):
             return contextlib.nullcontext()
 
-        async def _sample(self, order, group, index, generate):
+        async def _sample(self, order, group, index, *_):
             asked.append((group, index))
             return Sample(group, [0], [index])
 
