@@ -68,6 +68,21 @@ def test_a_broken_torch_is_named_and_the_rest_is_still_checked(install, capsys, 
     assert re.search(r"WARNING apex .*\n Fix: .* -m pip uninstall apex", text)
 
 
+def test_an_sft_config_is_checked_without_an_engine(capsys):
+    code, text = command(capsys, "doctor", "--config", "sums_sft", "--trainer", "sft")
+    assert code == 0 and "ok optimizer" in text and "rollouts" not in text
+
+
+def test_sglangs_compilers_are_looked_for(tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_HOME", str(tmp_path))
+    monkeypatch.setenv("CXX", str(tmp_path / "c++"))
+    assert [finding.level for finding in host.compilers()] == ["warning", "warning"]
+    (tmp_path / "bin").mkdir()
+    for name in ("bin/nvcc", "c++"):
+        (tmp_path / name).touch(0o755)
+    assert [finding.level for finding in host.compilers()] == ["ok", "ok"]
+
+
 def test_nvidias_apex_is_told_from_pypis(install):
     install("apex", code="")
     install("apex/optimizers", code="")

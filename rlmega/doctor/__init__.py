@@ -4,7 +4,7 @@ from typing import Literal, NamedTuple
 
 
 class Finding(NamedTuple):
-    level: Literal["ok", "warning", "problem"]  # a problem stops a run, and a warning costs speed or a feature
+    level: Literal["ok", "warning", "problem"]  # a problem stops a run, and a warning may, or costs speed
     topic: str
     text: str
     fix: str = ""

@@ -18,7 +18,7 @@ from rlmega.errors import first_line
 PATIENCE_S = 600  # for all of the probe; a dead driver or network mount makes it hang
 
 
-def examine(source: str | None, overrides: Sequence[str]) -> Iterator[Finding]:
+def examine(source: str | None, overrides: Sequence[str], trainer: str) -> Iterator[Finding]:
     """Raises InputError for a config that does not load."""
     facts = {"gpus": 0, "connections": 0, "shared_bytes": 0}
     yield from host.versions()
@@ -28,13 +28,13 @@ def examine(source: str | None, overrides: Sequence[str]) -> Iterator[Finding]:
     except ImportError as error:
         yield Finding("problem", "config", first_line(error), "Install what is missing above.")
     else:
-        yield from _probe(load_config(source, overrides) if source else Config(), facts)
+        yield from _probe(load_config(source, overrides, trainer) if source else Config(), trainer, facts)
     yield from host.environment(facts["gpus"])
     yield from host.limits(**facts)
 
 
-def _probe(config: Any, facts: dict[str, int]) -> Iterator[Finding]:
-    command = [sys.executable, "-P", "-m", "rlmega.doctor.probe"]
+def _probe(config: Any, trainer: str, facts: dict[str, int]) -> Iterator[Finding]:
+    command = [sys.executable, "-P", "-m", "rlmega.doctor.probe", trainer]
     pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
     with subprocess.Popen(command, start_new_session=True, **pipes) as process:
 

@@ -54,6 +54,20 @@ def driver_gpus() -> int:
         return 0
 
 
+def compilers() -> Iterator[Finding]:
+    """SGLang builds kernels when it first starts on a GPU, and its import does not show whether it can."""
+    home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
+    places = [f"{home}/bin/nvcc"] if home else ["nvcc", "/usr/local/cuda/bin/nvcc"]
+    for topic, names, fix in (
+        ("nvcc", places, "Install the toolkit for torch's CUDA version, and point CUDA_HOME at it."),
+        ("C++ compiler", [os.environ.get("CXX") or "c++"], "Install g++, or name a compiler in CXX."),
+    ):
+        if found := next(filter(None, map(shutil.which, names)), None):
+            yield Finding("ok", topic, found)
+        else:
+            yield Finding("warning", topic, f"there is no {' or '.join(names)}; SGLang compiles kernels with it", fix)
+
+
 def environment(gpus: int) -> Iterator[Finding]:
     names = [name for name in ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF") if os.environ.get(name)]
     settings = ", ".join(f"{name}={os.environ[name]}" for name in names)

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from rlmega.doctor import Finding
-from rlmega.doctor.host import driver_gpus
+from rlmega.doctor.host import compilers, driver_gpus
 from rlmega.errors import InputError, first_line
 from rlmega.versions import libraries
 
@@ -41,7 +41,7 @@ class Probe:
     def __init__(self, config: "Config", say: Callable[..., None]) -> None:
         self._config, self._say, self._backend = config, say, ""
 
-    def run(self) -> None:
+    def run(self, trainer: str) -> None:
         fixes = {
             library.name: library.fix().replace(" install ", " install --force-reinstall ") for library in libraries()
         }
@@ -57,7 +57,7 @@ class Probe:
             self._attempt("layers", self._layers, rebuild)
             self._attempt("optimizer", self._optimizer, rebuild)
         sglang = "Install '.[sglang]' in a fresh environment, or set rollout.backend=embedded."
-        if self._attempt("rollouts", self._rollouts, sglang) and self._backend == "sglang":
+        if trainer == "ppo" and self._attempt("rollouts", self._rollouts, sglang) and self._backend == "sglang":
             ipc = (
                 "Unset PYTORCH_ALLOC_CONF and PYTORCH_CUDA_ALLOC_CONF: cudaMallocAsync cannot share memory, and "
                 "expandable segments need pidfd_getfd (Docker: --cap-add SYS_PTRACE). /dev/shm must be writable."
@@ -202,6 +202,8 @@ class Probe:
         else:
             self._say(connections=_CONNECTIONS, shared_bytes=0 if self._on_gpu else rollout.bucket_mib * 2**20)
             _check_sglang(rollout.sglang.python)
+            if self._on_gpu:
+                yield from compilers()
             version = self._as_server(_IMPORT_SGLANG, self._device.type)
             if library.accepts(version):
                 yield Finding("ok", "rollouts", f"SGLang {version}")
@@ -255,7 +257,7 @@ def main() -> None:
         def say(**message: Any) -> None:
             print(json.dumps(message), file=output, flush=True)
 
-        Probe(config, say).run()
+        Probe(config, say).run(sys.argv[1])
         say(done=True)
 
 
