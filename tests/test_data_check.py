@@ -80,7 +80,7 @@ def test_sft_shows_what_carries_loss_and_a_mistyped_role(check):
 @pytest.mark.parametrize(
     ("body", "arguments", "code", "expected"),
     [
-        ("solution_str == ground_truth", [], 0, "no signal. The ground truth is a number, not text."),
+        ("solution_str == ground_truth", [], 0, "every answer got the same score"),
         ("int(solution_str)", ["--answer", "31", "--answer", "x"], 0, "31 '31'\n failed 'x' ValueError"),
         ("extra_info['tests']", [], 2, "failed on every answer: KeyError: 'tests'"),
     ],
@@ -90,6 +90,22 @@ def test_the_users_reward_function_is_tried(check, tmp_path, body, arguments, co
     rows = [row | {"reward_model": {"ground_truth": 4}} for row in ROWS]
     found, out, err = check(rows, f"reward.function={tmp_path}/mine.py:score", *arguments)
     assert found == code and expected in out + err
+
+
+@pytest.mark.parametrize(
+    ("columns", "warning"),
+    [
+        ({"reward_model": {"ground_truth": "4"}}, None),
+        ({"extra_info": {"tests": []}}, None),
+        ({"reward_model": {"ground_truth": 4.0}}, "line 3: the ground truth 4.0 is a number"),
+        ({"answer": "4"}, "no row has reward_model.ground_truth"),
+    ],
+)
+def test_training_warns_of_a_truth_that_the_users_function_may_miss(job, capsys, columns, warning):
+    file = job([{"prompt": "a"}, {"prompt": "b"}, {"prompt": "c"} | columns])
+    preflight.read_data(load_config(file, ["reward.function=mine.py:score"]))
+    said = capsys.readouterr().err
+    assert warning in said if warning else not said
 
 
 def test_the_hash_covers_the_kept_rows_as_the_file_has_them(job):

@@ -1,10 +1,10 @@
 """Files as people save them, the limits on a row, and rows that stay on disk."""
 
 import csv
-import errno
 import io
 import json
 import re
+import resource
 import tracemalloc
 
 import numpy as np
@@ -150,6 +150,7 @@ BAD = [
     ("a.csv", HEADER + "a,gsm8k,", "row 2 has no reward_model.ground_truth"),
     ("a.csv", "prompt\n\"[{'role': 'user', 'content': str(1)}]\"", "row 2: prompt is text that is not valid JSON"),
     ("a.parquet", [{"prompt": "a", "data_source": "math", "reward_model": {"ground_truth": np.nan}}], "row 1 has no"),
+    ("a.parquet", [{"prompt": "a", "data_source": "math", "reward_model": {"ground_truth": ["2"]}}], "is a list"),
 ]
 
 
@@ -217,14 +218,17 @@ def test_rows_stay_on_disk_and_outlive_their_file(tmp_path):
     assert [prompts[-1].row.prompt, prompts[5:9][1].row.prompt] == ["row 199", "row 6"]
 
 
-def test_a_full_disk_names_the_fix(monkeypatch):
-    class Full(io.BytesIO):
-        def write(self, _):
-            raise OSError(errno.ENOSPC, "No space left on device")
-
-    monkeypatch.setattr("tempfile.TemporaryFile", lambda **_: Full())
-    with pytest.raises(InputError, match=r"No space left on device\. Set TMPDIR"):
-        load_rows(["builtin:sums/test"], "prompt")
+def test_the_working_copy_has_no_name_and_running_out_of_room_names_the_fix(tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    rows = load_rows(["builtin:sums/test"], "prompt")
+    assert len(rows) == 48 and not list(tmp_path.iterdir())
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    with pytest.raises(InputError, match=f"{tmp_path}: File too large. Set TMPDIR"):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))  # a short write, then an error, as on a full disk
+        try:
+            load_rows(["builtin:sums/test"], "prompt")
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
 def test_a_slow_file_shows_progress_on_the_first_rank_alone(tmp_path, monkeypatch, capsys):

@@ -73,7 +73,7 @@ def _disk_errors() -> Iterator[None]:
         yield
     except OSError as error:
         raise InputError(
-            f"Cannot keep a working copy of the data in {tempfile.gettempdir()}: {error.strerror}. "
+            f"Cannot keep a working copy of the data in {tempfile.tempdir or 'any folder'}: {error.strerror}. "
             "Set TMPDIR to a folder with more room."
         ) from None
 

@@ -144,9 +144,7 @@ def _try_row(config: Config, pool: RewardPool, row: Row, own: Sequence[str]) -> 
     elif errors:
         _say("warning: a response whose scoring fails is left out of training. Return a low score for a bad one.")
     if len(values) > 1 and len(set(values)) == 1:
-        number = isinstance(truth, int | float)
-        hint = "The ground truth is a number, not text." if number else "Try your task's own format with --answer."
-        _say(f"warning: every answer got the same score, which gives training no signal. {hint}")
+        _say("warning: every answer got the same score, which gives training no signal. Try your format with --answer.")
 
 
 def _show(text: str) -> None:
