@@ -238,6 +238,7 @@ def test_a_long_run_makes_a_small_page_that_keeps_a_spike(show):
         ({"response_length/clip_ratio": 0.6}, {}, "Truncation. 60% of the latest responses"),
         ({"reward/no_signal_ratio": 0.9}, {}, "Groups without signal. In 90% of the latest groups"),
         ({"reward/no_signal_ratio": 0.9}, {"algorithm.advantage": "gae"}, None),
+        ({"reward/no_signal_ratio": 0.9, "critic/vf_loss": 1}, {}, None),
         ({GAP: 0.05}, {}, "Growing engine gap. The engine's log-probs differ from the trainer's by 0.05 on"),
         ({"val/loss": 1.5}, {}, "Rising validation loss. It was 1 at step 1, and 1.5 at step 20."),
         ({"reward/failed": 2}, {}, "Responses without a score. 10 in steps 16, 17, 18, 19 and 1 more."),
@@ -262,6 +263,8 @@ def test_one_odd_step_is_no_trend_and_a_gap_can_be_large_from_the_start(capsys):
     ("arguments", "message"),
     [
         (["gone"], "gone is not a folder"),
+        (["text"], "text/metrics.jsonl is not rlmega's"),
+        (["nested"], "nested/metrics.jsonl is not rlmega's"),
         (["outputs"], "outputs has no metrics.jsonl. Give a run's folder, such as outputs/run."),
         (["outputs/run", "--step", "1"], "start or resume the run with rollout.dump=true"),
         (["outputs/run", "--output", "outputs/run/metrics.jsonl"], "ends in .html"),
@@ -270,6 +273,8 @@ def test_one_odd_step_is_no_trend_and_a_gap_can_be_large_from_the_start(capsys):
 )
 def test_bad_input_ends_in_one_message(capsys, arguments, message):
     write_run("outputs/run", [HEALTHY])
+    write_run("nested", [{"data": HEALTHY}])
+    Path(write_run("text", []), "metrics.jsonl").write_text("step:1 - actor/entropy:0.8\n")
     assert report(*arguments) == 2
     output = capsys.readouterr()
     assert message in output.err and output.err.count("\n") == 1 and not output.out

@@ -60,7 +60,8 @@ def _truncation(run: Run) -> Iterator[Finding]:
 
 
 def _signal(run: Run) -> Iterator[Finding]:
-    if run.settings.get("algorithm.advantage", "grpo") not in ("grpo", "rloo"):  # the baseline is not the group's
+    advantage = run.settings.get("algorithm.advantage", "gae" if "critic/vf_loss" in run.series else "grpo")
+    if advantage not in ("grpo", "rloo"):  # the baseline is not the group's
         return
     first, last = _ends(run, "reward/no_signal_ratio")
     if last > _WITHOUT_SIGNAL:

@@ -63,6 +63,8 @@ def _read(name: str, folder: Path) -> Run:
         for metric, value in rows[step].items():
             if metric != "step" and isinstance(value, int | float | None):
                 series[metric][step] = float(value) if value is not None and abs(value) < _LARGEST else math.nan
+    if not series and (any(rows) or (not rows and b"\n" in (folder / _METRICS).read_bytes().lstrip())):
+        raise InputError(f'{folder / _METRICS} is not rlmega\'s, whose lines are like {{"step": 1, "actor/lr": 1e-6}}.')
     settings = {}
     with contextlib.suppress(OSError, ValueError, LookupError, TypeError):  # the curves need none of it
         settings = dict(json.loads((folder / RUN_FILE).read_bytes())["config"])
