@@ -108,6 +108,13 @@ def test_training_warns_of_a_truth_that_the_users_function_may_miss(job, capsys,
     assert warning in said if warning else not said
 
 
+def test_the_math_scorer_is_quiet(job, capfd):
+    with pytest.raises(SystemExit):
+        main(["data", "check", "--config", job(prompt_rows(2, "math")), "--answer", "$0$"])
+    out, err = capfd.readouterr()
+    assert " 1  '$0$'" in out and not err
+
+
 def test_the_hash_covers_the_kept_rows_as_the_file_has_them(job):
     rows = [row | {"reward_model": {"ground_truth": truth}} for row, truth in zip(ROWS, ["1", 2, 3.0], strict=False)]
     file, drop = job([rows[0], ROWS[0] | {"prompt": "?" * 2000}, *rows[1:]]), ["data.overlong=drop"]

@@ -147,6 +147,7 @@ BAD = [
     ("a.csv", HEADER + "a" * 32767 + ",gsm8k,1", "where Excel cuts a cell off"),
     ("a.csv", HEADER.replace(",", ";") + "a;gsm8k;1,250", "either of two numbers"),
     ("a.csv", HEADER + 'a,gsm8k,"1,200"\na,gsm8k,"2,5"', "row 3: the ground truth '2,5' has a comma"),
+    ("a.csv", "prompt,answer\na,4", "row 2 has no data_source"),
     ("a.csv", HEADER + "a,gsm8k,", "row 2 has no reward_model.ground_truth"),
     ("a.csv", "prompt\n\"[{'role': 'user', 'content': str(1)}]\"", "row 2: prompt is text that is not valid JSON"),
     ("a.parquet", [{"prompt": "a", "data_source": "math", "reward_model": {"ground_truth": np.nan}}], "row 1 has no"),

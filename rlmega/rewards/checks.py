@@ -25,9 +25,10 @@ def check_scorable(rows: Iterable[Row], config: RewardConfig) -> None:
     for row in rows:
         scorer = scorers.SCORERS.get(row.data_source)
         if scorer is None:
+            cause = f": no built-in scorer has the data_source {row.data_source!r}."
+            cause = " has no data_source, which picks the built-in scorer." if row.data_source == "unknown" else cause
             raise InputError(
-                f"{row.place}: no built-in scorer has the data_source {row.data_source!r}."
-                f"{did_you_mean(row.data_source, scorers.SCORERS)} "
+                f"{row.place}{cause}{did_you_mean(row.data_source, scorers.SCORERS)} "
                 f"Set reward.function=file.py:name, or use one of: {', '.join(scorers.SCORERS)}."
             )
         if row.ground_truth in (None, "") or row.ground_truth != row.ground_truth:  # pandas marks a gap with NaN

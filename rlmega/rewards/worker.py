@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import logging
 import math
 import os
 import sys
@@ -48,6 +49,7 @@ def serve(connection: Connection) -> None:
 
 def _load(reference: str | None, kwargs: dict[str, Any]) -> Callable[..., Any]:
     if reference is None:
+        logging.getLogger("math_verify").setLevel(logging.ERROR)  # it warns that the time limit is ours, not its own
         return scorers.by_data_source
     function = load_function(reference, "reward.function")
     try:
