@@ -11,6 +11,7 @@ import json
 import multiprocessing
 import random
 import shutil
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -52,11 +53,14 @@ def compare(folders: list[Path], memory: float) -> None:
     print(
         "| Run | Phase | Estimated, GiB | Measured | Error | Without torch's cache | Error |\n|---|---|" + "---:|" * 5
     )
-    errors = []
+    errors, scratch = [], tempfile.TemporaryDirectory()
     for folder in folders:
         own_model = [f"model.path={folder}"] if (folder / "config.json").exists() else []
+        if made_here := (folder / "case.yaml").exists():  # its rollouts are seeded, so a copy need not bring them
+            _write_rollouts(rollouts := Path(scratch.name) / folder.name, AutoConfig.from_pretrained(folder).vocab_size)
+            own_model.append(f"rollout.replay_dir={rollouts}")
         config = load_config(folder / "config.yaml", own_model)
-        card = CASES[folder.name][1].get("card", 0) * GIB if (folder / "case.yaml").exists() else 0
+        card = CASES[folder.name][1].get("card", 0) * GIB if made_here else 0
         estimate = Estimate(open_scenario(config, "ppo", Cluster(1, 1, card or memory)))
         rows = read_metrics(folder)
         # Adam's moments appear in step 1, and a trainer that stays on the GPU has settled by step 3.

@@ -74,6 +74,7 @@ def test_it_says_when_nothing_fits(capsys):
         ("actor.lora.rank=8 actor.lora.targets=[qproj]", "Did you mean q_proj?"),
         ("actor.tokens_per_microbatch=most", "must be auto or a whole number"),
         ("critic.tokens_per_microbatch=0.5", "must be auto or a whole number"),
+        ("algorithm.advantage=gea", "Did you mean gae?"),
         ("model.path=./nowhere", "is not a folder"),
     ],
 )

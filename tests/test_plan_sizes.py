@@ -57,6 +57,14 @@ def test_parameters_and_the_cache_are_those_of_transformers(models):
         assert engine_memory(job).token == sum(layer.keys.nbytes + layer.values.nbytes for layer in cache.layers)
 
 
+def test_the_estimate_follows_the_kernel_and_the_handoff():
+    from rlmega.kernels import logprobs
+    from rlmega.plan import activations, phases
+    from rlmega.trainer import handoff
+
+    assert (activations._LOGITS, phases._STAYS_BELOW) == (logprobs._ONE_PASS_BYTES, 1 - handoff._SPARE)
+
+
 def selective(*modules):
     return {"transformer_overrides": {"recompute_granularity": "selective", "recompute_modules": list(modules)}}
 

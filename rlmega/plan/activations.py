@@ -9,7 +9,7 @@ from rlmega.plan.model import Batches, Model
 from rlmega.plan.parameters import tower_projections
 from rlmega.plan.scenario import MIB
 
-_LOGITS = 640 * MIB  # kernels/logprobs.py holds this much of them at a time
+_LOGITS = 672 * MIB  # kernels/logprobs.py holds this much of them at a time
 
 
 class _Layer(NamedTuple):

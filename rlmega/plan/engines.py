@@ -7,7 +7,7 @@ from rlmega.plan import parameters
 from rlmega.plan.scenario import GIB, MIB, Scenario
 
 # Its CUDA context, kernels and workspaces, which its memory saver does not release. Measured: see docs/planning.md.
-SGLANG_PROCESS = 1.8 * GIB
+SGLANG_PROCESS = 1.3 * GIB
 _PREFILL_TOKENS = 8192  # SGLang's chunked_prefill_size on cards of 60 to 160 GiB
 _REQUESTS = 2048  # rollout/sglang.py has no more in flight at one server
 

@@ -99,7 +99,9 @@ def tower_projections(family: Family) -> list[Projection]:
     with torch.device("meta"):
         modules = tower.build(copy.deepcopy(tower.config), torch.float32).named_modules(prefix="visual")
     return [
-        Projection(name, *each.weight.shape, split=False) for name, each in modules if type(each) is torch.nn.Linear
+        Projection(name, each.out_features, each.in_features, split=False)
+        for name, each in modules
+        if type(each) is torch.nn.Linear
     ]
 
 

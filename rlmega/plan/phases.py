@@ -11,10 +11,11 @@ from rlmega.plan.model import Model
 from rlmega.plan.scenario import GIB, Scenario
 
 # The trainer's CUDA context, kernels and workspaces. Measured: see docs/planning.md.
-_PROCESS = 2.0 * GIB
-_COMMUNICATOR = 0.5 * GIB  # an allowance for NCCL's buffers, for each axis that has several ranks
+_PROCESS = 1.3 * GIB
+_COMMUNICATOR = 0.8 * GIB  # an allowance for each axis that has several ranks: two NCCL groups of 390 MiB
 # Micro-batches differ in size, so torch's allocator cannot reuse every block. Measured: see docs/planning.md.
-_FRAGMENTS = 0.2
+_FRAGMENTS = 0.05
+_FRAGMENTS_UNDER_EP = 0.2  # a rank's rows then differ from layer to layer: as measured with micro-batches in any order
 USABLE = 0.95  # of a card, in whatever is chosen for the user: the estimate has its errors
 _STAYS_BELOW = 0.85  # of a card: trainer/handoff.py's rule for rollout.offload=auto
 _BUDGET_STEP = 512
@@ -49,6 +50,7 @@ class Estimate:
         self.models = {kind: Model(job, kind) for kind, present in kinds.items() if present}
         axes = parallel.tp, parallel.pp, parallel.cp, parallel.ep, job.replicas
         self._process = trainer_process(sum(size > 1 for size in axes))
+        self._fragments = _FRAGMENTS_UNDER_EP if parallel.ep > 1 else _FRAGMENTS
         self.budgets = {name: self._budget(name) for name in config.trained_roles()}
         self.needs = self._phases(stays=False)
 
@@ -166,5 +168,5 @@ class Estimate:
         sizes = activations or [0] * self.job.config.parallel.pp
         held = [[s.total if whole else s.weights for s in self.models[kind].states] for kind, whole in present.items()]
         stages = ((sum(states), size) for size, *states in zip(sizes, *held, strict=True))
-        state, size = max(stages, key=lambda stage: stage[0] + (1 + _FRAGMENTS) * stage[1])
-        return Phase(state, size, self.engine.asleep + engine, self._process + _FRAGMENTS * size)
+        state, size = max(stages, key=lambda stage: stage[0] + (1 + self._fragments) * stage[1])
+        return Phase(state, size, self.engine.asleep + engine, self._process + self._fragments * size)

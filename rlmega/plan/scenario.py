@@ -6,6 +6,7 @@ from pathlib import Path
 
 from rlmega.config import Config
 from rlmega.config.checks import check_fits
+from rlmega.config.rl_checks import check_recipe
 from rlmega.models.families import Family
 from rlmega.models.source import ModelSource
 from rlmega.plan.parameters import adapted
@@ -77,6 +78,7 @@ class Scenario:
 
 def open_scenario(config: Config, trainer: str, cluster: Cluster) -> Scenario:
     """For a machine other than this one: it reads no weights or data, and takes SGLang to be installed there."""
+    check_recipe(config)
     backend = "replay" if config.replays else config.rollout.backend.replace("auto", "sglang")
     actor = ModelSource(config.model.path)
     critic = reward = None
