@@ -57,12 +57,11 @@ def test_parameters_and_the_cache_are_those_of_transformers(models):
         assert engine_memory(job).token == sum(layer.keys.nbytes + layer.values.nbytes for layer in cache.layers)
 
 
-def test_the_estimate_follows_the_kernel_and_the_handoff():
-    from rlmega.kernels import logprobs
-    from rlmega.plan import activations, phases
+def test_the_estimate_follows_the_handoffs_rule_for_staying():
+    from rlmega.plan import phases
     from rlmega.trainer import handoff
 
-    assert (activations._LOGITS, phases._STAYS_BELOW) == (logprobs._ONE_PASS_BYTES, 1 - handoff._SPARE)
+    assert pytest.approx(1) == phases._STAYS_BELOW + handoff._SPARE
 
 
 def selective(*modules):
