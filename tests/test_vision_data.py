@@ -80,6 +80,14 @@ def test_every_form_of_an_image_gives_the_same_pixels(tmp_path, model):
             assert prompt.ids == expected.ids and (pixels_of(prompt)[0] == pixels_of(expected)[0]).all()
 
 
+def test_a_template_that_only_the_processor_has_is_used(tmp_path):
+    model = write_model(tmp_path / "model", "qwen2_vl")
+    (model / "chat_template.jinja").unlink()
+    write_jsonl(model / "chat_template.json", [{"chat_template": "Q: {{ messages[0].content }}"}])
+    (prompt,) = prompts_of(write_parquet(tmp_path / "rows.parquet", [question("<image>?", [PNG])]), model)
+    assert AutoTokenizer.from_pretrained(model).decode(prompt.ids, skip_special_tokens=True) == "Q: ?"
+
+
 def test_a_drawing_on_nothing_is_shown_on_white(tmp_path, model):
     picture = PIL.Image.new("RGBA", (56, 56))
     picture.putpixel((3, 2), (0, 0, 0, 255))

@@ -1,5 +1,6 @@
 """Whole jobs from files with images: both engines, dumps, several turns, SFT, and a task that needs eyes."""
 
+import asyncio
 import json
 import random
 from statistics import fmean
@@ -10,6 +11,8 @@ from plain import TOLERANCE, assert_same_metrics
 from ranks import configure, on_ranks, run_job, terminal_of
 from saving import learned
 from seeing import (
+    MARKS,
+    PAD,
     TOWERS,
     SeeingTrainer,
     encoded,
@@ -22,12 +25,17 @@ from seeing import (
     write_parquet,
 )
 from test_sglang import PYTHON
-from tiny import read_jsonl, write_jsonl
+from tiny import read_jsonl, tokenizer, write_jsonl
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast, Qwen2VLImageProcessorPil
 
 from rlmega.config import load_config
+from rlmega.config.schema import DataConfig
+from rlmega.data.prompts import Prompt
+from rlmega.data.rows import Row
 from rlmega.errors import InputError
+from rlmega.rollout.conversation import Completion, Conversation
+from rlmega.rollout.template import Template
 
 COLOURS = ["red", "green", "blue", "yellow"]
 ABSENT_KERNELS = [
@@ -109,8 +117,8 @@ def test_a_model_learns_to_name_colours_unless_the_images_are_shuffled(tmp_path)
     words = ["<s>", "</s>", "?", *COLOURS]
     core = Tokenizer(models.WordLevel({word: index for index, word in enumerate(words)}, "?"))
     core.pre_tokenizer = pre_tokenizers.Whitespace()
-    tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, eos_token="</s>")
-    model = write_model(tmp_path / "model", "qwen2_5_vl", tokenizer=tokenizer, num_hidden_layers=1)
+    small = PreTrainedTokenizerFast(tokenizer_object=core, eos_token="</s>")
+    model = write_model(tmp_path / "model", "qwen2_5_vl", tokenizer=small, num_hidden_layers=1)
     (tmp_path / "reward.py").write_text(
         "def score(solution_str, ground_truth, **_): return solution_str == ground_truth"
     )
@@ -139,7 +147,6 @@ def test_a_model_learns_to_name_colours_unless_the_images_are_shuffled(tmp_path)
         file = write_parquet(tmp_path / f"{name}.parquet", rows(train, images))
         steps = run_job(tmp_path / name, settings | {"data.train_files": file})
         results[name] = fmean(s["critic/score/mean"] for s in steps[-10:]), steps[-1]["val-core/geo3k/reward/mean@1"]
-    print(results)
     assert results["true"][0] > 0.8 and results["true"][1] > 0.9
     assert results["shuffled"][0] < 0.35 and results["shuffled"][1] <= 0.5  # chance is 0.25
 
@@ -163,6 +170,23 @@ def test_an_image_that_goes_in_mid_run_costs_its_group_and_another_image_is_anot
         run_job(tmp_path / "run", settings)
 
 
+def test_a_conversation_does_not_go_on_after_the_model_writes_an_image_token():
+    async def request(*_):
+        return Completion([PAD, 1], [0.0, 0.0])
+
+    async def talk():
+        prompt = Prompt([5], Row("row 1", "", "", "", {}), reserved=(PAD,))
+        words = tokenizer()
+        words.add_tokens(MARKS)
+        chat = Conversation(prompt, 99, Template(words, DataConfig()), (1,), request)
+        await chat.generate()
+        chat.add({"role": "user", "content": "Sure?"})
+        await chat.generate()
+
+    with pytest.raises(ValueError, match="wrote an image or video token"):
+        asyncio.run(talk())
+
+
 def sft(placement, config):
     from rlmega.trainer.sft import train
 
@@ -182,14 +206,14 @@ def test_sft_has_the_loss_and_gradient_of_transformers(tmp_path):
     (tmp_path / "sft.yaml").write_text(json.dumps(settings, default=str))
     on_ranks(2, sft, load_config(tmp_path / "sft.yaml", [], "sft"))
 
-    plain, tokenizer = load_model(model), AutoTokenizer.from_pretrained(model)
+    plain, words = load_model(model), AutoTokenizer.from_pretrained(model)
     processor, losses = Qwen2VLImageProcessorPil.from_pretrained(model), []
     for own in pictures:
         pixels = processor(own, return_tensors="pt") if own else {}
         counts = [int(grid.prod()) // 4 for grid in pixels.get("image_grid_thw", [])]
         marks = "".join(f"<|vision_start|>{'<|image_pad|>' * count}<|vision_end|>" for count in counts)
         asked, answer = (
-            tokenizer.encode(text, add_special_tokens=False)
+            words.encode(text, add_special_tokens=False)
             for text in (f"<s>user: {marks}What?<|end|>assistant:", " A cat.<|end|></s>")
         )
         ids = torch.tensor([asked + answer])

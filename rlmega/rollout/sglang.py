@@ -69,9 +69,8 @@ class SGLangRollout(LiveRollout):
         env = {"SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN": "1"}
         if "vision_config" in described:
             flags["mm_process_config"] = {"image": {"do_resize": False}}  # they come at the trainer's size
-            env["SGLANG_VLM_CACHE_SIZE_MB"] = (
-                "0"  # no flush empties that cache, so it would keep the old tower's output
-            )
+            # No flush empties its cache of encoded images, which would go on giving the old tower's output.
+            env["SGLANG_VLM_CACHE_SIZE_MB"] = "0"
         if world.device.type == "cuda":
             # Unless told, the memory saver leaves CUDA graphs on the GPU, and it cannot release those for prefill.
             flags |= {"mem_fraction_static": config.memory_fraction, "enable_memory_saver": True}
