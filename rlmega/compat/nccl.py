@@ -20,4 +20,5 @@ def _create_lean_group(ranks: list[int], **options: Any) -> dist.ProcessGroup:
     if len(ranks) == 1 and not options.get("backend"):  # Megatron names one only for its gloo groups
         options["pg_options"] = lean = dist.ProcessGroupNCCL.Options()
         lean.config.min_ctas = lean.config.max_ctas = 1
+        lean._timeout = options.get("timeout") or lean._timeout  # torch warns if the two differ
     return _create_group(ranks, **options)

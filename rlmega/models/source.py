@@ -9,8 +9,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from huggingface_hub import snapshot_download
-from huggingface_hub.utils import tqdm
 from safetensors import SafetensorError, safe_open
 
 from rlmega.config.lora import chosen_projections
@@ -198,6 +196,9 @@ class ModelSource:
             return path
         if path.exists() or self.name.startswith(("/", ".", "~")) or self.name.count("/") > 1:
             raise InputError(f"{self.key}: {self.name} is not a folder. Give a model's folder or its hub name.")
+        from huggingface_hub import snapshot_download
+        from huggingface_hub.utils import tqdm
+
         try:
             # A bar that appears after a while: a download shows one, and a look into the cache does not.
             late_bar = type("LateBar", (tqdm,), {"__init__": functools.partialmethod(tqdm.__init__, delay=2)})

@@ -69,7 +69,7 @@ def read_metrics(folder: Path) -> dict[int, dict[str, Any]]:
     """The rows by step, without one that a crash cut short."""
     path, rows = folder / "metrics.jsonl", {}
     for line in path.read_bytes().splitlines() if path.exists() else []:
-        with contextlib.suppress(ValueError, TypeError, KeyError):
+        with contextlib.suppress(ValueError, TypeError, KeyError, OverflowError):
             row = json.loads(line)
             rows[int(row["step"])] = row
     return rows
