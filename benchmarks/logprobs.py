@@ -2,7 +2,7 @@
 
 pip install --no-deps verl==0.9.1 liger-kernel==0.8.7
 pip install 'nvidia-cutlass-dsl[cu13]==4.8.0' apache-tvm-ffi
-python -m benchmarks.logprobs
+python -m benchmarks.logprobs [--profile]
 """
 
 import functools
@@ -16,7 +16,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from benchmarks.timing import time_in_turns
+from benchmarks.timing import print_profile, time_in_turns
 from rlmega.kernels import linear_logprobs, linear_loss_gradients
 
 TOKENS = 16384
@@ -102,6 +102,8 @@ def compare(kernels: dict[str, Kernel], width: int, words: int) -> None:
         cells = [f"{column[name].ms:.2f}" if name in column else "" for column in columns]
         returned = (hidden.nbytes + weight.nbytes * (name != ONE_PASS)) / 2**20
         print(f"| {name} | {' | '.join(cells)} | {timing.mib - returned:,.0f} | {errors[name]:.0e} |", flush=True)
+    if "--profile" in sys.argv:
+        print_profile(ONE_PASS, functools.partial(one_pass, 1), rows=5)
 
 
 def main() -> None:

@@ -1,0 +1,55 @@
+"""Draws the pictures of docs/benchmarks.md.
+
+python -m benchmarks.plot run RUN_FOLDER FILE.png     # a run's reward and response length
+python -m benchmarks.plot step FOLDER FILE.png        # where the step's time went, after benchmarks.step
+"""
+
+import argparse
+import json
+from pathlib import Path
+from statistics import fmean
+
+from matplotlib.figure import Figure
+
+from benchmarks.step import WARM_UP
+from rlmega.trainer.folder import read_metrics
+
+CURVES = {"critic/score/mean": "Training reward", "response_length/mean": "Response length, tokens"}
+PHASES = {"gen": "Generation", "old_log_prob": "Old log-probs", "ref": "Reference", "update_actor": "Update"}
+
+
+def run(folder: Path) -> Figure:
+    rows, figure = read_metrics(folder), Figure(figsize=(9, 2.8), layout="constrained")
+    for axes, (name, title) in zip(figure.subplots(1, len(CURVES)), CURVES.items(), strict=True):
+        axes.plot(*zip(*((number, row[name]) for number, row in rows.items() if name in row), strict=True))
+        axes.set(title=title, xlabel="Step", ylim=(0, None))
+        axes.grid(alpha=0.3)
+    return figure
+
+
+def step(folder: Path) -> Figure:
+    theirs = [json.loads(line)["data"] for line in (folder / "verl.jsonl").read_text().splitlines()]
+    trainers = {"verl": theirs, "rlmega": list(read_metrics(folder / "rlmega").values())}
+
+    def seconds(phase: str) -> list[float]:
+        return [fmean(row.get(f"timing_s/{phase}", 0) for row in rows[WARM_UP:]) for rows in trainers.values()]
+
+    figure, ends = Figure(figsize=(9, 2.2), layout="constrained"), [0.0, 0.0]
+    axes = figure.subplots()
+    for phase, label in PHASES.items():
+        axes.barh(list(trainers), seconds(phase), left=ends, label=label)
+        ends = [end + more for end, more in zip(ends, seconds(phase), strict=True)]
+    rest = [whole - end for whole, end in zip(seconds("step"), ends, strict=True)]
+    axes.barh(list(trainers), rest, left=ends, label="The rest", color="lightgrey")
+    axes.set(xlabel="Seconds a step")
+    figure.legend(loc="outside upper center", ncols=5, frameon=False)
+    return figure
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("picture", choices=["run", "step"])
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("file", type=Path)
+    options = parser.parse_args()
+    {"run": run, "step": step}[options.picture](options.folder).savefig(options.file, dpi=100)
