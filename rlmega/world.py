@@ -82,6 +82,10 @@ def pick_device(placement: Placement) -> torch.device:
     return torch.device("cuda", placement.local_rank)
 
 
+def pick_dtype(setting: str, device: torch.device) -> torch.dtype:
+    return torch.bfloat16 if setting == "bf16" or (setting == "auto" and device.type == "cuda") else torch.float32
+
+
 def join_world(placement: Placement, device: torch.device) -> World:
     if placement.ranks == placement.local_ranks:  # one node: nothing needs to listen beyond loopback
         loopback = "lo0" if os.uname().sysname == "Darwin" else "lo"

@@ -7,7 +7,6 @@ for each finding and before each check.
 import json
 import os
 import pickle
-import shutil
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
@@ -16,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 from rlmega.doctor import Finding
 from rlmega.doctor.host import compilers, driver_gpus
 from rlmega.errors import InputError, first_line
+from rlmega.rollout.sglang_server import ALLOCATOR_SETTINGS, check_installed, interpreter
 from rlmega.versions import libraries
 
 if TYPE_CHECKING:
@@ -80,12 +80,11 @@ class Probe:
         import torch
 
         from rlmega.launch import Placement
-        from rlmega.world import pick_device
+        from rlmega.world import pick_device, pick_dtype
 
         self._device = pick_device(Placement())
         self._on_gpu = self._device.type == "cuda"
-        bf16 = self._config.model.dtype == "bf16" or (self._config.model.dtype == "auto" and self._on_gpu)
-        self._dtype = torch.bfloat16 if bf16 else torch.float32
+        self._dtype = pick_dtype(self._config.model.dtype, self._device)
         build = f"CUDA {torch.version.cuda}" if torch.version.cuda else "CPUs alone"
         self._say(gpus=torch.cuda.device_count() if self._on_gpu else 0)
         if self._on_gpu:
@@ -187,11 +186,11 @@ class Probe:
         yield Finding("ok", "optimizer", f"{Adam.__module__.partition('.')[0]}'s {Adam.__name__}")
 
     def _rollouts(self) -> Iterator[Finding]:
-        from rlmega.rollout.sglang import _CONNECTIONS
-        from rlmega.trainer.preflight import _check_sglang, _pick_backend
+        from rlmega.rollout.sglang import CONNECTIONS
+        from rlmega.trainer.preflight import pick_backend
 
         rollout = self._config.rollout
-        self._backend = "replay" if self._config.replays else _pick_backend(self._config)
+        self._backend = "replay" if self._config.replays else pick_backend(self._config)
         (library,) = (library for library in libraries() if library.name == "sglang")
         if self._backend == "embedded" and self._on_gpu and rollout.backend == "auto":
             yield Finding(
@@ -200,8 +199,8 @@ class Probe:
         elif self._backend != "sglang":
             yield Finding("ok", "rollouts", self._backend)
         else:
-            self._say(connections=_CONNECTIONS, shared_bytes=0 if self._on_gpu else rollout.bucket_mib * 2**20)
-            _check_sglang(rollout.sglang.python)
+            self._say(connections=CONNECTIONS, shared_bytes=0 if self._on_gpu else rollout.bucket_mib * 2**20)
+            check_installed(rollout.sglang)
             if self._on_gpu:
                 yield from compilers()
             version = self._as_server(_IMPORT_SGLANG, self._device.type)
@@ -225,13 +224,11 @@ class Probe:
 
     @property
     def _server_python(self) -> str:
-        return str(shutil.which(os.path.expanduser(self._config.rollout.sglang.python or sys.executable)))
+        return str(interpreter(self._config.rollout.sglang))
 
     def _as_server(self, code: str, *arguments: str, given: str = "") -> str:
         """The last line that the code prints under SGLang's interpreter."""
-        from rlmega.rollout.sglang_server import _ALLOCATOR_SETTINGS
-
-        environment = {name: value for name, value in os.environ.items() if name not in _ALLOCATOR_SETTINGS}
+        environment = {name: value for name, value in os.environ.items() if name not in ALLOCATOR_SETTINGS}
         environment |= {"SGLANG_HOST_IP": "127.0.0.1"} | ({} if self._on_gpu else {"SGLANG_USE_CPU_ENGINE": "1"})
         command = [self._server_python, "-P", "-c", code, *arguments]
         result = subprocess.run(command, input=given, env=environment, capture_output=True, text=True)

@@ -30,7 +30,7 @@ from rlmega.world import World
 
 _MEMORY = ("kv_cache", "weights", "cuda_graph")
 _BINDING = "SGLANG_CPU_OMP_THREADS_BIND"
-_CONNECTIONS = 2048  # requests in flight at one server
+CONNECTIONS = 2048  # requests in flight at one server
 
 
 class SGLangRollout(LiveRollout):
@@ -89,7 +89,7 @@ class SGLangRollout(LiveRollout):
                 env[_BINDING] = os.environ.get(_BINDING, "|".join([cores] * config.tp))
         # Each request is a socket, here and in the server, which inherits the limit. The usual one is 1,024.
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 4 * _CONNECTIONS)), hard))
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 4 * CONNECTIONS)), hard))
         self._launch = functools.partial(Server, config.sglang, flags, env, logs / f"sglang_{engine}.log")
         self._server = self._launch()
 
@@ -191,7 +191,7 @@ class SGLangRollout(LiveRollout):
             f"http://127.0.0.1:{self._server.port}",
             headers=self._server.headers,
             # The server closes idle connections, and a request sent down one at that moment would be lost.
-            connector=aiohttp.TCPConnector(limit=_CONNECTIONS, keepalive_timeout=1),
+            connector=aiohttp.TCPConnector(limit=CONNECTIONS, keepalive_timeout=1),
             timeout=aiohttp.ClientTimeout(total=None),
         ) as self._session:
             watcher = tasks.create_task(self._watch(self._server))

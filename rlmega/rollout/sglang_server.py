@@ -17,13 +17,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from rlmega.config.checks import require
 from rlmega.config.rl import SGLangConfig
 from rlmega.errors import RolloutError
 
 # With torchrun's variables the server would try to join the trainer's job, and hang.
 _LAUNCHER_PREFIXES = ("TORCHELASTIC_", "MASTER_", "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD", "GROUP_", "ROLE_")
 # Expandable segments would turn its memory saver off.
-_ALLOCATOR_SETTINGS = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
+ALLOCATOR_SETTINGS = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 _HINTS = {  # by what its log says
     "out of memory": " It ran out of GPU memory: lower rollout.memory_fraction, or raise rollout.tp.",
     "not enough memory": " The model leaves it no room for a KV cache: raise rollout.memory_fraction or rollout.tp.",
@@ -39,7 +40,7 @@ class Server:
         self.headers = {"Authorization": f"Bearer {key}", "Content-Type": "application/json"}
         self._scratch = tempfile.TemporaryDirectory(prefix="rlmega-sglang-")
         self._gate = Path(self._scratch.name) / "go"
-        inherited = {k: v for k, v in os.environ.items() if not k.startswith(_LAUNCHER_PREFIXES + _ALLOCATOR_SETTINGS)}
+        inherited = {k: v for k, v in os.environ.items() if not k.startswith(_LAUNCHER_PREFIXES + ALLOCATOR_SETTINGS)}
         private = {
             "SGLANG_HOST_IP": "127.0.0.1",  # or it probes an outside address to learn its own
             "GLOO_SOCKET_IFNAME": "lo",
@@ -54,11 +55,10 @@ class Server:
         own = {key.replace("-", "_"): value for key, value in config.args.items()}
         flags = {"log_level": "warning", "host": "127.0.0.1", **flags, **own}
         flags |= {"port": self.port, "admin_api_key": key, "api_key": key}
-        python = shutil.which(os.path.expanduser(config.python)) if config.python else sys.executable
         with log.open("ab") as output:
             self._quote_from = output.tell()  # what comes before says nothing of a later failure
             self._process = subprocess.Popen(
-                [str(python), "-P", str(Path(__file__).parents[1] / "compat/sglang_main.py")],
+                [str(interpreter(config)), "-P", str(Path(__file__).parents[1] / "compat/sglang_main.py")],
                 env=inherited | private | dict(env),
                 stdin=subprocess.PIPE,
                 stdout=output,
@@ -120,6 +120,25 @@ class Server:
             connection.request(method, f"/{route}", body, self.headers)
             reply = connection.getresponse()
             return reply.status, reply.read().decode(errors="replace")
+
+
+def interpreter(config: SGLangConfig) -> str | None:
+    """None if the config names no program."""
+    return shutil.which(os.path.expanduser(config.python)) if config.python else sys.executable
+
+
+def check_installed(config: SGLangConfig) -> None:
+    program = interpreter(config)
+    require(
+        program is not None,
+        f"rollout.sglang.python: {config.python} is not a program. Give an environment's bin/python.",
+    )
+    look = "import importlib.util as u; raise SystemExit(u.find_spec('sglang') is None)"
+    require(
+        subprocess.run([str(program), "-P", "-c", look], capture_output=True).returncode == 0,
+        f"SGLang is not installed for {program}. Install the `sglang` extra, point rollout.sglang.python at an "
+        "environment that has it, or set rollout.backend=embedded.",
+    )
 
 
 def _arguments(flags: Mapping[str, Any]) -> list[str]:

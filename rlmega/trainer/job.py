@@ -33,7 +33,7 @@ from rlmega.trainer.saver import Saver
 from rlmega.trainer.sft_preflight import SFTInputs
 from rlmega.trainer.trackers import TRACKERS, Tracker
 from rlmega.trainer.watch import Terminated, Watch
-from rlmega.world import World, join_world, pick_device
+from rlmega.world import World, join_world, pick_device, pick_dtype
 
 
 @dataclass
@@ -130,8 +130,7 @@ def open_job(
     config: Config, inputs: Inputs, start: Start, placement: Placement, display: Display, watch: Watch
 ) -> Iterator[Job]:
     device = pick_device(placement)
-    bf16 = config.model.dtype == "bf16" or (config.model.dtype == "auto" and device.type == "cuda")
-    dtype = torch.bfloat16 if bf16 else torch.float32
+    dtype = pick_dtype(config.model.dtype, device)
     world = join_world(placement, device)
     node = range(placement.rank - placement.local_rank, placement.rank - placement.local_rank + placement.local_ranks)
     watch.meet({rank: pid for rank, pid in enumerate(world.gather(os.getpid())) if rank in node})

@@ -3,10 +3,6 @@
 import dataclasses
 import importlib.util
 import itertools
-import os
-import shutil
-import subprocess
-import sys
 from collections.abc import Iterator, Sequence, Sized
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
@@ -31,6 +27,7 @@ from rlmega.rewards.model import Classifier
 from rlmega.rewards.pool import RewardPool
 from rlmega.rollout.dialogue import check_tool_template, open_dialogue
 from rlmega.rollout.dumps import check_images, count_steps, read_step, step_file
+from rlmega.rollout.sglang_server import check_installed
 from rlmega.trainer.folder import check_folder, replay_folder
 
 
@@ -150,7 +147,7 @@ def _for_generation(config: Config, placement: Placement) -> Inputs:
     if config.reward.function:
         RewardPool(dataclasses.replace(config.reward, workers=1)).close()
     if config.rollout.backend == "sglang" or (config.rollout.backend == "auto" and config.rollout.sglang.python):
-        _check_sglang(config.rollout.sglang.python)
+        check_installed(config.rollout.sglang)
 
     inputs = open_models(config, placement)
     _check_length(inputs, config.context)
@@ -164,7 +161,7 @@ def _for_generation(config: Config, placement: Placement) -> Inputs:
             raise InputError(f"reward.model.path: {error}") from None
         for row in _each("trying the reward model's template", train_rows, val_rows):
             classifier.render(row, "")
-    inputs.backend = _pick_backend(config)
+    inputs.backend = pick_backend(config)
     if inputs.backend == "sglang":
         check_engines(config.rollout.tp, placement.local_ranks, inputs.policy.family.divisible())
         require(
@@ -247,19 +244,8 @@ def _has_gpu() -> bool:
     return torch.cuda.is_available()
 
 
-def _pick_backend(config: Config) -> str:
+def pick_backend(config: Config) -> str:
     if config.rollout.backend != "auto":
         return config.rollout.backend
     at_hand = config.rollout.sglang.python or (_has_gpu() and importlib.util.find_spec("sglang"))
     return "sglang" if at_hand else "embedded"
-
-
-def _check_sglang(python: str | None) -> None:
-    program = shutil.which(os.path.expanduser(python)) if python else sys.executable
-    require(program is not None, f"rollout.sglang.python: {python} is not a program. Give an environment's bin/python.")
-    look = "import importlib.util as u; raise SystemExit(u.find_spec('sglang') is None)"
-    require(
-        subprocess.run([str(program), "-P", "-c", look], capture_output=True).returncode == 0,
-        f"SGLang is not installed for {program}. Install the `sglang` extra, point rollout.sglang.python at an "
-        "environment that has it, or set rollout.backend=embedded.",
-    )
