@@ -1,7 +1,9 @@
 """Algorithms beyond GRPO and PPO, as whole jobs: against the plain trainer, and through dumps and resumes."""
 
+import itertools
 import random
 import re
+from pathlib import Path
 
 import pytest
 import tiny
@@ -17,6 +19,7 @@ from rlmega.errors import InputError
 from rlmega.launch import Placement
 from rlmega.trainer.preflight import preflight
 
+DOCS = Path(__file__).parents[1] / "docs"
 OFF_POLICY = {"algorithm.updates_per_step": 2, "algorithm.epochs": 2, "actor.tokens_per_microbatch": 64}
 OWN = """
 def checksum(solution_str, **_):
@@ -191,3 +194,26 @@ def test_refills_replace_groups_without_signal_and_a_resumed_run_equals_an_unbro
     # The four steps' own prompts are one pass over the data, in which ten have no signal.
     assert 0 < sum(step["refill/unfilled"] for step in whole) < 10
     assert sum(step["critic/score/mean"] - step["refill/score_before"] for step in whole) > 0
+
+
+def test_the_docs_list_the_metrics_that_a_run_logs(tmp_path, live):
+    algorithm = {"advantage": "gae", "kl_loss_coef": 0.1, "kl_reward_coef": 0.1, "overlong_buffer": 2}
+    algorithm |= {"refill_rounds": 1, "importance": {"mode": "truncate"}}
+    settings = {"data.val_files": live["data.train_files"], "trainer.steps": 1, "trainer.save_every": 1}
+    logged = set().union(*run_job(tmp_path / "run", live | settings | {"algorithm": algorithm})) - {"step"}
+
+    def names(table):
+        pages = "".join(page.read_text() for page in (DOCS / "configuration.md", DOCS / "algorithms.md"))
+        rows = "".join(re.findall(rf"^\| {table} \|.*\n((?:\|.*\n)+)", pages, re.M))
+        return re.findall("`(.+?)`", "".join(row.split("|")[1] for row in rows.splitlines()))
+
+    def spelled_out(name):
+        parts = re.split("{(.+?)}", name.replace("<phase>", "{" + ",".join(names("`<phase>`")) + "}"))
+        return map("".join, itertools.product(*(part.split(",") for part in parts)))
+
+    listed = {each for name in names("Metric") for each in spelled_out(name)} - {"memory/reward_gib"}
+    patterns = {name: re.sub("<.+?>|N$", ".+", name) for name in listed}
+    assert {name for name in logged if not any(re.fullmatch(each, name) for each in patterns.values())} == set()
+    absent = {name for name, each in patterns.items() if not any(re.fullmatch(each, found) for found in logged)}
+    # These need a GPU, a failing server, a reward model, or a scorer that returns a dict.
+    assert {name for name in absent if not re.search("mfu|restart|reward_model|^reward/<", name)} == set()
