@@ -1,5 +1,5 @@
 # GRPO on GSM8K for Llama-3.3-70B-Instruct, laid out for 4 nodes of 8 x 80 GB. It has not been run at that size.
-# docs/scaling.md works out its memory. The model is gated: accept its licence on the hub, and log in.
+# docs/scaling.md estimates its memory. The model is gated: accept its licence on the hub, and log in.
 defaults:
   - gsm8k_grpo_qwen25_05b
   - _self_

@@ -1,5 +1,5 @@
 # GRPO on GSM8K for Qwen3-30B-A3B, laid out for 2 nodes of 8 x 80 GB. It has not been run at that size.
-# docs/scaling.md works out its memory.
+# docs/scaling.md estimates its memory.
 defaults:
   - gsm8k_grpo_qwen25_05b
   - _self_
