@@ -24,7 +24,7 @@ TOWERS = {
     # Windows of 2 x 2 tokens, so that most images have several, and some partial ones.
     "qwen2_5_vl": {
         "hidden_size": 32,
-        "intermediate_size": 48,
+        "intermediate_size": 44,  # no multiple of 8, like the published 3,420, so SGLang pads it
         "out_hidden_size": 64,
         "window_size": 56,
         "fullatt_block_indexes": [1],
@@ -75,6 +75,16 @@ def write_model(folder, family, published=True, tokenizer=None, vision=None, sec
         nested = {"processor_class": settings.pop("processor_class"), "image_processor": settings | {"size": size}}
         nested["video_processor"] = {"video_processor_type": "Qwen2VLVideoProcessor", "size": size}
         (folder / "processor_config.json").write_text(json.dumps(nested))
+    return folder
+
+
+def as_transformers4_saves(folder):
+    """A published config.json as a fine-tune has it: the text model's keys at both levels, but for the tie."""
+    flat = json.loads((folder / "config.json").read_text())
+    text = {key: value for key, value in flat.items() if key != "vision_config"}
+    text |= {"model_type": f"{flat['model_type']}_text", "image_token_id": None, "video_token_id": None}
+    del flat["tie_word_embeddings"]
+    (folder / "config.json").write_text(json.dumps(flat | {"text_config": text}))
     return folder
 
 

@@ -11,7 +11,7 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from plain import TOLERANCE, assert_trains_like_transformers
 from ranks import configure, run_job
 from saving import assert_identical, command, copy_without, hf_tensors, learned, offload_as_on_a_gpu, saved_tensors
-from seeing import TOWERS, SeeingTrainer, as_published, image_steps, load_model, write_model
+from seeing import TOWERS, SeeingTrainer, as_published, as_transformers4_saves, image_steps, load_model, write_model
 from test_parity import GRPO, PPO
 from tiny import write_steps
 from torch.utils.flop_counter import FlopCounterMode
@@ -162,6 +162,13 @@ def test_convert_and_merge_are_bit_exact_and_keep_the_processor(tmp_path, family
     assert_identical(load_model(tmp_path / "back").state_dict(), load_model(model).state_dict())
     for file in model.iterdir():
         assert file.suffix == ".safetensors" or (tmp_path / "back" / file.name).read_bytes() == file.read_bytes()
+
+
+def test_a_tie_that_only_text_config_has_is_kept(tmp_path, models):
+    model = as_transformers4_saves(shutil.copytree(models["qwen2_5_vl"], tmp_path / "model"))
+    assert not command("convert", "--hf_model_path", model, "--output_path", tmp_path / "mcore").code
+    assert not command("merger", "merge", "--local_dir", tmp_path / "mcore", "--target_dir", tmp_path / "back").code
+    assert_identical(load_model(tmp_path / "back").state_dict(), load_model(models["qwen2_5_vl"]).state_dict())
 
 
 def test_a_run_from_a_converted_model_resumes_under_another_layout(tmp_path, models):

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import random
+import shutil
 from statistics import fmean
 
 import pytest
@@ -15,6 +16,7 @@ from seeing import (
     PAD,
     TOWERS,
     SeeingTrainer,
+    as_transformers4_saves,
     encoded,
     live_settings,
     load_model,
@@ -107,8 +109,11 @@ def test_sglang_returns_the_trainers_logprobs_on_images_after_an_update(tmp_path
     model = write_model(tmp_path / "model", family, published=family == "qwen2_5_vl")
     settings = live_settings(tmp_path, model) | {"rollout.sglang.python": sglang_for_images(tmp_path)}
     settings |= with_two_turns(tmp_path, model) if family == "qwen2_5_vl" else {}
-    found = run_job(tmp_path / "run", settings | (kl := {"algorithm.kl_loss_coef": 0.001}), timeout=600)
-    assert_transformers_agrees_with_the_dump(tmp_path, settings | kl, found)
+    settings["algorithm.kl_loss_coef"] = 0.001
+    if family == "qwen2_5_vl":  # which is tied
+        model = as_transformers4_saves(shutil.copytree(model, tmp_path / "saved"))
+    found = run_job(tmp_path / "run", settings | {"model.path": model}, timeout=600)
+    assert_transformers_agrees_with_the_dump(tmp_path, settings, found)
     assert found[1]["actor/kl_loss"] > 100 * TOLERANCE
     assert "retokenize" not in (tmp_path / "run/logs/sglang_0.log").read_text()
 

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from rlmega.models.source import SMALL_FILES, ModelSource
+from rlmega.models.source import SMALL_FILES, ModelSource, overlooked_settings
 
 SHARD_BYTES = 2 * 10**9
 _INDEX = "model.safetensors.index.json"
@@ -22,7 +22,7 @@ def small_files(source: ModelSource, dtype: torch.dtype | None, critic: bool) ->
     files = {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths if path.is_file()}
     files = {name: content for name, content in files.items() if not name.endswith(".index.json")}
     original = json.loads(files["config.json"])
-    config = copy.deepcopy(original)
+    config = copy.deepcopy(original) | overlooked_settings(original)
     if dtype:
         for part in filter(None, (config, config.get("text_config"), config.get("vision_config"))):
             for spelling in {"dtype", "torch_dtype"} & part.keys() or ({"dtype"} if part is config else ()):

@@ -5,7 +5,7 @@ import hashlib
 import json
 import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -24,6 +24,14 @@ if TYPE_CHECKING:
     from rlmega.models.saved import SavedWeights
 
 SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py"]
+
+
+def overlooked_settings(config: Mapping[str, Any]) -> dict[str, Any]:
+    """What to add to a config.json. Late releases of transformers 4 saved a vision-language model's tie only in
+    text_config, where transformers 5 and SGLang do not look: they would give it a random head."""
+    text = config.get("text_config")
+    tied = isinstance(text, dict) and text.get("tie_word_embeddings") and "tie_word_embeddings" not in config
+    return {"tie_word_embeddings": True} if tied else {}
 
 
 class ModelSource:
@@ -45,7 +53,8 @@ class ModelSource:
             raise InputError(
                 f"{key}: {name} has no config.json. Give the folder that save_pretrained wrote, or a checkpoint's."
             )
-        model_type = self._json("config.json").get("model_type")
+        described = self._json("config.json")
+        model_type = described.get("model_type")
         if model_type not in FAMILIES:
             raise InputError(
                 f"{key}: {name} has the architecture {model_type!r}, which rlmega does not support. "
@@ -59,6 +68,7 @@ class ModelSource:
             raise InputError(
                 f"{key}: transformers rejects {name}'s config.json: {' '.join(str(error).split())}"
             ) from None
+        self.hf.update(overlooked_settings(described))
         self.family: Family = FAMILIES[model_type](self.hf)
 
     def check_supported(self, longest: int) -> None:

@@ -22,6 +22,7 @@ from torch import Tensor
 from rlmega.batch.sample import Image
 from rlmega.config.rl import RolloutConfig
 from rlmega.errors import RolloutError, RunError
+from rlmega.models.source import overlooked_settings
 from rlmega.rollout.buckets import in_buckets, share
 from rlmega.rollout.live import Completion, LiveRollout, Task
 from rlmega.rollout.protocol import Harvest, Order, Sampling
@@ -66,6 +67,8 @@ class SGLangRollout(LiveRollout):
             # SGLang reads these, and a config that transformers wrote lacks them.
             assumed = {"moe_layer_freq": 1, "topk_method": "noaux_tc", "scoring_func": "sigmoid"}
             flags["json_model_override_args"] = assumed
+        elif overlooked := overlooked_settings(described):
+            flags["json_model_override_args"] = overlooked
         env = {"SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN": "1"}
         if "vision_config" in described:
             flags["mm_process_config"] = {"image": {"do_resize": False}}  # they come at the trainer's size
