@@ -1,5 +1,6 @@
 """`rlmega plan`, and what a launch takes from the estimate. test_plan_sizes.py checks the sizes themselves."""
 
+import json
 import re
 import shlex
 from pathlib import Path
@@ -139,3 +140,18 @@ def test_all_ranks_and_a_resumed_run_take_the_budget_of_the_smallest_card(tmp_pa
     assert [row["step"] for row in rows] == [1, 2]
     assert terminal_of(tmp_path / "run").count("auto     actor.tokens_per_microbatch=47\n") == 2
     assert load_config(tmp_path / "run/config.yaml").actor.tokens_per_microbatch == "auto"
+
+
+def test_short_responses_do_not_take_a_vision_model_past_its_estimate(tmp_path):
+    """They let a micro-batch of the same budget hold more images."""
+    tower = {"depth": 32, "hidden_size": 1280, "intermediate_size": 3420, "out_hidden_size": 3584}
+    shape = json.loads((ROOT / "docs/shapes/Qwen2-7B/config.json").read_text())
+    shape |= {"model_type": "qwen2_5_vl", "vision_config": tower}
+    shape["rope_scaling"] = {"type": "mrope", "mrope_section": [16, 24, 24]}
+    (tmp_path / "config.json").write_text(json.dumps(shape))
+
+    def activations(response):
+        settings = f"model.path={tmp_path}", f"rollout.max_response_tokens={response}"
+        return Estimate(scenario("geo3k_grpo_qwen25_vl_3b", 8, 80, *settings)).needs["update_actor"].activations
+
+    assert activations(8) < 1.05 * activations(2048)  # the rest is attention's copies of the shared prompts' keys

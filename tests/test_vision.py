@@ -83,6 +83,11 @@ def test_ppo_with_interleaved_stages_and_a_frozen_tower_for_the_actor(tmp_path, 
     like_transformers(tmp_path, settings, ranks=2, steps=3, before=offload_as_on_a_gpu)
 
 
+def test_interleaved_stages_where_a_replica_has_no_image(tmp_path, models):
+    settings = GRPO | {"model.path": models["qwen2_5_vl"], "parallel": {"pp": 2, "vpp": 2}}
+    like_transformers(tmp_path, settings, 4, [[], [(3, 3)], [], []], before=in_small_buckets)
+
+
 def test_tp_with_cp(tmp_path, models):
     like_transformers(tmp_path, GRPO | {"model.path": models["qwen2_vl"], "parallel": {"tp": 2, "cp": 2}}, ranks=4)
 

@@ -92,6 +92,16 @@ def test_the_embedded_engine_samples_what_transformers_would_and_its_dump_replay
         assert again["actor/grad_norm"] == pytest.approx(first["actor/grad_norm"], rel=TOLERANCE)
 
 
+def test_bf16_stays_near_transformers_in_fp32(tmp_path):
+    settings = live_settings(tmp_path, write_model(tmp_path / "model", "qwen2_5_vl"))
+    settings |= {"rollout.backend": "embedded", "model.dtype": "bf16", "trainer.steps": 1}
+    (found,) = run_job(tmp_path / "run", settings)
+    plain = SeeingTrainer(configure(tmp_path / "plain", settings), 1, tmp_path / "run/rollouts")
+    expected = plain.step(read_jsonl(tmp_path / "run/rollouts/step_1.jsonl"))
+    assert found["actor/grad_norm"] == pytest.approx(expected["actor/grad_norm"], rel=0.02)
+    assert found["training/rollout_logprobs_diff_mean"] < 0.02
+
+
 def sglang_for_images(folder):
     """SGLang's Qwen processor imports Qwen3.5, which looks up compiled kernels that the tests' environment lacks.
     They are named here, and a call to one would fail."""

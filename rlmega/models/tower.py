@@ -42,9 +42,10 @@ def build_tower(tower: Tower, config: TransformerConfig) -> torch.nn.Module:
             module.__class__ = _Linear
     for parameter in model.parameters():  # each TP rank sees its own images, so Megatron must sum the gradients
         parameter.sequence_parallel = config.sequence_parallel
-    if config.recompute_granularity == "full":
-        model.gradient_checkpointing_enable({"use_reentrant": False})
-        model.disable_input_require_grads()  # which that turned on, and which would keep a frozen tower's graph
+    # Always. Kept whole, its blocks would take 7 MB for each image token at the published sizes, and short responses
+    # can leave a micro-batch nearly all images.
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    model.disable_input_require_grads()  # which that turned on, and which would keep a frozen tower's graph
     return model
 
 

@@ -119,9 +119,8 @@ class Activations:
         norm = 2 * stream + 4 * first.inputs * gated
         block = 2 * norm + 4 * stream + (3 + gated) * first.outputs * width
         pixels = vision.in_channels * vision.temporal_patch_size * vision.patch_size**2
-        blocks = stream if self._model.settings.get("recompute_granularity") == "full" else block
-        kept = vision.depth * blocks + norm + 2 * stream  # the last two are the merger's
-        kept += width * (self._model.lora * len(linears) or pixels)  # the patches' own matrix gets no adapter
+        kept = vision.depth * stream + norm + 2 * stream  # its blocks are recomputed; the last two are the merger's
+        kept += 0 if self._model.lora else width * pixels  # the patches' own matrix gets no adapter
         patches = self._batches.prompts * vision.spatial_merge_size**2 / self._tp
         return patches * kept * self._model.tower_trains, patches * (block + 4 * pixels)
 

@@ -32,7 +32,7 @@ class Batches(NamedTuple):
     number: int
     keys: float  # that attention is handed for each of those tokens
     work: int  # tokens of them all, on one CP rank
-    prompts: float  # the share of the tokens that are a prompt's, and so may be an image's
+    prompts: float  # the most, as a share of those tokens, that can be a prompt's and so an image's
 
 
 class Model:
@@ -80,7 +80,8 @@ class Model:
         # a rank has an early and a late piece of each segment, and the keys of the two add up to a little over one.
         own, repeated = prompt + sharing * response, sharing * prompt if sharing > 1 else 0
         keys = 1 + repeated / own if cp == 1 else cp + 0.5 + 2 * cp * repeated / own
-        prompts = prompt / own if job.backend else 1  # SFT does not say where a row's prompt ends
+        # Short responses let a micro-batch take more prompts. SFT does not say where a row's prompt ends.
+        prompts = min(groups * prompt / min(tokens, capacity), 1) if job.backend else 1
         return Batches(math.ceil(min(tokens, capacity) / cp), number, keys, math.ceil(tokens / cp), prompts)
 
     def _state(self, stage: int) -> State:
