@@ -69,6 +69,7 @@ def test_every_form_of_an_image_gives_the_same_pixels(tmp_path, model):
     turned[0x0112] = 6  # as a phone saves a photo that was taken upright
     PICTURE.transpose(PIL.Image.Transpose.ROTATE_90).save(tmp_path / "turned.png", exif=turned)
     forms = ["a, b.png", f"{tmp_path}/a, b.png", f"file://{tmp_path}/a, b.png", "turned.png"]
+    forms.append((tmp_path / "a, b.png").as_uri())
     forms += [{"bytes": None, "path": "a, b.png"}, f"data:image/png;base64,{base64.b64encode(PNG).decode()}"]
     rows = [question("<image>", [form]) for form in forms] + [question("<image>", "a, b.png")]
     (tmp_path / "rows.csv").write_text(
@@ -120,6 +121,31 @@ def test_a_bad_row_is_named(tmp_path, model, text, images, message):
     file = write_parquet(tmp_path / "rows.parquet", [question("<image>", [PNG]), question(text, images())])
     with pytest.raises(InputError, match=re.escape(f"{file}, row 2{message}")):
         prompts_of(file, model)
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        (question("<image>", [{"image": "a.png", "max_pixels": 3136}]), "image 1 has its own max_pixels"),
+        (question("<image>", [base64.b64encode(PNG).decode()]), "If that is base64, put data:"),
+        (question("<video>", None) | {"videos": ["a.mp4"]}, "video is not supported"),
+        (question([{"type": "image"}, {"type": "text", "text": "?"}], ["a.png"]), "Join its parts, with <image>"),
+    ],
+)
+def test_other_tools_forms_are_not_misread(tmp_path, model, row, message):
+    (tmp_path / "a.png").write_bytes(PNG)
+    with pytest.raises(InputError, match=message):
+        prompts_of(write_jsonl(tmp_path / "rows.jsonl", [row]), model)
+
+
+@pytest.mark.parametrize("trainer", ["ppo", "sft"])
+@pytest.mark.parametrize(("column", "text"), [("images", "<image>?"), ("image", "?")])
+def test_pictures_in_another_column_are_not_passed_over_in_silence(tmp_path, model, trainer, column, text):
+    (tmp_path / "a.png").write_bytes(PNG)
+    file = write_jsonl(tmp_path / "rows.jsonl", [question(text, None) | {column: "a.png", "response": "7"}])
+    settings = {"model.path": str(model), "data.train_files": str(file), "data.prompts_per_step": 1}
+    outcome = command("data", "check", "--trainer", trainer, "--config", write_jsonl(tmp_path / "c.yaml", [settings]))
+    assert outcome.code == 0 and ("no training row has any" in outcome.out) == (column == "image"), outcome
 
 
 def test_what_cannot_see_is_refused(tmp_path, model, qwen2):

@@ -8,6 +8,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
+from urllib.parse import unquote
 
 import PIL.Image
 import PIL.ImageOps
@@ -20,6 +21,7 @@ from rlmega.errors import InputError, first_line
 PLACEHOLDER = "<image>"
 FORMATS = ("PNG", "JPEG", "WEBP", "BMP", "GIF", "TIFF")
 PIXEL_LIMIT = 80_000_000  # before resizing; a small file can unpack to any size
+_OWN_SIZES = ("min_pixels", "max_pixels", "resized_height", "resized_width")  # which qwen-vl-utils honours
 Source = bytes | str  # a file's content, or its path
 
 
@@ -45,6 +47,8 @@ def parse_images(place: str, value: Any, messages: Sequence[dict[str, Any]]) -> 
 
 def _source(name: str, place: str, item: Any) -> Source:
     if isinstance(item, dict):  # the datasets library writes bytes and a path, either of which may be null
+        if sizes := [key for key in _OWN_SIZES if item.get(key) is not None]:
+            raise InputError(f"{name} has its own {sizes[0]}. Resize the file, or set data.max_image_pixels for all.")
         item = item.get("bytes") or item.get("path") or item.get("image") or item
     if isinstance(item, bytes):
         return item
@@ -55,18 +59,20 @@ def _source(name: str, place: str, item: Any) -> Source:
             return base64.b64decode(item.partition(",")[2])
         except (binascii.Error, ValueError):
             raise InputError(f"{name} is a data: URI that is not valid base64.") from None
-    path = os.path.expanduser(item.removeprefix("file://"))
+    path = unquote(item.removeprefix("file://")) if item.startswith("file://") else os.path.expanduser(item)
     beside = os.path.join(os.path.dirname(place.rpartition(", ")[0]), path)  # a place is "FILE, row N"
     if found := next(filter(os.path.isfile, (beside, path)), None):
         return os.path.abspath(found)
-    raise InputError(f"{name}: there is no file {item!r:.200}, beside the data file or from the working folder.")
+    hint = " If that is base64, put data:image/png;base64, before it." * ("." not in item and len(item) > 64)
+    raise InputError(f"{name}: there is no file {item!r:.200}, beside the data file or from the working folder.{hint}")
 
 
 def _check_count(place: str, messages: Sequence[dict[str, Any]], images: int) -> None:
     found = sum(str(message.get("content")).count(PLACEHOLDER) for message in messages)
     require(
         found == images,
-        f"{place} has {images} image(s) and {found} {PLACEHOLDER} placeholder(s). Put one in the text for each image.",
+        f"{place} has {images} image(s) and {found} {PLACEHOLDER} placeholder(s). Put one in the text for each entry "
+        'of the column "images".',
     )
 
 
@@ -84,10 +90,21 @@ class ImageLayout:
         require(all(names), "model.path: the tokenizer lacks the model's image tokens. Use the model's own tokenizer.")
         self._marks = "".join(names)
         self.reserved: tuple[int, int] = tower.marks[1], tower.video_token
+        self._used = False
+
+    def warnings(self) -> list[str]:
+        """Once the training rows are marked. Not an error, since such a model may be trained on text alone."""
+        unused = 'warning: the model reads images, and no training row has any. Only a column called "images" is read.'
+        return [] if self._used else [unused]
 
     def mark(self, place: str, messages: Sequence[dict[str, Any]], images: int) -> list[dict[str, Any]]:
         """With each placeholder as the model's chat template would write an image."""
         _check_count(place, messages, images)
+        require(
+            not any("<video>" in str(message.get("content")) for message in messages),
+            f"{place} has a <video> placeholder, and video is not supported. Give its frames as images, or remove it.",
+        )
+        self._used |= images > 0
         return [
             message | {"content": text.replace(PLACEHOLDER, self._marks)} if isinstance(text, str) else message
             for message, text in ((message, message.get("content")) for message in messages)

@@ -61,4 +61,6 @@ def parse_message(place: str, number: int, message: Any) -> dict[str, Any]:
             isinstance(message.get("content"), str) or "tool_calls" in message
         ):
             return message
-    raise InputError(f'{place}: message {number} must be {{"role": text, "content": text}}, not {message!r:.80}.')
+    parts = isinstance(message, dict) and isinstance(message.get("content"), list)
+    hint = ' Join its parts, with <image> for each entry of the column "images".' * parts
+    raise InputError(f'{place}: message {number} must be {{"role": text, "content": text}}, not {message!r:.80}.{hint}')

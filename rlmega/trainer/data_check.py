@@ -64,6 +64,8 @@ def _reporting_lengths(config: Config, inputs: preflight.Inputs) -> Iterator[Non
         if reasons and config.data.overlong == "error":
             raise overlong_error(reasons[0]) from None
     _say(f"\nThe run has {inputs.steps:,} step(s) of {config.data.prompts_per_step:,} rows.")
+    for warning in inputs.warnings:
+        _say(f"\n{warning}")
 
 
 def _show_lengths(inputs: preflight.Inputs) -> None:

@@ -43,6 +43,7 @@ class Inputs:
     val: Sequence[Prompt] = ()
     lengths: dict[str, Lengths] = field(default_factory=dict)  # of "train" and "val"
     reward_model: ModelSource | None = field(default=None, kw_only=True)
+    warnings: list[str] = field(default_factory=list, kw_only=True)  # about the data
 
     @property
     def dropped(self) -> int:
@@ -110,6 +111,7 @@ def encode_data(
     inputs.tokenizer, vocabulary = inputs.policy.tokenizer(config.model.trust_remote_code), inputs.policy.hf.vocab_size
     layout = image_layout(config, inputs)
     inputs.train, inputs.lengths["train"] = encode_prompts(train_rows, inputs.tokenizer, data, vocabulary, layout)
+    inputs.warnings += layout.warnings() if layout else []
     inputs.val, inputs.lengths["val"] = encode_prompts(val_rows, inputs.tokenizer, data, vocabulary, layout)
     if layout and inputs.critic and any(prompt.slots for prompt in inputs.train):
         _check_critic_sees(inputs)

@@ -28,7 +28,7 @@ def run(config: Config, inputs: _Inputs, placement: Placement, loop: Callable[[C
             if start.step > inputs.steps or (start.step == inputs.steps and start.logged):
                 return display.say(f"This run has finished: see {start.checkpoint}. To go on, raise trainer.steps.")
             scenario = _scenario(config, inputs, placement)
-            for warning in launch_warnings(scenario):
+            for warning in (*inputs.warnings, *launch_warnings(scenario)):
                 display.say(warning)
             from rlmega.trainer.job import open_job  # Megatron is slow and loud to import, so it waits until here
 

@@ -9,6 +9,7 @@ from rlmega.config import Config
 from rlmega.config.checks import require
 from rlmega.config.layout import check_layout
 from rlmega.data.conversations import Conversation, Encoder, Example, load_conversations
+from rlmega.data.images import ImageLayout
 from rlmega.data.store import Lazy, progress, store
 from rlmega.launch import Placement
 from rlmega.trainer.folder import check_folder
@@ -55,19 +56,21 @@ def encode_data(
     """Fills `inputs` from what `read_data` gave. `rlmega data check` runs these two, and so sees what training sees."""
     data, limit = config.data, f"sft.max_tokens ({config.sft.max_tokens})"
     inputs.tokenizer = inputs.policy.tokenizer(config.model.trust_remote_code)
-    inputs.rows, inputs.examples = _encode(config, inputs, "train", train_rows)
-    _, inputs.val_examples = _encode(config, inputs, "val", val_rows)
+    layout = image_layout(config, inputs)
+    inputs.rows, inputs.examples = _encode(config, inputs, "train", train_rows, layout)
+    inputs.warnings += layout.warnings() if layout else []
+    _, inputs.val_examples = _encode(config, inputs, "val", val_rows, layout)
     check_enough(config, inputs.examples, f"rows within {limit}")
     require(bool(inputs.val_examples) or not val_rows, f"Every row in data.val_files is over {limit}. Raise that.")
     inputs.steps = config.trainer.steps or data.epochs * len(inputs.examples) // data.prompts_per_step
 
 
 def _encode(
-    config: Config, inputs: SFTInputs, split: str, rows: Sequence[Conversation]
+    config: Config, inputs: SFTInputs, split: str, rows: Sequence[Conversation], layout: ImageLayout | None
 ) -> tuple[Sequence[Conversation], Sequence[Example]]:
     """The rows that are kept, and their examples."""
     stop_ids, vocabulary = inputs.policy.stop_ids(inputs.tokenizer), inputs.policy.hf.vocab_size
-    encoder = Encoder(inputs.tokenizer, stop_ids, vocabulary, config, image_layout(config, inputs))
+    encoder = Encoder(inputs.tokenizer, stop_ids, vocabulary, config, layout)
     inputs.lengths[split], kept = encoder.lengths, array("I")
 
     def examples() -> Iterator[Example]:
