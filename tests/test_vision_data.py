@@ -228,3 +228,8 @@ def test_geo3k_is_prepared_and_its_recipe_takes_it(tmp_path, model):
 )
 def test_the_geo3k_scorer(response, score):
     assert geo3k(response, r"\frac { 1 }{ 2 }")["score"] == pytest.approx(score)
+
+
+@pytest.mark.parametrize("degrees", ["", "°", r"^\circ", r"^{\circ}"])
+def test_the_geo3k_scorer_reads_an_angle(degrees):
+    assert [geo3k(rf"\boxed{{60{degrees}}}", truth)["correct"] for truth in ("60", "30")] == [1, 0]

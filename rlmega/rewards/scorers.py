@@ -37,6 +37,7 @@ def math(solution_str: str, ground_truth: Any, **_: Any) -> float:
 
 def geo3k(solution_str: str, ground_truth: Any, **_: Any) -> dict[str, float]:
     """0.9 if the last box holds the answer, and 0.1 for reasoning between <think> tags before a box."""
+    solution_str = solution_str.replace("°", "^\\circ")  # math-verify reads only LaTeX's degrees
     before, opening, rest = solution_str.rpartition("\\boxed{")
     depths = itertools.accumulate((letter == "{") - (letter == "}") for letter in rest)
     end = next((place for place, depth in enumerate(depths) if depth < 0), None) if opening else None
