@@ -183,6 +183,8 @@ def test_an_image_that_goes_in_mid_run_costs_its_group_and_another_image_is_anot
     noise(rng, 56, 56).save(tmp_path / "b.png")
     with pytest.raises(InputError, match="What differs: the training data"):
         run_job(tmp_path / "run", settings)
+    with pytest.raises(InputError, match=r"data\.max_image_pixels was 18816 and is 3136"):
+        run_job(tmp_path / "run", settings | {"data.max_image_pixels": 3136})
 
 
 def test_a_conversation_does_not_go_on_after_the_model_writes_an_image_token():

@@ -31,6 +31,7 @@ _BINDING = (
         "trainer.critic_warmup",
     ),
     *("data.prompts_per_step", "data.shuffle", "rollout.samples_per_prompt", "rollout.max_response_tokens"),
+    "data.max_image_pixels",
     *("rollout.temperature", "rollout.top_", "rollout.function", "rollout.tools.functions", "rollout.tools.max_"),
 )
 # Exceptions, by suffix.
