@@ -47,13 +47,16 @@ def test_the_docs_show_what_their_commands_print(capsys, monkeypatch):
         "gsm8k_ppo_qwen2_7b --gpus 4 --gpu-memory 80 parallel.tp=1 parallel.pp=2 parallel.vpp=2 rollout.tp=3",
         f"gsm8k_grpo_lora_qwen2_7b --gpus 2 --gpu-memory 24 reward.{QWEN}",
         "gsm8k_grpo_qwen2_7b --gpus 4 --gpu-memory 48 rollout.backend=embedded",
+        "gsm8k_grpo_qwen2_7b --gpus 8 --gpu-memory 80 rollout.backend=embedded rollout.tp=2",
+        "gsm8k_grpo_qwen2_7b --gpus 8 --gpu-memory 80 parallel.tp=8 actor.recompute=true "
+        "actor.transformer_overrides.recompute_method=block",
         "gsm8k_sft_qwen25_05b --gpus 8 --gpu-memory 40 --trainer sft sft.max_tokens=32768",
     ],
 )
 def test_the_overrides_turn_a_job_that_does_not_fit_into_the_best_one(capsys, job):
     code, text = plan(capsys, *job.split(), QWEN)
     assert code == 1 and re.search("It does not fit|it cannot start", text)
-    best = re.search(r"The best: (.*?)\n\nIts overrides:\n(.*)", text, re.S)
+    best = re.search(r"The best: (.*?)\n\nIts overrides, for \d+ GPU\(s\):\n(.*)", text, re.S)
     code, again = plan(capsys, *job.split(), QWEN, *best[2].split())
     assert code == 0 and f"As configured: {best[1].replace(' (auto)', '')}\n" in again
 
@@ -76,6 +79,7 @@ def test_it_says_when_nothing_fits(capsys):
         ("actor.tokens_per_microbatch=most", "must be auto or a whole number"),
         ("critic.tokens_per_microbatch=0.5", "must be auto or a whole number"),
         ("algorithm.advantage=gea", "Did you mean gae?"),
+        ("sft.max_tokens=99", "add --trainer sft"),
         ("model.path=./nowhere", "is not a folder"),
     ],
 )

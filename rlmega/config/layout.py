@@ -49,6 +49,11 @@ def check_engines(rollout_tp: int, ranks_per_node: int, model: Divisible) -> Non
         )
 
 
+def check_embedded(rollout_tp: int) -> None:
+    if rollout_tp > 1:
+        raise InputError("The embedded engine has no tensor parallelism. Set rollout.tp=1, or use SGLang.")
+
+
 def stage_layers(layout: ParallelConfig, layers: int, embedding: bool = False, loss: bool = False) -> list[int]:
     """The layers of each of the PP x VPP stages, in the model's order, as even as the pinned ends allow.
 

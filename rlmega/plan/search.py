@@ -9,6 +9,7 @@ from typing import Any
 
 from rlmega.config.budget import AUTO, MOST_TOKENS
 from rlmega.config.layout import check_engines, divisors, layout_problem
+from rlmega.config.overrides import check_overrides
 from rlmega.config.schema import ParallelConfig, RoleConfig
 from rlmega.errors import InputError
 from rlmega.plan.engines import SGLANG_PROCESS, engine_memory
@@ -29,11 +30,13 @@ def candidates(job: Scenario) -> Iterator[Estimate]:
     """Every legal layout at the budgets that `auto` gives it, and again with recomputation if memory is short."""
     config = job.config
     for layout in _layouts(job):
-        with contextlib.suppress(InputError):  # the config's transformer_overrides rule this layout out
-            for recompute in (False, True):
+        for recompute in (False, True):
+            with contextlib.suppress(InputError):  # the config's transformer_overrides rule this out
                 actor, critic = (_tuned(role, recompute) for role in (config.actor, config.critic))
-                trial = Estimate(replace(job, config=replace(config, parallel=layout, actor=actor, critic=critic)))
-                yield trial
+                tuned = replace(config, parallel=layout, actor=actor, critic=critic)
+                for name, role in tuned.trained_roles().items():
+                    check_overrides(name, role, layout)
+                yield (trial := Estimate(replace(job, config=tuned)))
                 if min(trial.budgets.values()) >= MOST_TOKENS and trial.peak <= USABLE * job.cluster.memory:
                     break
 
@@ -81,6 +84,8 @@ def overrides(estimate: Estimate) -> dict[str, Any]:
         settings |= {f"{name}.tokens_per_microbatch": estimate.budgets[name], f"{name}.recompute": role.recompute}
     if job.backend == "sglang":
         settings |= {f"rollout.{key}": getattr(config.rollout, key) for key in ("tp", "memory_fraction", "bucket_mib")}
+    if job.backend == "embedded" and config.rollout.tp > 1:
+        settings["rollout.tp"] = 1
     if job.generates:
         settings["rollout.offload"] = "auto" if estimate.stays else "always"
     return settings

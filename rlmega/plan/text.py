@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from rlmega.config.budget import AUTO
-from rlmega.config.layout import check_engines, check_layout
+from rlmega.config.layout import check_embedded, check_engines, check_layout
 from rlmega.config.schema import Config, leaves
 from rlmega.errors import InputError
 from rlmega.plan import parameters, search
@@ -23,6 +23,8 @@ def describe(job: Scenario) -> tuple[str, bool]:
         check_layout(job.config.parallel, job.cluster.gpus, families)
         if job.backend == "sglang":
             check_engines(job.config.rollout.tp, job.cluster.per_node, job.actor.divisible())
+        if job.backend == "embedded":
+            check_embedded(job.config.rollout.tp)
         given = Estimate(job)
     except InputError as error:
         lines, fits = [*lines, f"As configured, it cannot start. {error}"], False
@@ -114,7 +116,8 @@ def _advice(job: Scenario) -> Iterator[str]:
     ]
     yield f"{len(ranking):,} layout(s) fit. The fastest, by a rough model:"
     yield from _table(["Layout", "Tokens", "Recompute", "Update, GiB", "Relative time"], rows)
-    yield from ("", f"The best: {_settings(best)}", *_phases(best), _verdict(best), "", "Its overrides:")
+    yield from ("", f"The best: {_settings(best)}", *_phases(best), _verdict(best))
+    yield from ("", f"Its overrides, for {job.cluster.gpus} GPU(s):")
     given, defaults = ({name: value for name, _, value in leaves(config)} for config in (job.config, Config()))
     yield "  " + " ".join(
         f"{name}={value if isinstance(value, str) else json.dumps(value)}"

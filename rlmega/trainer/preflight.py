@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 
 from rlmega.config import Config
 from rlmega.config.checks import check_fits, require
-from rlmega.config.layout import check_engines, check_layout
+from rlmega.config.layout import check_embedded, check_engines, check_layout
 from rlmega.config.overrides import megatron_settings
 from rlmega.config.rl import ADVANTAGE_NAMES, LOSS_NAMES
 from rlmega.config.rl_checks import check_recipe
@@ -171,9 +171,7 @@ def _for_generation(config: Config, placement: Placement) -> Inputs:
             "SGLang cannot run latent attention on a CPU. Set rollout.backend=embedded.",
         )
     else:
-        require(
-            config.rollout.tp == 1, "The embedded engine has no tensor parallelism. Set rollout.tp=1, or use SGLang."
-        )
+        check_embedded(config.rollout.tp)
     encode_data(config, inputs, data, train_rows, val_rows)
     return inputs
 
