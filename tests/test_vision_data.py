@@ -210,9 +210,8 @@ def test_geo3k_is_prepared_and_its_recipe_takes_it(tmp_path, model):
     files = f"data.train_files={tmp_path}/out/train.parquet", f"data.val_files={tmp_path}/out/test.parquet"
     recipe = "--config", "geo3k_grpo_qwen25_vl_3b", f"model.path={model}", "data.prompts_per_step=4"
     outcome = command("data", "check", "--answer", r"<think>So.</think> \boxed{\sqrt{12}}", *recipe, *files)
-    assert outcome.code == 0 and "(correct 1, format 1)" in outcome.out and "<|vision_end|>Find x." in outcome.out, (
-        outcome
-    )
+    assert outcome.code == 0 and "(correct 1, format 1)" in outcome.out, outcome
+    assert "<|vision_start|><|image_pad|> x 12<|vision_end|>Find x." in outcome.out
 
 
 @pytest.mark.parametrize(

@@ -25,6 +25,7 @@ _SHOWN = 4000  # characters of a prompt
 _SOURCES = 10  # whose first rows are scored
 _PERCENTILES = {"min": 0, "50%": 50, "90%": 90, "99%": 99, "max": 100}
 _ROLES = {"system", "developer", "user", "assistant", "tool"}
+_IMAGE = re.compile(r"(<\|image_pad\|>)\1+")
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -150,6 +151,7 @@ def _try_row(config: Config, pool: RewardPool, row: Row, own: Sequence[str]) -> 
 
 
 def _show(text: str) -> None:
+    text = _IMAGE.sub(lambda run: f"{run[1]} x {len(run[0]) // len(run[1])}", text)
     if len(text) > _SHOWN:  # both ends, since a template's mistakes are at the ends
         text = f"{text[: _SHOWN // 2]}\n[{len(text) - _SHOWN:,} characters are not shown]\n{text[-_SHOWN // 2 :]}"
     _say("\n".join(f"  | {line}" for line in text.split("\n")))
