@@ -19,6 +19,7 @@ from rlmega.data.prompts import Prompt
 from rlmega.engine import offload
 from rlmega.rollout.live import LiveRollout, Task
 from rlmega.rollout.protocol import Order, Sampling
+from rlmega.trainer.handoff import probe_ids
 
 
 def test_a_stash_makes_each_host_buffer_once_and_copies_only_what_changed(monkeypatch):
@@ -112,3 +113,7 @@ print(torch.cuda.mem_get_info())
 """
     command = [sys.executable, "-c", script, Path(compat).with_name("sglang_main.py")]
     assert subprocess.check_output(command, env=os.environ | {"RLMEGA_GATE": str(tmp_path / "go")}) == b"True\n"
+
+
+def test_the_probe_holds_no_image_tokens():
+    assert probe_ids([Prompt([1, 9, 9, 2], None, reserved=(9,)), Prompt([3], None)], 5) == [1, 2, 3, 1, 2]

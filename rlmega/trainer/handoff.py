@@ -22,8 +22,9 @@ _SPARE = 0.15  # of the card: for the engine's activations, and for later steps 
 
 
 def probe_ids(prompts: Sequence[Prompt], length: int) -> list[int]:
-    """Real text to compare the trainer and the engine on."""
-    return list(itertools.islice(itertools.cycle(token for prompt in prompts[:length] for token in prompt.ids), length))
+    """Real text to compare the trainer and the engine on, without the tokens that stand for images."""
+    text = (token for prompt in prompts[:length] for token in prompt.ids if token not in prompt.reserved)
+    return list(itertools.islice(itertools.cycle(text), length))
 
 
 def fits_unmoved(moved: Mapping[str, int], metrics: Mapping[str, float], used: int, total: int) -> bool:
