@@ -180,7 +180,7 @@ def open_job(
 
         meter = Meter(device, announce)
         if rollout:
-            judge = Judge(config, actor, staged) if config.reward.model.path and not config.replays else None
+            judge = Judge(config, inputs.reward_model, actor, staged) if inputs.reward_model else None
             probe = probe_ids(inputs.train, min(128, config.context))
             handoff = Handoff(models, rollout, meter, probe, config.rollout.offload if staged else "never")
             sampler = Sampler(config, inputs, rollout, handoff, judge, meter, display)

@@ -18,10 +18,10 @@ from rlmega.trainer.dealing import deal
 class Judge:
     """It is on the GPUs only while it scores. All ranks must call it together."""
 
-    def __init__(self, config: Config, actor: Engine, offloads: bool) -> None:
-        self._settings, self._offloads, self._classifier = config.reward.model, offloads, Classifier(config)
+    def __init__(self, config: Config, classifier: Classifier, actor: Engine, offloads: bool) -> None:
+        self._settings, self._offloads, self._classifier = config.reward.model, offloads, classifier
         self._actor, role = config.actor, RoleConfig(layers=config.actor.layers)
-        self._engine = Engine("reward", self._classifier.source, role, actor.mesh, actor.dtype)
+        self._engine = Engine("reward", classifier.source, role, actor.mesh, actor.dtype)
         self._leave()
 
     def _leave(self) -> None:

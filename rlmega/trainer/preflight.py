@@ -42,7 +42,7 @@ class Inputs:
     train: Sequence[Prompt] = ()  # on disk: each look-up reads one
     val: Sequence[Prompt] = ()
     lengths: dict[str, Lengths] = field(default_factory=dict)  # of "train" and "val"
-    reward_model: ModelSource | None = field(default=None, kw_only=True)
+    reward_model: Classifier | None = field(default=None, kw_only=True)
     warnings: list[str] = field(default_factory=list, kw_only=True)  # about the data
 
     @property
@@ -154,9 +154,8 @@ def _for_generation(config: Config, placement: Placement) -> Inputs:
     inputs = open_models(config, placement)
     _check_length(inputs, config.context)
     if config.reward.model.path:
-        classifier = Classifier(config)
-        inputs.reward_model = classifier.source
-        sources = filter(None, (inputs.policy, inputs.critic, inputs.reward_model))
+        inputs.reward_model = classifier = Classifier(config)
+        sources = filter(None, (inputs.policy, inputs.critic, classifier.source))
         try:
             check_layout(config.parallel, placement.ranks, [source.family.divisible() for source in sources])
         except InputError as error:  # the others have passed already

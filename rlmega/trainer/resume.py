@@ -111,7 +111,7 @@ def _identity(config: Config, inputs: Inputs) -> dict[str, Any]:
             data.update(json.dumps(item, default=str).encode())
     identity = {"model_sha256": inputs.policy.fingerprint(), "data_sha256": data.hexdigest()}
     identity |= {"critic_sha256": inputs.critic.fingerprint()} if inputs.critic else {}
-    identity["reward_sha256"] = inputs.reward_model.fingerprint() if inputs.reward_model else ""
+    identity["reward_sha256"] = inputs.reward_model.source.fingerprint() if inputs.reward_model else ""
     return identity | {"trainer": inputs.trainer, "config": _settings(config)}
 
 
