@@ -1,9 +1,11 @@
 """What an estimate starts from: the GPUs, the models' shapes, and the size of a step."""
 
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import astuple, dataclass
 from pathlib import Path
 
+from rlmega.batch.sample import Sample
 from rlmega.config import Config
 from rlmega.config.checks import check_fits
 from rlmega.config.rl_checks import check_recipe
@@ -26,11 +28,11 @@ class Cluster:
 class Work:
     """The largest step that a config allows."""
 
-    prompts: int
-    group: int  # samples of each prompt
-    prompt_tokens: int
-    response_tokens: int
-    longest: int  # sample
+    prompts: int = 1
+    group: int = 1  # samples of each prompt
+    prompt_tokens: int = 1
+    response_tokens: int = 1
+    longest: int = 1  # sample
 
     @classmethod
     def of(cls, config: Config, trainer: str, vocab_size: int) -> "Work":
@@ -40,15 +42,18 @@ class Work:
         if not config.replays:
             lengths = data.max_prompt_tokens, rollout.max_response_tokens, config.context
             return cls(data.prompts_per_step, rollout.samples_per_prompt, *lengths)
-        folder, most = Path(str(rollout.replay_dir)).expanduser(), [1] * 5
+        folder, work = Path(str(rollout.replay_dir)).expanduser(), cls()
         available = count_steps(folder)
         for step in range(1, min(config.trainer.steps or available, available) + 1):
-            samples = read_step(folder, step, vocab_size)
-            groups = Counter(sample.group for sample in samples)
-            for sample in samples:
-                prompt, response = len(sample.prompt_ids), len(sample.response_ids)
-                most = list(map(max, most, (len(groups), groups[sample.group], prompt, response, prompt + response)))
-        return cls(*most)
+            work = work.holding(read_step(folder, step, vocab_size))
+        return work
+
+    def holding(self, step: Sequence[Sample]) -> "Work":
+        """Grown to the size of a replayed step."""
+        groups = Counter(sample.group for sample in step)
+        sizes = [(len(sample.prompt_ids), len(sample.response_ids)) for sample in step]
+        found = len(groups), max(groups.values()), *map(max, zip(*sizes, strict=True)), max(map(sum, sizes))
+        return Work(*map(max, astuple(self), found))
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,7 @@ from rlmega.data.store import progress
 from rlmega.errors import InputError
 from rlmega.launch import Placement
 from rlmega.models.source import ModelSource
+from rlmega.plan.scenario import Work
 from rlmega.rewards.checks import check_scorable
 from rlmega.rewards.model import Classifier
 from rlmega.rewards.pool import RewardPool
@@ -42,6 +43,7 @@ class Inputs:
     train: Sequence[Prompt] = ()  # on disk: each look-up reads one
     val: Sequence[Prompt] = ()
     lengths: dict[str, Lengths] = field(default_factory=dict)  # of "train" and "val"
+    replayed: Work = field(default=Work(), kw_only=True)  # the largest step of a replay
     reward_model: Classifier | None = field(default=None, kw_only=True)
     warnings: list[str] = field(default_factory=list, kw_only=True)  # about the data
 
@@ -184,7 +186,8 @@ def _for_replay(config: Config, placement: Placement) -> Inputs:
     inputs.steps = steps
     for step in range(1, steps + 1):
         samples, file = read_step(folder, step, inputs.policy.hf.vocab_size), step_file(folder, step)
-        longest = max(len(sample.prompt_ids) + len(sample.response_ids) for sample in samples)
+        inputs.replayed = inputs.replayed.holding(samples)
+        longest = inputs.replayed.longest  # if it is too long, it is this file's: the earlier ones have passed
         check_fits(config, longest, f"The longest sample in {file}")
         _check_length(inputs, longest)
         check_images(file, samples, inputs.policy.family.tower)

@@ -40,7 +40,7 @@ def run(config: Config, inputs: _Inputs, placement: Placement, loop: Callable[[C
 
 def _scenario(config: Config, inputs: Inputs, placement: Placement) -> Scenario:
     cluster = Cluster(placement.ranks, placement.local_ranks, gpu_memory(placement.local_rank))
-    work = Work.of(config, inputs.trainer, inputs.policy.hf.vocab_size)
+    work = inputs.replayed if config.replays else Work.of(config, inputs.trainer, inputs.policy.hf.vocab_size)
     critic = inputs.critic.family if inputs.critic else None
     reward = inputs.reward_model.source.family if inputs.reward_model else None
     backend = inputs.backend if inputs.trainer == "ppo" else None
