@@ -58,6 +58,19 @@ def read_rows(name: str) -> Rows:
     raise InputError(f"Cannot tell the format of {name}. Data files end in .parquet, .jsonl, .json, .csv or .tsv.")
 
 
+def download(source: str, name: str, offline: str) -> str:
+    """One file of a data set on the hub. `offline` says what --local-dir would have to hold."""
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return hf_hub_download(source, name, repo_type="dataset")
+    except Exception as error:  # the hub's errors and its HTTP client's share no base
+        raise InputError(
+            f"The Hugging Face hub did not supply {source} ({type(error).__name__}). Check your connection, or pass "
+            f"--local-dir with {offline}."
+        ) from None
+
+
 def write_splits(folder: Path, splits: dict[str, list[dict[str, Any]]]) -> dict[Path, int]:
     """Each as NAME.parquet. Returns the rows in each file."""
     import pyarrow

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from rlmega.data.files import read_rows, write_splits
+from rlmega.data.files import download, read_rows, write_splits
 from rlmega.data.images import PLACEHOLDER, parse_images
 from rlmega.errors import InputError
 
@@ -16,23 +16,11 @@ def prepare(output_dir: Path, local_dir: Path | None = None) -> dict[Path, int]:
     splits = {}
     for split in ("train", "test"):
         name = f"data/{split}-00000-of-00001.parquet"
-        source = str(local_dir / name) if local_dir else _download(name)
+        source = str(local_dir / name) if local_dir else download(SOURCE, name, "a copy of that repository")
         splits[split] = [_row(place, raw, split, index) for index, (place, raw) in enumerate(read_rows(source))]
         if not splits[split]:
             raise InputError(f"{source} has no rows.")
     return write_splits(output_dir, splits)
-
-
-def _download(name: str) -> str:
-    from huggingface_hub import hf_hub_download
-
-    try:
-        return hf_hub_download(SOURCE, name, repo_type="dataset")
-    except Exception as error:  # the hub's errors and its HTTP client's share no base
-        raise InputError(
-            f"The Hugging Face hub did not supply {SOURCE} ({type(error).__name__}). Check your connection, or pass "
-            "--local-dir with a copy of that repository."
-        ) from None
 
 
 def _row(place: str, raw: dict[str, Any], split: str, index: int) -> dict[str, Any]:

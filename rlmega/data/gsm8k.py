@@ -3,35 +3,25 @@
 from pathlib import Path
 from typing import Any
 
-from rlmega.data.files import read_rows, write_splits
+from rlmega.data.files import download, read_rows, write_splits
 from rlmega.errors import InputError
 
 SOURCE = "openai/gsm8k"
 INSTRUCTION = 'Work through the problem step by step. End with a line that holds "#### " and the final number.'
+_OFFLINE = "train.jsonl and test.jsonl from github.com/openai/grade-school-math"
 
 
 def prepare(output_dir: Path, local_dir: Path | None = None) -> dict[Path, int]:
     """Reads train.jsonl and test.jsonl in `local_dir`, or the hub's copy. Returns the rows in each written file."""
     splits = {}
     for split in ("train", "test"):
-        source = str(local_dir / f"{split}.jsonl") if local_dir else _download(split)
+        name = f"main/{split}-00000-of-00001.parquet"
+        source = str(local_dir / f"{split}.jsonl") if local_dir else download(SOURCE, name, _OFFLINE)
         rows = [_row(place, raw, split, index) for index, (place, raw) in enumerate(read_rows(source))]
         if not rows:
             raise InputError(f"{source} has no rows.")
         splits[split] = rows
     return write_splits(output_dir, splits)
-
-
-def _download(split: str) -> str:
-    from huggingface_hub import hf_hub_download
-
-    try:
-        return hf_hub_download(SOURCE, f"main/{split}-00000-of-00001.parquet", repo_type="dataset")
-    except Exception as error:  # the hub's errors and its HTTP client's share no base
-        raise InputError(
-            f"The Hugging Face hub did not supply {SOURCE} ({type(error).__name__}). Check your connection, or pass "
-            "--local-dir with train.jsonl and test.jsonl from github.com/openai/grade-school-math."
-        ) from None
 
 
 def _row(place: str, raw: dict[str, Any], split: str, index: int) -> dict[str, Any]:
