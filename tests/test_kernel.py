@@ -34,7 +34,7 @@ def test_several_blocks_of_tokens_and_of_words(path, backend, monkeypatch):
     for module in (logprobs_torch, logprobs_triton):
         monkeypatch.setattr(module, "BLOCK_TOKENS", 70)
         monkeypatch.setattr(module, "block_words", lambda tokens: 256)
-    monkeypatch.setattr("rlmega.kernels.logprobs._ONE_PASS_BYTES", 1)
+    monkeypatch.setattr("rlmega.kernels.logprobs.ONE_PASS_BYTES", 1)
     inputs = problem(150, 24, 601)
     assert_close(path(*inputs, backend=backend), exact(*inputs))
 

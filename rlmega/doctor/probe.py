@@ -118,7 +118,7 @@ class Probe:
         found = logprobs.linear_logprobs(hidden, weight, labels)[0]
         found.sum().backward()
         _agree(found, (hidden.double() @ weight.double().T).log_softmax(-1)[labels, labels])
-        name = logprobs._backend("auto", hidden).__name__.rpartition("_")[2]
+        name = logprobs.choose_backend("auto", hidden).__name__.rpartition("_")[2]
         yield Finding("ok", "log-probs", f"{name}, in {str(self._dtype).removeprefix('torch.')}")
 
     def _attention(self) -> Iterator[Finding]:

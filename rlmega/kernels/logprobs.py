@@ -21,7 +21,7 @@ from torch import Tensor
 
 from rlmega.kernels import logprobs_torch
 
-_ONE_PASS_BYTES = 740 * 2**20  # for one block of tokens over the whole vocabulary
+ONE_PASS_BYTES = 740 * 2**20  # for one block of tokens over the whole vocabulary
 _D_HIDDEN_BYTES = 448 * 2**20  # for a block's fp32 gradient, beside 256 MiB of logit gradients
 
 
@@ -72,7 +72,7 @@ def linear_loss_gradients(
     outputs, d_hidden = hidden.new_empty(2, len(hidden), dtype=torch.float32), hidden.new_empty(hidden.shape)
     # Blocks of whole tiles. Every TP rank must cut the same ones, so the padded rows count.
     per_token = len(weight) * shard.backend.kept_bytes(hidden.dtype) + weight.shape[1] * (4 + hidden.itemsize)
-    size, real = _block_tokens(_ONE_PASS_BYTES / per_token, 2**14), weight[: shard.rows]
+    size, real = _block_tokens(ONE_PASS_BYTES / per_token, 2**14), weight[: shard.rows]
     for span in _spans(len(hidden), size):
         block = hidden[span]
         if shard.rows:
@@ -143,7 +143,9 @@ def _prepare(
         raise ValueError(f"vocab_size is {vocab_size}, but the weight has {rows * ranks} rows")
     own, real = labels.reshape(-1).long(), min(max(vocab_size - rank * rows, 0), rows)
     own = own - rank * rows if rank else own.contiguous()
-    shard = _Shard(own, real, vocab_size, 1 / temperature, tp_group if ranks > 1 else None, _backend(backend, hidden))
+    shard = _Shard(
+        own, real, vocab_size, 1 / temperature, tp_group if ranks > 1 else None, choose_backend(backend, hidden)
+    )
     if not labels.is_cuda and not _known(labels, shard):
         raise ValueError(f"labels must lie in [0, {vocab_size})")
     return shard
@@ -159,7 +161,7 @@ def _assert_known(labels: Tensor, shard: _Shard) -> None:
         torch._assert_async(_known(labels, shard), f"labels must lie in [0, {shard.vocab_size})")
 
 
-def _backend(name: str, hidden: Tensor) -> ModuleType:
+def choose_backend(name: str, hidden: Tensor) -> ModuleType:
     if name == "auto":
         name = "triton" if hidden.is_cuda and importlib.util.find_spec("triton") else "torch"
     if name == "torch":

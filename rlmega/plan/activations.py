@@ -49,11 +49,11 @@ class Activations:
 
     def scratch(self, stage: int) -> float:
         """Bytes that an update needs beside those: gradients on their way down, and the head's block of logits."""
-        from rlmega.kernels.logprobs import _ONE_PASS_BYTES  # with torch, which a launch's first checks do without
+        from rlmega.kernels.logprobs import ONE_PASS_BYTES  # with torch, which a launch's first checks do without
 
         model, tokens = self._model, self._batches.tokens
         first, last = stage == 0, stage == model.parallel.pp - 1
-        logits = min(_ONE_PASS_BYTES, tokens * model.vocabulary_rows * self._width) if last and not model.scores else 0
+        logits = min(ONE_PASS_BYTES, tokens * model.vocabulary_rows * self._width) if last and not model.scores else 0
         # The embedding's gradient is whole before it is added to the buffer, and so are a stack of experts'.
         gradient = model.vocabulary_rows * self._hidden if first or logits else 0
         if experts := self._family.experts:
