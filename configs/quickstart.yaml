@@ -1,4 +1,4 @@
-# SmolLM2-135M learns to answer small sums with the number alone. It needs no GPU and no data files.
+# SmolLM2-135M learns to answer small sums within 12 tokens. It needs no GPU and no data files.
 model:
   path: HuggingFaceTB/SmolLM2-135M-Instruct
 data:
