@@ -32,7 +32,7 @@ _HINTS = {  # by what its log says
 
 
 class Server:
-    """Construction returns at once. The server takes no GPU memory before `wait_until_ready`, which blocks."""
+    """Construction returns at once. The server puts no model on the GPU before `wait_until_ready`, which blocks."""
 
     def __init__(self, config: SGLangConfig, flags: Mapping[str, Any], env: Mapping[str, str], log: Path) -> None:
         self.timeout_s, self.log, self.port = config.timeout_s, log, _free_port()
