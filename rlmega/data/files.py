@@ -71,12 +71,22 @@ def download(source: str, name: str, offline: str) -> str:
         ) from None
 
 
-def write_splits(folder: Path, splits: dict[str, list[dict[str, Any]]]) -> dict[Path, int]:
-    """Each as NAME.parquet. Returns the rows in each file."""
+def write_splits(
+    folder: Path, locate: Callable[[str], str], convert: Callable[[str, dict[str, Any], str, int], dict[str, Any]]
+) -> dict[Path, int]:
+    """Writes train.parquet and test.parquet, once both have been read. Returns the rows in each file.
+
+    `locate` gives a split's source file. `convert` takes a row's place, its columns, its split and its index.
+    """
     import pyarrow
     import pyarrow.parquet
 
-    tables = {folder / f"{name}.parquet": pyarrow.Table.from_pylist(rows) for name, rows in splits.items()}
+    tables = {}
+    for split in ("train", "test"):
+        source = locate(split)
+        rows = [convert(place, raw, split, index) for index, (place, raw) in enumerate(read_rows(source))]
+        require(bool(rows), f"{source} has no rows.")
+        tables[folder / f"{split}.parquet"] = pyarrow.Table.from_pylist(rows)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         for path, table in tables.items():

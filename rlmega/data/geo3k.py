@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from rlmega.data.files import download, read_rows, write_splits
+from rlmega.data.files import download, write_splits
 from rlmega.data.images import PLACEHOLDER, parse_images
 from rlmega.errors import InputError
 
@@ -13,14 +13,12 @@ INSTRUCTION = "Reason step by step between <think> and </think>. Then give the f
 
 def prepare(output_dir: Path, local_dir: Path | None = None) -> dict[Path, int]:
     """Reads the hub's parquet files, or a copy of its repository in `local_dir`. Returns the rows in each file."""
-    splits = {}
-    for split in ("train", "test"):
+
+    def locate(split: str) -> str:
         name = f"data/{split}-00000-of-00001.parquet"
-        source = str(local_dir / name) if local_dir else download(SOURCE, name, "a copy of that repository")
-        splits[split] = [_row(place, raw, split, index) for index, (place, raw) in enumerate(read_rows(source))]
-        if not splits[split]:
-            raise InputError(f"{source} has no rows.")
-    return write_splits(output_dir, splits)
+        return str(local_dir / name) if local_dir else download(SOURCE, name, "a copy of that repository")
+
+    return write_splits(output_dir, locate, _row)
 
 
 def _row(place: str, raw: dict[str, Any], split: str, index: int) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from rlmega.data.files import download, read_rows, write_splits
+from rlmega.data.files import download, write_splits
 from rlmega.errors import InputError
 
 SOURCE = "openai/gsm8k"
@@ -13,15 +13,12 @@ _OFFLINE = "train.jsonl and test.jsonl from github.com/openai/grade-school-math"
 
 def prepare(output_dir: Path, local_dir: Path | None = None) -> dict[Path, int]:
     """Reads train.jsonl and test.jsonl in `local_dir`, or the hub's copy. Returns the rows in each written file."""
-    splits = {}
-    for split in ("train", "test"):
+
+    def locate(split: str) -> str:
         name = f"main/{split}-00000-of-00001.parquet"
-        source = str(local_dir / f"{split}.jsonl") if local_dir else download(SOURCE, name, _OFFLINE)
-        rows = [_row(place, raw, split, index) for index, (place, raw) in enumerate(read_rows(source))]
-        if not rows:
-            raise InputError(f"{source} has no rows.")
-        splits[split] = rows
-    return write_splits(output_dir, splits)
+        return str(local_dir / f"{split}.jsonl") if local_dir else download(SOURCE, name, _OFFLINE)
+
+    return write_splits(output_dir, locate, _row)
 
 
 def _row(place: str, raw: dict[str, Any], split: str, index: int) -> dict[str, Any]:
