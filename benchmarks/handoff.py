@@ -5,7 +5,6 @@ python -m benchmarks.handoff FOLDER [--card GiB] [key=value ...]
 """
 
 import argparse
-import json
 import shutil
 import subprocess
 import sys
@@ -23,6 +22,7 @@ from benchmarks.timing import time_in_turns
 from rlmega.config import load_config
 from rlmega.engine.offload import Stash
 from rlmega.trainer import handoff, ppo, run
+from rlmega.trainer.folder import read_metrics, run_folder
 
 GIB = 2**30
 
@@ -128,8 +128,7 @@ def main() -> None:
         size, seconds = (sum(column) for column in zip(*copies[name], strict=True))
         rate, each = size / GIB / seconds, size / GIB / (len(cycles) - 1)
         print(f"{name}: {each:.1f} GiB a step at {rate:.1f} GiB/s, {rate / limit:.0%} of a pinned copy's {limit:.1f}")
-    lines = Path(config.trainer.output_dir, "metrics.jsonl").read_text().splitlines()
-    steps = [row for row in map(json.loads, lines) if row["step"] > 1]
+    steps = [row for step, row in read_metrics(run_folder(config)).items() if step > 1]
     print(f"weight sync: {median(row['timing_s/update_weights'] for row in steps):.3f} s")
     print(f"the card at its fullest: {max(v for row in steps for k, v in row.items() if k[:7] == 'memory/'):.1f} GiB")
 

@@ -61,7 +61,9 @@ def test_the_estimate_follows_the_handoffs_rule_for_staying():
     from rlmega.plan import phases
     from rlmega.trainer import handoff
 
-    assert pytest.approx(1) == phases._STAYS_BELOW + handoff._SPARE
+    card = 10**7
+    limit = round(phases.STAYS_BELOW * card)
+    assert [handoff.fits_unmoved({}, {}, used, card) for used in (limit - 1, limit + 1)] == [True, False]
 
 
 def selective(*modules):

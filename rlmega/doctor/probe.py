@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 from rlmega.doctor import Finding
 from rlmega.doctor.host import compilers, driver_gpus
 from rlmega.errors import InputError, first_line
-from rlmega.rollout.sglang_server import ALLOCATOR_SETTINGS, check_installed, interpreter
+from rlmega.rollout.sglang_server import ALLOCATOR_SETTINGS, CONNECTIONS, check_installed, interpreter
 from rlmega.versions import libraries
 
 if TYPE_CHECKING:
@@ -186,7 +186,6 @@ class Probe:
         yield Finding("ok", "optimizer", f"{Adam.__module__.partition('.')[0]}'s {Adam.__name__}")
 
     def _rollouts(self) -> Iterator[Finding]:
-        from rlmega.rollout.sglang import CONNECTIONS
         from rlmega.trainer.preflight import pick_backend
 
         rollout = self._config.rollout

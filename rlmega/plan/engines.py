@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 from rlmega.plan import parameters
 from rlmega.plan.scenario import GIB, MIB, Scenario
+from rlmega.rollout.sglang_server import CONNECTIONS
 
 # Its CUDA context, kernels and workspaces, which its memory saver does not release. Measured: see docs/planning.md.
 SGLANG_PROCESS = 1.3 * GIB
 _PREFILL_TOKENS = 8192  # SGLang's chunked_prefill_size on cards of 60 to 160 GiB
-_REQUESTS = 2048  # rollout/sglang.py has no more in flight at one server
 
 
 class EngineMemory(NamedTuple):
@@ -58,7 +58,7 @@ def engine_memory(job: Scenario) -> EngineMemory:
     transfer += min(2 * rollout.bucket_mib * MIB, whole * (1 + copied))
     # SGLang takes mem_fraction_static of what is free as it starts, for its weights and its cache together.
     cache = rollout.memory_fraction * (job.cluster.memory - SGLANG_PROCESS) - weights
-    running = max(min(sequences, _REQUESTS, cache // (token * work.prompt_tokens)), 1)
+    running = max(min(sequences, CONNECTIONS, cache // (token * work.prompt_tokens)), 1)
     # It samples from logits, probabilities and log-probs, each in fp32 over the whole vocabulary.
     scratch = _PREFILL_TOKENS * reading + 12 * running * hf.vocab_size
     return EngineMemory(SGLANG_PROCESS, weights, cache, scratch, transfer, token, sequences)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from rlmega.config.budget import AUTO, MOST_TOKENS, least_budget
+from rlmega.config.budget import AUTO, MOST_TOKENS, STAYS_BELOW, least_budget
 from rlmega.plan.activations import Activations
 from rlmega.plan.engines import engine_memory
 from rlmega.plan.model import Model
@@ -17,7 +17,6 @@ _COMMUNICATOR = 0.8 * GIB  # an allowance for each axis that has several ranks: 
 _FRAGMENTS = 0.05
 _FRAGMENTS_UNDER_EP = 0.2  # a rank's rows then differ from layer to layer: as measured with micro-batches in any order
 USABLE = 0.95  # of a card, in whatever is chosen for the user: the estimate has its errors
-_STAYS_BELOW = 0.85  # of a card: trainer/handoff.py's rule for rollout.offload=auto
 _BUDGET_STEP = 512
 
 
@@ -64,7 +63,7 @@ class Estimate:
         job = self.job
         if not job.generates or job.config.rollout.offload != "auto":
             return False
-        return max(phase.total for phase in self._phases(stays=True).values()) < _STAYS_BELOW * job.cluster.memory
+        return max(phase.total for phase in self._phases(stays=True).values()) < STAYS_BELOW * job.cluster.memory
 
     def phases(self) -> dict[str, Phase]:
         """What a run will show once it has settled. That is more than it needs if the trainer stays."""

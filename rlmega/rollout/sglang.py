@@ -26,12 +26,11 @@ from rlmega.models.source import overlooked_settings
 from rlmega.rollout.buckets import in_buckets, share
 from rlmega.rollout.live import Completion, LiveRollout, Task
 from rlmega.rollout.protocol import Harvest, Order, Sampling
-from rlmega.rollout.sglang_server import Server
+from rlmega.rollout.sglang_server import CONNECTIONS, Server
 from rlmega.world import World
 
 _MEMORY = ("kv_cache", "weights", "cuda_graph")
 _BINDING = "SGLANG_CPU_OMP_THREADS_BIND"
-CONNECTIONS = 2048  # requests in flight at one server
 
 
 class SGLangRollout(LiveRollout):

@@ -21,6 +21,7 @@ from rlmega.config.checks import require
 from rlmega.config.rl import SGLangConfig
 from rlmega.errors import RolloutError
 
+CONNECTIONS = 2048  # requests in flight at one server
 # With torchrun's variables the server would try to join the trainer's job, and hang.
 _LAUNCHER_PREFIXES = ("TORCHELASTIC_", "MASTER_", "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD", "GROUP_", "ROLE_")
 # Expandable segments would turn its memory saver off.

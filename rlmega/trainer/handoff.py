@@ -9,6 +9,7 @@ from torch import Tensor
 from rlmega.batch.balance import plan_updates
 from rlmega.batch.sample import Sample
 from rlmega.batch.shard import Shard
+from rlmega.config.budget import STAYS_BELOW
 from rlmega.data.prompts import Prompt
 from rlmega.engine.engine import Engine
 from rlmega.errors import RunError
@@ -18,7 +19,6 @@ from rlmega.trainer.meter import Meter
 
 # The mean log-prob gap that rounding can explain. Wrong weights give whole nats.
 _GAP_LIMIT = {torch.float32: 2e-3, torch.bfloat16: 0.15}
-_SPARE = 0.15  # of the card: for the engine's activations, and for later steps that fill their micro-batches better
 
 
 def probe_ids(prompts: Sequence[Prompt], length: int) -> list[int]:
@@ -41,7 +41,7 @@ def fits_unmoved(moved: Mapping[str, int], metrics: Mapping[str, float], used: i
         peak("update_critic") + everything - moved.get("critic", 0),
         peak("ref", "old_log_prob", "values", "reward_model") + everything,
     )
-    return max(needs) < (1 - _SPARE) * total
+    return max(needs) < STAYS_BELOW * total
 
 
 class Handoff:
@@ -82,7 +82,7 @@ class Handoff:
         with self._meter.phase("wake"):
             rollout.wake_cache()
         if self._may_stay and self.actor.updates > self._updates_at_start:
-            self._may_stay, self._staged = False, self._staged and not self._has_room()
+            self._may_stay, self._staged = False, not self._has_room()
         if expected:
             self._check(expected, rollout.logprobs(self._probe))
             self._checked = True
