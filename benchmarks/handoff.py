@@ -103,9 +103,7 @@ def main() -> None:
     to_trainer = handoff.Handoff.to_trainer
 
     def look_and_hand_over(self: Any) -> None:
-        cycles.append(
-            memory(filler.pid if filler else None)
-        )  # generation has just ended, and the engine is still awake
+        cycles.append(memory(filler.pid if filler else None))  # generation has ended, and the engine is still awake
         if len(cycles) == 2:  # the first step made the pinned buffers
             for log in copies.values():
                 log.clear()
@@ -116,13 +114,12 @@ def main() -> None:
 
     total = torch.cuda.mem_get_info()[1] / GIB
     print(f"\n{torch.cuda.get_device_name()}, {total:.1f} GiB, memory fraction {config.rollout.memory_fraction}\n")
-    print(f"| GiB at the end of generation | Step 2 | Step {len(cycles) // 2} | Step {len(cycles)} | Most |")
-    print("|---|---|---|---|---|")
+    shown = sorted({2, *range(10, len(cycles), 10), len(cycles)})
+    print(f"| GiB at the end of generation | {' | '.join(f'Step {step}' for step in shown)} | Most |")
+    print("|---" * (len(shown) + 2) + "|")
     for name in cycles[0]:
-        values = [cycle[name] for cycle in cycles]
-        print(
-            f"| {name} | {values[1]:.2f} | {values[len(values) // 2 - 1]:.2f} | {values[-1]:.2f} | {max(values):.2f} |"
-        )
+        values = [*(cycles[step - 1][name] for step in shown), max(cycle[name] for cycle in cycles)]
+        print(f"| {name} | {' | '.join(f'{value:.2f}' for value in values)} |")
     print()
     for name, limit in pinned_bandwidth().items():
         size, seconds = (sum(column) for column in zip(*copies[name], strict=True))

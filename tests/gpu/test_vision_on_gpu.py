@@ -9,6 +9,8 @@ from seeing import SeeingTrainer, live_settings, write_model
 from tiny import read_jsonl
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+# SGLang's default kernels differ from card to card. These run on all.
+PORTABLE = {"attention_backend": "triton", "sampling_backend": "pytorch", "mm_attention_backend": "triton_attn"}
 
 
 @pytest.mark.parametrize(("family", "backend"), [("qwen2_vl", "embedded"), ("qwen2_5_vl", "sglang")])
@@ -25,6 +27,7 @@ def test_bf16_stays_near_transformers_in_fp32_and_near_the_engine(tmp_path, fami
     )
     settings = live_settings(tmp_path, model) | {"model.dtype": "bf16", "rollout.backend": backend}
     settings |= {"rollout.memory_fraction": 0.2, "rollout.offload": "always", "algorithm.kl_loss_coef": 0.001}
+    settings["rollout.sglang.args"] = PORTABLE | {"cuda_graph_max_bs_decode": 4, "max_total_tokens": 20000}
     first, second = run_job(tmp_path / "run", settings, timeout=600)
     assert max(step["training/rollout_logprobs_diff_mean"] for step in (first, second)) < 0.03
     assert second["actor/kl_loss"] > 0.005  # so an engine with the old weights would be far off
