@@ -166,7 +166,7 @@ def test_best_and_worst_samples(show):
     ]
     write_step(Path("run/rollouts"), 9, [sample(0, 0.0, "level"), sample(0, 0.0, "level")])
     write_step(Path("run/rollouts"), 10, samples)
-    Path("run/rollouts/step_11.partial").write_text("{")
+    Path("run/rollouts/step_11.jsonl.partial").write_text("{")
     page = show("run", width=360)
     assert page.locator(".best .response").all_text_contents() == ["\nright", "call<|end|>result", "ids alone"]
     assert page.locator(".best .prompt").all_text_contents() == [f"[9 x <|end|>]sum {group}" for group in range(3)]

@@ -18,10 +18,11 @@ from rlmega.checkpoint.hf_files import SHARD_BYTES, small_files, write_files, wr
 from rlmega.checkpoint.outline import outline
 from rlmega.compat.checkpoint import Piece, write_index, write_shard
 from rlmega.config.checks import require
+from rlmega.disk import sync
 from rlmega.errors import InputError, RunError, first_line
 from rlmega.models.adapted import AdaptedWeights, SavedAdapters
 from rlmega.models.bridge import Bridge
-from rlmega.models.manifest import HF_FILES, MANIFEST, SHARDS, sync, write_manifest
+from rlmega.models.manifest import HF_FILES, MANIFEST, SHARDS, write_manifest
 from rlmega.models.saved import SavedWeights, parameters_of
 from rlmega.models.source import ModelSource
 

@@ -16,10 +16,11 @@ from typing import Any, TypeVar
 
 from rlmega.checkpoint.hf_files import write_files, write_weights
 from rlmega.compat.checkpoint import Piece, Reader, Record, write_index, write_shard
+from rlmega.disk import sync, write_whole
 from rlmega.errors import InputError, RunError, first_line
 from rlmega.models.adapted import AdaptedWeights
 from rlmega.models.families import Family
-from rlmega.models.manifest import HF_FILES, SHARDS, LoraRecord, sync, write_manifest, write_whole
+from rlmega.models.manifest import HF_FILES, SHARDS, LoraRecord, write_manifest
 from rlmega.models.saved import SavedWeights
 from rlmega.models.source import ModelSource
 from rlmega.world import Team

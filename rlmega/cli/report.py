@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 from typing import Any
 
+from rlmega.disk import write_whole
 from rlmega.errors import InputError
 
 
@@ -17,7 +18,6 @@ def register(commands: Any) -> None:
 
 
 def _report(options: argparse.Namespace) -> int:
-    from rlmega.models.manifest import write_whole
     from rlmega.report.findings import findings
     from rlmega.report.runs import read_runs
 

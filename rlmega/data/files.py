@@ -13,6 +13,7 @@ from typing import Any, TextIO, TypeVar
 from rlmega.config.checks import require
 from rlmega.data import sums
 from rlmega.data.store import progress, store
+from rlmega.disk import replacing
 from rlmega.errors import InputError, first_line
 
 T = TypeVar("T")
@@ -90,8 +91,8 @@ def write_splits(
     try:
         folder.mkdir(parents=True, exist_ok=True)
         for path, table in tables.items():
-            pyarrow.parquet.write_table(table, partial := path.with_suffix(".partial"))
-            partial.replace(path)
+            with replacing(path) as partial:
+                pyarrow.parquet.write_table(table, partial)
     except OSError as error:
         raise InputError(f"Cannot write to {folder}: {error}") from None
     return {path: len(table) for path, table in tables.items()}

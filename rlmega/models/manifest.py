@@ -1,12 +1,12 @@
 """manifest.json: written last, it says that a folder is whole and in which format."""
 
 import json
-import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from rlmega.disk import sync, write_whole
 from rlmega.errors import InputError, first_line
 
 FORMAT = 1
@@ -84,20 +84,3 @@ def find_saved_model(folder: Path, role: str = "actor") -> Path | None:
                 check_files(candidate, read_manifest(candidate))
             return candidate
     return None
-
-
-def write_whole(path: Path, text: str) -> None:
-    """After a crash the file is the old one or the new one."""
-    partial = path.with_name(f"{path.name}.partial")
-    partial.write_text(text, encoding="utf-8")
-    sync(partial)
-    partial.replace(path)
-    sync(path.parent)
-
-
-def sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

@@ -20,6 +20,7 @@ import PIL.Image
 from rlmega.batch.sample import Image, Sample
 from rlmega.config.checks import require
 from rlmega.data.files import read_jsonl
+from rlmega.disk import replacing
 from rlmega.errors import InputError, first_line
 from rlmega.models.families.base import Tower
 
@@ -47,15 +48,13 @@ def count_steps(folder: Path) -> int:
 
 def write_step(folder: Path, step: int, samples: Iterable[Sample]) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    partial = step_file(folder, step).with_suffix(".partial")
     write_image = functools.cache(functools.partial(_write_image, folder))
-    with partial.open("w", encoding="utf-8") as file:
+    with replacing(step_file(folder, step)) as partial, partial.open("w", encoding="utf-8") as file:
         for sample in samples:
             row = {key: value for key, value in asdict(sample).items() if key == "reward" or value not in (None, {})}
             if row.pop("images"):
                 row["images"] = [write_image(image) for image in sample.images]
             file.write(json.dumps(row) + "\n")
-    partial.replace(step_file(folder, step))
 
 
 def read_step(folder: Path, step: int, vocab_size: int) -> list[Sample]:
@@ -100,8 +99,8 @@ def check_images(file: Path, samples: Iterable[Sample], tower: Tower | None) -> 
 def _write_image(folder: Path, image: Image) -> dict[str, Any]:
     name = f"images/{hashlib.sha256(image.png).hexdigest()[:32]}.png"
     (folder / "images").mkdir(exist_ok=True)
-    (partial := folder / "images/next.partial").write_bytes(image.png)
-    partial.replace(folder / name)
+    with replacing(folder / name) as partial:
+        partial.write_bytes(image.png)
     return {"file": name, "start": image.start, "rows": image.rows, "columns": image.columns}
 
 

@@ -17,9 +17,9 @@ import yaml
 import rlmega
 from rlmega.config import Config
 from rlmega.config.checks import require
+from rlmega.disk import write_whole
 from rlmega.errors import InputError
 from rlmega.launch import Placement
-from rlmega.models.manifest import write_whole
 
 RUN_FILE = "run.json"
 _HEADER = "# The resolved config. rlmega writes this file anew at every start.\n"

@@ -1,0 +1,29 @@
+"""Files that appear whole or not at all."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yields a file to write, which becomes `path` unless the block fails."""
+    yield (partial := path.with_name(f"{path.name}.partial"))
+    partial.replace(path)
+
+
+def write_whole(path: Path, text: str) -> None:
+    """Even after a power cut the file is the old one or the new one."""
+    with replacing(path) as partial:
+        partial.write_text(text, encoding="utf-8")
+        sync(partial)
+    sync(path.parent)
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
