@@ -26,12 +26,8 @@ def register(commands: Any) -> None:
 
 def run(options: argparse.Namespace) -> int:
     from rlmega.config import load_config
-    from rlmega.errors import InputError
 
-    try:
-        config = load_config(options.config, options.overrides, options.trainer)
-    except InputError as error:  # the loader's advice is for someone who launches
-        raise InputError(str(error).replace("run `rlmega sft`", "add --trainer sft")) from None
+    config = load_config(options.config, options.overrides, options.trainer, for_sft="add --trainer sft")
     cluster = _cluster(options, config)
 
     from rlmega.plan.scenario import open_scenario

@@ -21,7 +21,7 @@ _BOUNDS = {
 }
 
 
-def check_config(config: Config, trainer: str) -> None:
+def check_config(config: Config, trainer: str, for_sft: str) -> None:
     for name, spec, value in leaves(config):
         for item in value if isinstance(value, list) else [value]:
             if spec.type == list[str]:
@@ -36,7 +36,7 @@ def check_config(config: Config, trainer: str) -> None:
             budget == AUTO or (type(budget) is int and budget > 0),
             f"{name}.tokens_per_microbatch is {budget!r}; it must be auto or a whole number above 0.",
         )
-    _check_trainer(config, trainer)
+    _check_trainer(config, trainer, for_sft)
     data, rollout, algorithm = config.data, config.rollout, config.algorithm
 
     require(bool(config.model.path), "model.path is not set. Give a hub name or a model's folder.")
@@ -81,14 +81,14 @@ def check_config(config: Config, trainer: str) -> None:
         check_fits(config, config.context, "data.max_prompt_tokens + rollout.max_response_tokens")
 
 
-def _check_trainer(config: Config, trainer: str) -> None:
+def _check_trainer(config: Config, trainer: str, for_sft: str) -> None:
     """Refuses the other trainer's keys, unless they are at their defaults, as they are in a run's config.yaml."""
     defaults, foreign = {name: value for name, _, value in leaves(Config())}, RL_ONLY if trainer == "sft" else "sft."
     if not (
         names := [name for name, _, value in leaves(config) if name.startswith(foreign) and value != defaults[name]]
     ):
         return
-    require(trainer == "sft", f"RL does not use {', '.join(names)}. Remove that, or run `rlmega sft`.")
+    require(trainer == "sft", f"RL does not use {', '.join(names)}. Remove that, or {for_sft}.")
     hint = " In SFT, sft.max_tokens limits the whole row." if "data.max_prompt_tokens" in names else ""
     raise InputError(f"SFT does not use {', '.join(names)}. Remove that, or run `rlmega ppo`.{hint}")
 

@@ -26,8 +26,11 @@ _OPEN = tuple(f"{name}." for name, value in _DEFAULTS.items() if isinstance(valu
 _TYPES = {name: spec.type for name, spec, _ in leaves(Config())}
 
 
-def load_config(source: str | Path, overrides: Sequence[str] = (), trainer: str = "ppo") -> Config:
-    """Raises InputError for anything that can be seen to be wrong from the config alone. `trainer` is ppo or sft."""
+def load_config(
+    source: str | Path, overrides: Sequence[str] = (), trainer: str = "ppo", for_sft: str = "run `rlmega sft`"
+) -> Config:
+    """Raises InputError for anything that can be seen to be wrong from the config alone. `trainer` is ppo or sft, and
+    `for_sft` is the advice when ppo is given SFT's keys."""
     path = _find(str(source))
     settings = [*(SFT_DEFAULTS.items() if trainer == "sft" else ()), *_flatten(_compose(path), "", str(path))]
     for override in overrides:
@@ -46,7 +49,7 @@ def load_config(source: str | Path, overrides: Sequence[str] = (), trainer: str 
         config = cast(Config, OmegaConf.to_object(typed))
     except OmegaConfBaseException as error:
         raise InputError(f"{error.full_key} has no usable value: {first_line(error)}.") from None
-    check_config(config, trainer)
+    check_config(config, trainer, for_sft)
     return config
 
 

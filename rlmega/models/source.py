@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from safetensors import SafetensorError, safe_open
 
 from rlmega.config.lora import chosen_projections
-from rlmega.config.schema import RoleConfig
+from rlmega.config.schema import Config, RoleConfig
 from rlmega.errors import InputError, first_line
 from rlmega.models.families import FAMILIES, Family
 from rlmega.models.manifest import HF_FILES, MANIFEST, SHARDS, find_saved_model, read_lora
@@ -70,6 +70,12 @@ class ModelSource:
             ) from None
         self.hf.update(overlooked_settings(described))
         self.family: Family = FAMILIES[model_type](self.hf)
+
+    def critic(self, config: Config) -> "ModelSource | None":
+        """What this actor's critic starts from, if the recipe has one."""
+        if not config.has_critic:
+            return None
+        return ModelSource(config.critic.path, "critic.path", "critic") if config.critic.path else self
 
     def check_supported(self, longest: int) -> None:
         if problems := list(self.family.unsupported(longest)):

@@ -86,9 +86,7 @@ def open_scenario(config: Config, trainer: str, cluster: Cluster) -> Scenario:
     check_recipe(config)
     backend = "replay" if config.replays else config.rollout.backend.replace("auto", "sglang")
     actor = ModelSource(config.model.path)
-    critic = reward = None
-    if config.has_critic:
-        critic = ModelSource(config.critic.path, "critic.path", "critic") if config.critic.path else actor
+    critic, reward = actor.critic(config), None
     if config.reward.model.path and not config.replays:
         reward = ModelSource(config.reward.model.path, "reward.model.path").family
     work = Work.of(config, trainer, actor.hf.vocab_size)

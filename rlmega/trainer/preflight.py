@@ -212,9 +212,7 @@ def _for_replay(config: Config, placement: Placement) -> Inputs:
 
 def open_models(config: Config, placement: Placement) -> Inputs:
     policy = ModelSource(config.model.path)
-    critic = None
-    if config.has_critic:
-        critic = ModelSource(config.critic.path, "critic.path", "critic") if config.critic.path else policy
+    if critic := policy.critic(config):
         require(
             critic.hf.vocab_size >= policy.hf.vocab_size,
             f"critic.path: {critic.name} knows {critic.hf.vocab_size} tokens and the actor {policy.hf.vocab_size}. "
