@@ -1,8 +1,10 @@
 """What a user sees in the terminal."""
 
 import json
+import os
 import re
 import shutil
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -125,3 +127,24 @@ def test_mistakes_that_need_no_model_are_found_without_importing_torch(job):
     command = [sys.executable, "-c", script, "ppo", "--config", job, "data.val_files=gone.jsonl"]
     result = subprocess.run(command, capture_output=True, text=True)
     assert (result.returncode, result.stdout) == (2, "False\n")
+
+
+@pytest.mark.parametrize("unbuffered", ["", "1"])  # the write fails at the end, or within the command
+def test_a_reader_that_has_left_ends_a_command_quietly(tmp_path, unbuffered):
+    write_jsonl(tmp_path / "metrics.jsonl", [{"step": 1, "critic/score/mean": 0.5}])
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [sys.executable, "-m", "rlmega", "report", tmp_path, "--output", tmp_path / "report.html"]
+    result = subprocess.run(
+        command, stdout=writer, stderr=subprocess.PIPE, env=os.environ | {"PYTHONUNBUFFERED": unbuffered}
+    )
+    os.close(writer)
+    assert (result.returncode, result.stderr) == (141, b"")
+
+
+def test_a_broken_socket_is_still_an_error(monkeypatch):
+    ours, theirs = socket.socketpair()
+    theirs.close()
+    monkeypatch.setattr("rlmega.cli.ppo.run", lambda _: ours.send(b"weights"))
+    with ours, pytest.raises(BrokenPipeError):
+        main(["ppo", "--config", "quickstart"])

@@ -4,6 +4,7 @@ import argparse
 import importlib
 import os
 import pkgutil
+import select
 import signal
 import sys
 import time
@@ -35,6 +36,12 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     handler = signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
     try:
         code = options.run(options)
+        print(end="", flush=True)  # at exit, a closed pipe could no longer be caught
+    except BrokenPipeError:
+        (stdout := select.poll()).register(1, 0)  # reports only a reader that has left, as `head` does
+        if not stdout.poll(0):
+            raise
+        os._exit(128 + signal.SIGPIPE)  # Python's own exit would try the write again
     except RlmegaError as error:
         _report(error)
         code = 2 if isinstance(error, InputError) else 1
