@@ -122,6 +122,12 @@ def command(*arguments, ranks=1, before=None, timeout=200):
         return Outcome(first or next(filter(None, codes), 0), *((folder / n).read_text() for n in ("out", "err")))
 
 
+def merge(checkpoint, target, *flags):
+    outcome = command("merger", "merge", "--local_dir", checkpoint, "--target_dir", target, *flags)
+    assert outcome.code == 0, outcome.err
+    return target
+
+
 def _main(folder, environment, arguments, before):
     from rlmega.cli.main import main
 

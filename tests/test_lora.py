@@ -9,7 +9,7 @@ import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from plain import TOLERANCE, PlainTrainer, assert_same_metrics, assert_trains_like_transformers
 from ranks import configure, on_ranks, run_job
-from saving import assert_identical, command, copy_without, hf_tensors, offload_as_on_a_gpu, saved_tensors
+from saving import assert_identical, command, copy_without, hf_tensors, merge, offload_as_on_a_gpu, saved_tensors
 from tiny import FAMILIES, uneven_steps, write_model, write_steps
 from transformers import AutoModelForCausalLM, AutoModelForTokenClassification
 
@@ -49,12 +49,6 @@ def with_peft(targets="all-linear"):
         return trainer
 
     return build
-
-
-def merge(checkpoint, target, *flags):
-    outcome = command("merger", "merge", "--local_dir", checkpoint, "--target_dir", target, *flags)
-    assert outcome.code == 0, outcome.err
-    return target
 
 
 def assert_same_outputs(model, expected):
