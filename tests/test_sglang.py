@@ -12,15 +12,12 @@ from pathlib import Path
 import psutil
 import pytest
 from ranks import run_job
+from saving import SCORER
 from tiny import FAMILIES, prompt_rows, read_jsonl, write_jsonl, write_model
 
 from rlmega.errors import RolloutError, RunError
 
 PYTHON = Path(os.environ.get("RLMEGA_TEST_SGLANG_PYTHON") or Path(__file__).parents[1] / ".venv-sglang/bin/python")
-SCORER = """
-def score(solution_str, **_):
-    return sum(map(ord, solution_str)) % 7 / 7
-"""
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ from rlmega.data.cells import unpack, unpack_messages
 from rlmega.data.files import load
 from rlmega.data.images import ImageLayout, Slot, Source, load_images, parse_images, refuse_images
 from rlmega.data.lengths import Lengths
-from rlmega.data.prompts import check_vocabulary, read_template
+from rlmega.data.prompts import check_vocabulary, encodable, read_template
 from rlmega.data.rows import parse_message
 from rlmega.errors import InputError, first_line
 
@@ -211,11 +211,7 @@ class Encoder:
         return self._finish(row, prompt + response, [False] * len(prompt) + [True] * len(response))
 
     def _tokenize(self, row: Conversation, text: str, **options: bool) -> Any:
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise InputError(f"{row.place} has half a character, {text[error.start]!a}. Remove it.") from None
-        return self._tokenizer(text, verbose=False, **options)
+        return self._tokenizer(encodable(text, row.place), verbose=False, **options)
 
     def _finish(self, row: Conversation, ids: list[int], mask: list[bool]) -> Passage:
         require(not mask[0], f"{row.place}: the prompt comes out with no tokens. Check the chat template.")

@@ -106,7 +106,7 @@ def chat_renderer(tokenizer: Any, config: DataConfig) -> Callable[[list[dict[str
 def _plain(row: Row) -> str:
     if not isinstance(row.prompt, str):
         raise InputError(f"{row.place} holds messages, but the model has no chat template. Set data.chat_template.")
-    return _encodable(row, row.prompt)
+    return encodable(row.prompt, f"{row.place}: the prompt")
 
 
 def _render(row: Row, render: Callable[[list[dict[str, Any]]], str]) -> str:
@@ -114,14 +114,14 @@ def _render(row: Row, render: Callable[[list[dict[str, Any]]], str]) -> str:
         text = render(as_messages(row.prompt))
     except Exception as error:  # a template can raise anything
         raise InputError(f"{row.place}: the chat template fails on this prompt: {first_line(error)}") from None
-    return _encodable(row, text)
+    return encodable(text, f"{row.place}: the prompt")
 
 
-def _encodable(row: Row, text: str) -> str:
+def encodable(text: str, what: str) -> str:
     try:
         text.encode()
     except UnicodeEncodeError as error:
-        raise InputError(f"{row.place}: the prompt has half a character, {text[error.start]!a}. Remove it.") from None
+        raise InputError(f"{what} has half a character, {text[error.start]!a}. Remove it.") from None
     return text
 
 
