@@ -1,5 +1,6 @@
 """linear_logprobs against float64. Without a GPU, the Triton path runs in Triton's interpreter."""
 
+import math
 import subprocess
 import sys
 
@@ -12,6 +13,7 @@ from hypothesis import strategies as st
 from ranks import on_ranks
 
 from rlmega.kernels import linear_logprobs, linear_loss_gradients, logprobs_torch, logprobs_triton
+from rlmega.kernels.logprobs import _even_spans
 
 backends = pytest.mark.parametrize("backend", ["torch", "triton"])
 paths = pytest.mark.parametrize("path", [through_autograd, in_one_pass])
@@ -37,6 +39,20 @@ def test_several_blocks_of_tokens_and_of_words(path, backend, monkeypatch):
     monkeypatch.setattr("rlmega.kernels.logprobs.ONE_PASS_BYTES", 1)
     inputs = problem(150, 24, 601)
     assert_close(path(*inputs, backend=backend), exact(*inputs))
+
+
+def test_more_rows_of_tiles_than_one_band_holds():
+    inputs = problem(22 * 64 + 5, 8, 200)
+    assert_close(in_one_pass(*inputs, backend="triton"), exact(*inputs))
+
+
+@given(st.integers(0, 50000), st.integers(1, 40))
+def test_even_blocks_cover_the_tokens_and_are_as_few_as_fit(tokens, tiles):
+    spans = _even_spans(tokens, tiles * 128)
+    assert [0, *(span.stop for span in spans)] == [*(span.start for span in spans), tokens]
+    sizes = [span.stop - span.start for span in spans]
+    assert len(sizes) == math.ceil(tokens / tiles / 128) and all(0 < size <= tiles * 128 for size in sizes)
+    assert all(max(sizes) - size < 256 for size in sizes)
 
 
 def test_more_parts_of_the_vocabulary_than_are_merged_at_once():

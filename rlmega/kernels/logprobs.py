@@ -9,8 +9,11 @@ from zero lose no precision. `linear_logprobs` computes z again in its backward 
 four matrix products. `linear_loss_gradients` knows the loss while z still exists, and needs three.
 """
 
+import contextlib
+import functools
 import importlib.util
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
@@ -21,7 +24,7 @@ from torch import Tensor
 
 from rlmega.kernels import logprobs_torch
 
-ONE_PASS_BYTES = 740 * 2**20  # for one block of tokens over the whole vocabulary
+ONE_PASS_BYTES = 760 * 2**20  # for one block of tokens over the whole vocabulary
 _D_HIDDEN_BYTES = 448 * 2**20  # for a block's fp32 gradient, beside 256 MiB of logit gradients
 
 
@@ -70,10 +73,10 @@ def linear_loss_gradients(
         raise ValueError("hidden must be shaped [tokens, H], and weight_grad like the weight")
     shard = _prepare(hidden, weight, labels, temperature, tp_group, vocab_size, backend)
     outputs, d_hidden = hidden.new_empty(2, len(hidden), dtype=torch.float32), hidden.new_empty(hidden.shape)
-    # Blocks of whole tiles. Every TP rank must cut the same ones, so the padded rows count.
-    per_token = len(weight) * shard.backend.kept_bytes(hidden.dtype) + weight.shape[1] * (4 + hidden.itemsize)
+    # Every TP rank must cut the same blocks, so the padded rows count.
+    per_token = len(weight) * shard.backend.kept_bytes(hidden.dtype) + weight.shape[1] * 4
     size, real = _block_tokens(ONE_PASS_BYTES / per_token, 2**14), weight[: shard.rows]
-    for span in _spans(len(hidden), size):
+    for span in _even_spans(len(hidden), size):
         block = hidden[span]
         if shard.rows:
             stats, to_gradients = shard.backend.summarise_and_keep(block, real, shard.labels[span], shard.scale)
@@ -84,11 +87,14 @@ def linear_loss_gradients(
         d_block = torch.zeros(block.shape, dtype=torch.float32, device=block.device)
         if shard.rows:
             d_logits, factors = to_gradients(_terms(peak, mass, entropy, upstream[0], upstream[1], shard.scale))
-            add_product(d_block, d_logits, real)
-            d_block *= factors
-            if weight_grad is not None:
-                block = torch.mul(block, factors, out=torch.empty_like(block))
-                add_product(weight_grad[: shard.rows], d_logits.T, block)
+            scaled = torch.mul(block, factors, out=d_hidden[span])  # those rows are free until the block ends
+            # A block is too short for one product to fill the card evenly, and the weight's also waits for memory.
+            with _two_streams(hidden.device) as second:
+                add_product(d_block, d_logits, real)
+                d_block *= factors
+                if weight_grad is not None:
+                    with second:
+                        add_product(weight_grad[: shard.rows], d_logits.T, scaled)
             del d_logits, to_gradients  # or two blocks exist at once
         d_hidden[span] = _summed(d_block, shard.group)
         del d_block
@@ -104,6 +110,21 @@ def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
         torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
     else:
         total.addmm_(left.float(), right.float())
+
+
+@contextlib.contextmanager
+def _two_streams(device: torch.device) -> Iterator[contextlib.AbstractContextManager[Any]]:
+    """Work under the context that it yields runs beside the block's other work. Later work waits for both."""
+    if device.type != "cuda":
+        yield contextlib.nullcontext()
+        return
+    first, second = torch.cuda.current_stream(device), _second_stream(device)
+    second.wait_stream(first)
+    yield torch.cuda.stream(second)
+    first.wait_stream(second)
+
+
+_second_stream = functools.cache(torch.cuda.Stream)  # cuBLAS keeps a workspace for each stream
 
 
 @dataclass
@@ -218,6 +239,13 @@ def _block_tokens(room: float, most: int) -> int:
 
 def _spans(length: int, size: int) -> list[slice]:
     return [slice(start, min(start + size, length)) for start in range(0, length, size)]
+
+
+def _even_spans(length: int, size: int) -> list[slice]:
+    """As few as `_spans` gives, of whole tiles, and with no short one at the end."""
+    tiles, count = -(-length // 128), -(-length // size)
+    ends = [min(tiles * number // count * 128, length) for number in range(1, count + 1)]
+    return list(itertools.starmap(slice, itertools.pairwise([0, *ends])))
 
 
 class _LinearLogprobs(torch.autograd.Function):

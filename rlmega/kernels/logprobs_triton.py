@@ -158,10 +158,14 @@ def _descriptors(hidden: Tensor, weight: Tensor, tile: _Tiling) -> tuple[TensorD
 
 @triton.jit
 def _place(rows: tl.tensor, columns: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """This program's row and column. Programs sweep bands of 16 rows, so those that run together share L2."""
-    band, offset = tl.program_id(0) // (16 * columns), tl.program_id(0) % (16 * columns)
-    height = tl.minimum(rows - band * 16, 16)
-    return band * 16 + offset % height, offset // height
+    """This program's row and column. Programs sweep bands of rows, so those that run together share L2.
+
+    Every band reads the whole weight, so there are as few as 20 rows in each allow, and none is thin.
+    """
+    full = tl.cdiv(rows, tl.cdiv(rows, 20))
+    band, offset = tl.program_id(0) // (full * columns), tl.program_id(0) % (full * columns)
+    height = tl.minimum(rows - band * full, full)
+    return band * full + offset % height, offset // height
 
 
 @triton.jit

@@ -20,6 +20,14 @@ def test_the_last_rows_of_more_than_2_to_the_31_logits(path):
     assert_close([*(tensor[-256:] for tensor in per_token), d_weight], expected, values=1e-3, gradients=1e-2)
 
 
+@pytest.mark.parametrize("entropy", [0, 1])
+def test_every_block_of_the_one_pass_path_reaches_both_gradients(entropy):
+    """Its two products run on two streams, and the next block reuses their memory."""
+    hidden, weight, labels, (of_logprobs, of_entropy) = problem(5000, 896, 151936, torch.bfloat16)
+    inputs = hidden, weight, labels, (of_logprobs, of_entropy * entropy)
+    assert_close(in_one_pass(*inputs), exact(*inputs), values=1e-3, gradients=1e-2)
+
+
 @pytest.mark.parametrize(("width", "words"), [(3584, 152064), (4096, 32000), (8192, 19008)])
 @pytest.mark.parametrize("path", [through_autograd, in_one_pass])
 def test_scratch_stays_under_768_mib(path, width, words):
