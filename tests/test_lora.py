@@ -81,11 +81,25 @@ def test_latent_attention_and_shared_experts_beside_frozen_routed_ones(tmp_path)
     assert_same_outputs(loaded, peft.trainer.actor(IDS).logits)
 
 
+def offload_and_clip_as_on_a_gpu():
+    from rlmega.engine import optimizer
+
+    clip = optimizer.clip_grad_by_total_norm_fp32
+
+    def like_transformer_engine(masters, *arguments):
+        assert masters
+        clip(masters, *arguments)
+
+    optimizer.clip_grad_by_total_norm_fp32 = like_transformer_engine
+    offload_as_on_a_gpu()
+
+
 def test_some_of_a_fused_linear_and_a_stage_with_nothing_to_train(tmp_path, llama):
     settings = GRPO | {"model.path": llama, "parallel.pp": 2, "trainer.save_every": 0}
     settings |= {"actor.lora.targets": ["q_proj", "v_proj", "mlp.up_proj"], "actor.lora.exclude": ["layers.[23].*"]}
     peft = with_peft(r".*layers\.[01]\..*\.(q|v|up)_proj")
-    assert_trains_like_transformers(tmp_path, uneven_steps(groups=2), settings, 2, offload_as_on_a_gpu, trainer=peft)
+    before = offload_and_clip_as_on_a_gpu
+    assert_trains_like_transformers(tmp_path, uneven_steps(groups=2), settings, 2, before, trainer=peft)
 
 
 @pytest.fixture(scope="module")

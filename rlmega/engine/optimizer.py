@@ -61,8 +61,8 @@ class Optimizer:
         self.megatron.prepare_grads()
         norm = float(self.megatron.get_grad_norm())
         if math.isfinite(norm):
-            if self._clip:
-                masters = [master for group in self.megatron.param_groups for master in group["params"]]
+            masters = [master for group in self.megatron.param_groups for master in group["params"]]
+            if self._clip and masters:  # under LoRA a stage may have none, and TE's kernel takes no empty list
                 clip_grad_by_total_norm_fp32(masters, self._clip, norm)
             for group in self.megatron.param_groups:
                 group["lr"] = lr
