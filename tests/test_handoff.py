@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import itertools
 import os
 import subprocess
 import sys
@@ -19,6 +20,7 @@ from rlmega.data.prompts import Prompt
 from rlmega.engine import offload
 from rlmega.rollout.live import LiveRollout, Task
 from rlmega.rollout.protocol import Order, Sampling
+from rlmega.rollout.sglang_server import _free_port
 from rlmega.trainer.handoff import probe_ids
 
 
@@ -113,6 +115,15 @@ print(torch.cuda.mem_get_info())
 """
     command = [sys.executable, "-c", script, Path(compat).with_name("sglang_main.py")]
     assert subprocess.check_output(command, env=os.environ | {"RLMEGA_GATE": str(tmp_path / "go")}) == b"True\n"
+
+
+def test_a_nodes_engines_never_choose_the_same_port(monkeypatch):
+    draws = {engine: itertools.count() for engine in range(60, 68)}  # all draw the same numbers
+    ports = set()
+    for engine, draw in draws.items():
+        monkeypatch.setattr("secrets.randbelow", lambda _, draw=draw: next(draw))
+        ports.add(_free_port(engine))
+    assert len(ports) == 8
 
 
 def test_the_probe_holds_no_image_tokens():

@@ -92,7 +92,7 @@ class SGLangRollout(LiveRollout):
         # Each request is a socket, here and in the server, which inherits the limit. The usual one is 1,024.
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 4 * CONNECTIONS)), hard))
-        self._launch = functools.partial(Server, config.sglang, flags, env, logs / f"sglang_{engine}.log")
+        self._launch = functools.partial(Server, config.sglang, flags, env, logs / f"sglang_{engine}.log", engine)
         self._server = self._launch()
 
     def wake_weights(self) -> None:

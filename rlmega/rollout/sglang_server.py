@@ -35,8 +35,10 @@ _HINTS = {  # by what its log says
 class Server:
     """Construction returns at once. The server puts no model on the GPU before `wait_until_ready`, which blocks."""
 
-    def __init__(self, config: SGLangConfig, flags: Mapping[str, Any], env: Mapping[str, str], log: Path) -> None:
-        self.timeout_s, self.log, self.port = config.timeout_s, log, _free_port()
+    def __init__(
+        self, config: SGLangConfig, flags: Mapping[str, Any], env: Mapping[str, str], log: Path, engine: int
+    ) -> None:
+        self.timeout_s, self.log, self.port = config.timeout_s, log, _free_port(engine)
         key = secrets.token_hex(24)
         self.headers = {"Authorization": f"Bearer {key}", "Content-Type": "application/json"}
         self._scratch = tempfile.TemporaryDirectory(prefix="rlmega-sglang-")
@@ -151,10 +153,10 @@ def _arguments(flags: Mapping[str, Any]) -> list[str]:
     return arguments
 
 
-def _free_port() -> int:
+def _free_port(engine: int) -> int:
     """Below the kernel's own range, so that no outgoing connection takes it while the server loads. SGLang also
-    refuses any port above 55535."""
+    refuses any port above 55535. A node's engines choose at the same moment, so each has ports of its own."""
     while True:
         with socket.socket() as probe, contextlib.suppress(OSError):
-            probe.bind(("127.0.0.1", port := 10000 + secrets.randbelow(19000)))
+            probe.bind(("127.0.0.1", port := 10000 + secrets.randbelow(300) * 64 + engine % 64))
             return port
