@@ -10,6 +10,7 @@ from megatron.core.extensions import transformer_engine as te
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear, gather_from_sequence_parallel_region
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.mlp import MLP, MLPSubmodules
+from megatron.core.transformer.moe.shared_experts import SharedExpertMLP
 from torch import Tensor
 
 from rlmega.kernels.attention import Runs, packed_attention
@@ -73,15 +74,21 @@ class NormedColumnLinear(ColumnLinear):
         return super().forward(F.rms_norm(hidden, weight.shape, weight, self.config.layernorm_epsilon))
 
 
-class FusedMLP(MLP):
+class _WithFusedSwiglu(MLP):
     """Megatron's own fused SwiGLU goes through torch.compile, which takes seconds and runs again for new shapes."""
 
+    def forward(self, hidden: Tensor, **_: Any) -> tuple[Tensor, Tensor | None]:
+        return self.linear_fc2(swiglu(self.linear_fc1(hidden)[0]))
+
+
+class FusedMLP(_WithFusedSwiglu):
     def __init__(self, config: TransformerConfig) -> None:
         parts = Parts.of(config)
         super().__init__(config, MLPSubmodules(linear_fc1=parts.normed_column, linear_fc2=parts.row))
 
-    def forward(self, hidden: Tensor, **_: Any) -> tuple[Tensor, Tensor | None]:
-        return self.linear_fc2(swiglu(self.linear_fc1(hidden)[0]))
+
+class FusedSharedExpert(SharedExpertMLP, _WithFusedSwiglu):
+    """Megatron's class gates the result of the forward pass that follows it among the bases."""
 
 
 @dataclass(frozen=True)

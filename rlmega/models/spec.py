@@ -10,7 +10,6 @@ from megatron.core.transformer.attention import SelfAttention, SelfAttentionSubm
 from megatron.core.transformer.enums import AttnMaskType
 from megatron.core.transformer.mlp import MLPSubmodules
 from megatron.core.transformer.moe.moe_layer import MoELayer, MoESubmodules
-from megatron.core.transformer.moe.shared_experts import SharedExpertMLP
 from megatron.core.transformer.spec_utils import ModuleSpec
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
 from megatron.core.transformer.transformer_layer import (
@@ -23,7 +22,7 @@ from rlmega.errors import InputError
 from rlmega.models.experts import GroupedExperts, Router
 from rlmega.models.families import Family
 from rlmega.models.latent import LatentAttention
-from rlmega.models.layers import FusedMLP, PackedAttention, Parts
+from rlmega.models.layers import FusedMLP, FusedSharedExpert, PackedAttention, Parts
 
 
 def transformer_impl(layers: str) -> str:
@@ -58,7 +57,7 @@ def _layer(config: TransformerConfig, family: Family, parts: Parts, number: int)
         )
         layer.self_attention = ModuleSpec(SelfAttention, {"attn_mask_type": AttnMaskType.causal}, attention)
     if (experts := family.experts) and number in experts.layers:
-        shared = ModuleSpec(SharedExpertMLP, submodules=MLPSubmodules(linear_fc1=parts.column, linear_fc2=parts.row))
+        shared = ModuleSpec(FusedSharedExpert, submodules=MLPSubmodules(linear_fc1=parts.column, linear_fc2=parts.row))
         mixture = MoESubmodules(GroupedExperts, shared, functools.partial(Router, experts))
         layer.pre_mlp_layernorm, layer.mlp = parts.norm, ModuleSpec(MoELayer, submodules=mixture)
     else:

@@ -84,8 +84,7 @@ class Activations:
         kept += self._model.lora * len(adapted) * width
         if mixture and (experts := self._family.experts):
             shared, full = experts.shared_width / tp * width, not self._model.lora
-            # Megatron's own SwiGLU: both halves, each half once more, and their product.
-            parts["shared_experts"] = shared * (4 + learns("down_")) + stream * experts.shared_gate
+            parts["shared_experts"] = shared * (2 + learns("down_")) + stream * experts.shared_gate
             rows = experts.per_token * (self._model.parallel.etp or tp) / tp
             units = experts.width / (self._model.parallel.etp or tp) * width
             # The router's input in fp32, and its scores three times in fp32 and twice as a mask.
@@ -93,7 +92,7 @@ class Activations:
             parts["moe"] = router + rows * (3 * units + (self._hidden + units) * full)
             kept += stream * bool("moe" in self._dropped or (shared and learns("gate_", "up_")) or width == 4)
             # A row is copied as it is permuted, sent and sorted, and likewise on its way back.
-            scratch = rows * (4 * self._hidden + 5 * units) + 5 * shared
+            scratch = rows * (4 * self._hidden + 5 * units) + 3 * shared
             if "moe" in self._dropped:
                 parts["moe"] += parts.pop("shared_experts")
         else:
