@@ -5,6 +5,7 @@ so that the checkpoint is whole as soon as the slowest disk allows, whatever the
 folder is called global_step_N.partial.
 """
 
+import ctypes
 import os
 import shutil
 import threading
@@ -70,6 +71,9 @@ class Writer:
             if first:
                 shutil.rmtree(partial, ignore_errors=True)
             self.failure = f"The checkpoint of step {step} was not saved in {self._run}: {first_line(error)}"
+        # glibc would keep the snapshot's smaller blocks in its heap, and more of them with each save.
+        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+            trim(0)
 
     def _together(self, work: Callable[[], T]) -> list[T]:
         """Every rank's result. If one fails, all raise."""
