@@ -69,12 +69,11 @@ def test_updates_take_whole_groups_in_order_and_count_globally(samples, updates,
         assert len(update.groups) == replicas
         assert sorted(itertools.chain(*update.groups)) == sorted({sample.group for sample in members})
         assert (update.samples, update.loss_tokens) == (len(members), sum(sum(mask_of(sample)) for sample in members))
-        loads = []
-        for groups in update.groups:
-            mine = [sample for sample in members if sample.group in groups]
+        for group in itertools.chain(*update.groups):
+            mine = [sample for sample in members if sample.group == group]
             tokens = fed(mine, share)
-            loads.append(FLOPS.of(len(tokens), sum(map(len, tokens)), sum(sum(mask_of(sample)) for sample in mine)))
-        assert update.imbalance == pytest.approx(max(loads) / np.mean(loads), rel=1e-12)
+            cost = FLOPS.of(len(tokens), sum(map(len, tokens)), sum(sum(mask_of(sample)) for sample in mine))
+            assert FLOPS.of_group([sample.summary() for sample in mine], share) == pytest.approx(cost, rel=1e-12)
 
 
 @given(st.lists(st.integers(0, 1000), max_size=7), st.integers(1, 3))
@@ -102,6 +101,13 @@ def test_the_busiest_replica_is_within_2_percent_of_the_best_possible(seed, sigm
         (update,) = plan_updates(summaries, 1, replicas, FLOPS, share_prompts=True)
         busiest = max(sum(costs[group] for group in groups) for groups in update.groups)
         assert busiest <= 1.02 * max(sum(costs) / replicas, *costs)
+
+    busy = set(rng.sample(range(512), 256))
+    (update,) = plan_updates(summaries, 1, 16, FLOPS, share_prompts=True, busy=busy)
+    assert sorted(itertools.chain(*update.groups)) == list(range(512))
+    for chosen in (busy, set(range(512)) - busy):
+        loads = [sum(costs[group] for group in chosen.intersection(groups)) for groups in update.groups]
+        assert max(loads) <= 1.02 * max(sum(loads) / 16, *(costs[group] for group in chosen))
 
 
 @given(steps(), st.integers(0, 60), st.integers(0, 4), st.booleans())

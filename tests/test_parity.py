@@ -1,6 +1,7 @@
 """Three steps of the whole job equal a plain transformers trainer in fp32."""
 
 import pytest
+import torch
 from plain import PlainTrainer, assert_trains_like_transformers
 from ranks import configure, run_job
 from tiny import uneven_steps, write_steps
@@ -121,3 +122,37 @@ def test_samples_without_advantage_are_skipped_and_still_count(tmp_path, llama):
     lively = [row for row in steps[0] if row["group"] == 4]
     tokens = len(lively[0]["prompt_ids"]) + sum(len(row["response_ids"]) - 1 for row in lively)
     assert [step["perf/computed_tokens"] for step in found[:2]] == [tokens, 0]
+    assert [step["perf/dp_imbalance"] for step in found[:2]] == [2, 1]
+    # The update gives the old log-probs, unless nothing runs in it.
+    assert ["timing_s/old_log_prob" in step for step in found] == [False, True, False]
+
+
+def one_size(rewards):
+    """A step whose groups cost the same. rewards: a list for each group."""
+    pairs = [(group, reward) for group, some in enumerate(rewards) for reward in some]
+    return [
+        {"group": group, "prompt_ids": [5, 6, 7], "response_ids": [10 + number] * 9, "reward": reward}
+        for number, (group, reward) in enumerate(pairs)
+    ]
+
+
+def test_the_groups_that_run_are_balanced(tmp_path, llama):
+    replay = write_steps(tmp_path / "replay", [one_size([(0, 1), (1, 1), (0, 1), (0, 0)])])
+    (step,) = run_job(tmp_path / "run", {"model.path": llama, "rollout.replay_dir": replay}, ranks=2)
+    assert (step["perf/dp_imbalance"], step["perf/computed_tokens"]) == (1, 2 * (3 + 2 * 8))
+
+
+def round_differently_on_later_ranks():
+    from rlmega.algorithms.advantages import ADVANTAGES
+
+    grpo = ADVANTAGES["grpo"]
+    ADVANTAGES["grpo"] = lambda *arguments: grpo(*arguments) + 1e-17 * torch.distributed.get_rank()
+
+
+@pytest.mark.parametrize("axis", ["tp", "cp", "pp"])
+def test_a_replicas_ranks_skip_the_same_samples_however_they_round(tmp_path, llama, axis):
+    settings = {"model.path": llama, f"parallel.{axis}": 2, "actor.lr": 3e-4, "rollout.replay_dir": tmp_path / "replay"}
+    write_steps(tmp_path / "replay", [rows := one_size([(0, 0.5, 1)])])
+    expected = PlainTrainer(configure(tmp_path / "run", settings), 1).step(rows)
+    (found,) = run_job(tmp_path / "run", settings, 2, round_differently_on_later_ranks, timeout=60)
+    assert found["actor/grad_norm"] == pytest.approx(expected["actor/grad_norm"], rel=1e-4)

@@ -26,7 +26,6 @@ class PolicyLoss:
         self._config = config
         self._function = POLICY_LOSSES.get(config.loss) or load_function(config.loss, "algorithm.loss")
         self.by_sequence = "sequence_log_ratio" in inspect.signature(self._function).parameters
-        self.needs_advantage = config.loss in POLICY_LOSSES  # to have a gradient; of a user's loss that is unknown
 
     def __call__(self, logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, sequence_log_ratio: Tensor) -> Terms:
         more = {"sequence_log_ratio": sequence_log_ratio} if self.by_sequence else {}

@@ -9,7 +9,7 @@ Invariants, which the tests assert:
 import bisect
 import heapq
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 
 from rlmega.batch.sample import Summary
@@ -46,13 +46,21 @@ class Update:
     groups: list[list[int]]  # for each replica
     samples: int
     loss_tokens: int
-    imbalance: float  # the busiest replica's FLOPs over the mean
 
 
 def plan_updates(
-    summaries: Sequence[Summary], updates: int, replicas: int, flops: Flops, share_prompts: bool
+    summaries: Sequence[Summary],
+    updates: int,
+    replicas: int,
+    flops: Flops,
+    share_prompts: bool,
+    busy: Container[int] | None = None,
 ) -> list[Update]:
-    """An update that is left with no trainable sample is dropped."""
+    """An update that is left with no trainable sample is dropped.
+
+    If only the `busy` groups are expected to run in the update, they are balanced by themselves. So are the others,
+    which still run in forward passes.
+    """
     members: dict[int, list[Summary]] = defaultdict(list)
     for summary in summaries:
         if summary.trainable:
@@ -60,18 +68,21 @@ def plan_updates(
     order = sorted({summary.group for summary in summaries})
     size, longer = divmod(len(order), updates)
 
+    def spread(groups: list[int]) -> list[list[int]]:
+        costs = [flops.of_group(members[group], share_prompts) for group in groups]
+        return [[groups[item] for item in part] for part in partition(costs, replicas)]
+
     plan = []
     for index in range(updates):
         start, end = (size * i + min(i, longer) for i in (index, index + 1))
         if groups := [group for group in order[start:end] if group in members]:
-            costs = [flops.of_group(members[group], share_prompts) for group in groups]
-            parts = partition(costs, replicas)
+            running = spread([group for group in groups if busy is None or group in busy])
+            resting = spread([group for group in groups if busy is not None and group not in busy])
             plan.append(
                 Update(
-                    groups=[[groups[item] for item in part] for part in parts],
+                    groups=[sorted(one + other) for one, other in zip(running, reversed(resting), strict=True)],
                     samples=sum(len(members[group]) for group in groups),
                     loss_tokens=sum(sample.loss_tokens for group in groups for sample in members[group]),
-                    imbalance=max(sum(costs[item] for item in part) for part in parts) * replicas / sum(costs),
                 )
             )
     return plan

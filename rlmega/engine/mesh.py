@@ -34,6 +34,10 @@ class Mesh:
         self.replicas: int = parallel_state.get_data_parallel_world_size()
         self.replica_of_rank = world.gather(self.replica)
         self.cp_rank: int = parallel_state.get_context_parallel_rank()
+        self._holders_of_slots = (
+            parallel_state.get_context_parallel_group(),
+            parallel_state.get_pipeline_model_parallel_group(),
+        )
 
     def total(self, tensor: Tensor) -> Tensor:
         """The sum over replicas."""
@@ -45,8 +49,15 @@ class Mesh:
 
     def assemble(self, tensor: Tensor) -> Tensor:
         """Each slot is set on one CP rank of the last stage and is zero elsewhere. Gives every rank all slots."""
-        for group in (parallel_state.get_context_parallel_group(), parallel_state.get_pipeline_model_parallel_group()):
+        for group in self._holders_of_slots:
             tensor = self._reduce(tensor, group, dist.ReduceOp.SUM)
+        return tensor
+
+    def agree(self, tensor: Tensor) -> Tensor:
+        """Overwrites it with that of the replica's first rank."""
+        for group in (parallel_state.get_tensor_model_parallel_group(), *self._holders_of_slots):
+            if group.size() > 1 and tensor.numel():
+                dist.broadcast(tensor, group=group, group_src=0)
         return tensor
 
     @staticmethod

@@ -58,7 +58,8 @@ class Learner:
                 values = critic.forward(shard)[0]
 
         episodes = self._episodes(shard, values, old_logprobs, ref_logprobs)
-        advantages = self._advantage(episodes, algorithm).float()
+        # A GPU adds in any order, so an advantage may be 0 on one rank alone. All must skip the same samples.
+        advantages = self._mesh.agree(self._advantage(episodes, algorithm).float().contiguous())
         sampled = advantages.new_tensor([value for sample in shard.samples for value in sample.loss_logprobs()])
 
         if critic and values is not None:
@@ -153,7 +154,7 @@ class Learner:
         runs = ~torch.tensor(skipped, dtype=torch.bool).repeat_interleave(torch.tensor(shard.lengths, dtype=torch.long))
         runs = runs.to(mesh.device)
         history: dict[str, list[float]] = defaultdict(list)
-        work, start = torch.zeros(2, dtype=torch.float64), self._meter.clock()
+        work, start = [], self._meter.clock()
         for update in list(range(len(shard.updates))) * config.algorithm.epochs:
             chosen, span = [index for index in shard.updates[update] if not skipped[index]], shard.slots(update)
             if history:
@@ -164,17 +165,23 @@ class Learner:
             for name, value in self._aggregate(*terms, weights[slots], weights[span].sum()).items():
                 history[name].append(value)
             history["grad_norm"].append(result.grad_norm)
-            work += work.new_tensor([result.tokens, result.flops])
+            work.append((result.tokens, result.flops))
 
         metrics = {name: fmean(values) for name, values in history.items()}
         metrics |= {"lr": lr, "skipped_updates": sum(not math.isfinite(norm) for norm in history["grad_norm"])}
         self._meter.add({f"{engine.kind}/{name}": value for name, value in metrics.items()})
-        tokens, flops = mesh.total(work.to(mesh.device)).tolist()
-        if engine.kind == "actor":
-            self._meter.add({"perf/computed_tokens": tokens})
-        if peak := peak_flops(mesh.device):
-            self._meter.add({f"perf/mfu/{engine.kind}": flops / (self._meter.clock() - start) / peak / mesh.world.size})
+        self._measure_work(engine.kind, torch.tensor(work, dtype=torch.float64, device=mesh.device), start)
         return result.outputs
+
+    def _measure_work(self, kind: str, work: Tensor, start: float) -> None:
+        """work: [updates, 2], the tokens and the FLOPs that this replica ran."""
+        mesh, meter = self._mesh, self._meter
+        tokens, flops = mesh.total(work.sum(0)).tolist()
+        if kind == "actor":
+            waited_for = float(mesh.largest(work)[:, 1].sum()) * mesh.replicas
+            meter.add({"perf/computed_tokens": tokens, "perf/dp_imbalance": waited_for / flops if flops else 1.0})
+        if peak := peak_flops(mesh.device):
+            meter.add({f"perf/mfu/{kind}": flops / (meter.clock() - start) / peak / mesh.world.size})
 
     def _aggregate(
         self, losses: dict[str, Tensor], statistics: dict[str, Tensor], weights: Tensor, all_weight: Tensor

@@ -13,6 +13,7 @@ from rlmega.algorithms.advantages import Episodes
 from rlmega.algorithms.custom import PolicyLoss
 from rlmega.algorithms.importance import importance_weights
 from rlmega.algorithms.kl import kl_estimate
+from rlmega.algorithms.losses import POLICY_LOSSES
 from rlmega.config.rl import AlgorithmConfig
 
 
@@ -20,6 +21,16 @@ def needs_old_logprobs(config: AlgorithmConfig, updates: int) -> bool:
     """Whether they take a pass of their own. With a single update, the policy that it runs is still the old one."""
     by_sequence = config.importance.mode != "none" and config.importance.level == "sequence"
     return updates * config.epochs > 1 or bool(config.kl_reward_coef) or by_sequence
+
+
+def needs_advantage(config: AlgorithmConfig) -> bool:
+    """Whether a sample has no gradient without one. Of a user's loss that is unknown."""
+    return config.loss in POLICY_LOSSES and not (config.kl_loss_coef or config.entropy_coef)
+
+
+def skips_equal_scores(config: AlgorithmConfig) -> bool:
+    """Whether a group whose scores are all the same can be expected to skip the update."""
+    return needs_advantage(config) and config.advantage in ("grpo", "rloo") and not config.kl_reward_coef
 
 
 class PolicyObjective:
@@ -44,8 +55,7 @@ class PolicyObjective:
 
     def idle(self) -> Tensor:
         """[samples]: those known to have no gradient."""
-        skips = self._loss.needs_advantage and not (self._config.kl_loss_coef or self._config.entropy_coef)
-        return (self._episodes.per_sample(self._advantages.abs()) == 0) & skips
+        return (self._episodes.per_sample(self._advantages.abs()) == 0) & needs_advantage(self._config)
 
     def follow(self, logprobs_of: Callable[[Sequence[int]], Tensor], chosen: Sequence[int]) -> None:
         """Call it when the weights have moved, with the samples of the next update."""

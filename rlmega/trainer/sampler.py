@@ -21,6 +21,7 @@ from rlmega.trainer.handoff import Handoff
 from rlmega.trainer.judge import Judge
 from rlmega.trainer.meter import Meter
 from rlmega.trainer.metrics import rollout_metrics, validation_metrics
+from rlmega.trainer.objective import skips_equal_scores
 from rlmega.trainer.preflight import Inputs
 
 
@@ -58,11 +59,11 @@ class Sampler:
         self._check_scores(summaries, f"step {step}")
         self._meter.add(rollout_metrics(summaries))
 
-        mesh, flops = self._mesh, self._inputs.policy.family.flops()
+        mesh, flops, algorithm = self._mesh, self._inputs.policy.family.flops(), config.algorithm
+        busy = set(groups_with_signal(summaries)) if skips_equal_scores(algorithm) else None
         plan = plan_updates(
-            summaries, config.algorithm.updates_per_step, mesh.replicas, flops, config.actor.share_prompts
+            summaries, algorithm.updates_per_step, mesh.replicas, flops, config.actor.share_prompts, busy
         )
-        self._meter.add({"perf/dp_imbalance": max((update.imbalance for update in plan), default=1.0)})
         return deal(samples, plan, mesh)
 
     def validate(self, step: int) -> None:
