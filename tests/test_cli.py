@@ -129,12 +129,13 @@ def test_mistakes_that_need_no_model_are_found_without_importing_torch(job):
     assert (result.returncode, result.stdout) == (2, "False\n")
 
 
-@pytest.mark.parametrize("unbuffered", ["", "1"])  # the write fails at the end, or within the command
-def test_a_reader_that_has_left_ends_a_command_quietly(tmp_path, unbuffered):
+# The write fails at the end, within the command, or before it.
+@pytest.mark.parametrize(("unbuffered", "more"), [("", []), ("1", []), ("", ["--help"])])
+def test_a_reader_that_has_left_ends_a_command_quietly(tmp_path, unbuffered, more):
     write_jsonl(tmp_path / "metrics.jsonl", [{"step": 1, "critic/score/mean": 0.5}])
     reader, writer = os.pipe()
     os.close(reader)
-    command = [sys.executable, "-m", "rlmega", "report", tmp_path, "--output", tmp_path / "report.html"]
+    command = [sys.executable, "-m", "rlmega", "report", tmp_path, "--output", tmp_path / "report.html", *more]
     result = subprocess.run(
         command, stdout=writer, stderr=subprocess.PIPE, env=os.environ | {"PYTHONUNBUFFERED": unbuffered}
     )

@@ -18,23 +18,30 @@ from rlmega.launch import Placement
 from rlmega.trainer.watch import Aftershock, RankFailure
 
 
-def main(arguments: Sequence[str] | None = None) -> NoReturn:
+def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="rlmega", description=rlmega.__doc__)
     parser.add_argument("--version", action="version", version=rlmega.__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for module in pkgutil.iter_modules(cli.__path__):  # every other module here is a command
         if module.name != "main":
             importlib.import_module(f"rlmega.cli.{module.name}").register(commands)
-    options, rest = parser.parse_known_args(arguments)
+    try:
+        options, rest = parser.parse_known_args(arguments)
+    finally:
+        print(end="", flush=True)  # the help, which exits
     # argparse takes one unbroken run of positionals; this lets overrides stand on both sides of a flag.
     if rest and (not hasattr(options, "overrides") or any(word.startswith("-") for word in rest)):
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     if rest:
         options.overrides += rest
+    return options
 
+
+def main(arguments: Sequence[str] | None = None) -> NoReturn:
     # Unwinding removes half-written output, and has a launcher pass the signal on to its ranks.
     handler = signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
     try:
+        options = _parse(arguments)
         code = options.run(options)
         print(end="", flush=True)  # at exit, a closed pipe could no longer be caught
     except BrokenPipeError:
