@@ -142,6 +142,17 @@ def test_the_groups_that_run_are_balanced(tmp_path, llama):
     assert (step["perf/dp_imbalance"], step["perf/computed_tokens"]) == (1, 2 * (3 + 2 * 8))
 
 
+def test_groups_of_equal_scores_are_balanced_with_the_rest_under_a_length_penalty(tmp_path, llama):
+    rows = one_size([(0, 1), (0, 1), (1, 1)])
+    for row, length in zip(rows, [5, 6, 5, 6, 11, 12], strict=True):  # the last group costs as much as the others
+        row["response_ids"] = row["response_ids"][:1] * length
+    settings = {"model.path": llama, "rollout.replay_dir": write_steps(tmp_path / "replay", [rows])}
+    (step,) = run_job(
+        tmp_path / "run", settings | {"rollout.max_response_tokens": 12, "algorithm.overlong_buffer": 4}, 2
+    )
+    assert step["perf/computed_tokens"] == 48 and step["perf/dp_imbalance"] < 1.1
+
+
 def round_differently_on_later_ranks():
     from rlmega.algorithms.advantages import ADVANTAGES
 

@@ -30,7 +30,8 @@ def needs_advantage(config: AlgorithmConfig) -> bool:
 
 def skips_equal_scores(config: AlgorithmConfig) -> bool:
     """Whether a group whose scores are all the same can be expected to skip the update."""
-    return needs_advantage(config) and config.advantage in ("grpo", "rloo") and not config.kl_reward_coef
+    scores_are_final = not (config.kl_reward_coef or config.overlong_buffer)
+    return needs_advantage(config) and config.advantage in ("grpo", "rloo") and scores_are_final
 
 
 class PolicyObjective:
