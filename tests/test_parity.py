@@ -131,7 +131,7 @@ def one_size(rewards):
     """A step whose groups cost the same. rewards: a list for each group."""
     pairs = [(group, reward) for group, some in enumerate(rewards) for reward in some]
     return [
-        {"group": group, "prompt_ids": [5, 6, 7], "response_ids": [10 + number] * 9, "reward": reward}
+        {"group": group, "prompt_ids": [5, 6, 7 + group], "response_ids": [10 + number] * 9, "reward": reward}
         for number, (group, reward) in enumerate(pairs)
     ]
 
