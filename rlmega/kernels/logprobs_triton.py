@@ -160,7 +160,7 @@ def _descriptors(hidden: Tensor, weight: Tensor, tile: _Tiling) -> tuple[TensorD
 def _place(rows: tl.tensor, columns: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """This program's row and column. Programs sweep bands of rows, so those that run together share L2.
 
-    Every band reads the whole weight, so there are as few as 20 rows in each allow, and none is thin.
+    Every band reads the whole weight, so bands are few and even, of up to 20 rows.
     """
     full = tl.cdiv(rows, tl.cdiv(rows, 20))
     band, offset = tl.program_id(0) // (full * columns), tl.program_id(0) % (full * columns)
