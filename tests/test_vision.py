@@ -10,7 +10,16 @@ import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from plain import TOLERANCE, assert_trains_like_transformers
 from ranks import configure, run_job
-from saving import assert_identical, command, copy_without, hf_tensors, learned, offload_as_on_a_gpu, saved_tensors
+from saving import (
+    assert_identical,
+    command,
+    copy_without,
+    hf_tensors,
+    learned,
+    merge,
+    offload_as_on_a_gpu,
+    saved_tensors,
+)
 from seeing import TOWERS, SeeingTrainer, as_published, as_transformers4_saves, image_steps, load_model, write_model
 from test_parity import GRPO, PPO
 from tiny import write_steps
@@ -141,8 +150,7 @@ def test_lora_equals_peft_with_the_tower_left_out_or_adapted(tmp_path, models, f
     assert any("visual" in key for key in saved) != bool(exclude)
 
     for name, flags in (("merged", []), ("adapter", ["--lora_adapter"])):
-        outcome = command("merger", "merge", "--local_dir", tmp_path / "run", "--target_dir", tmp_path / name, *flags)
-        assert outcome.code == 0, outcome.err
+        merge(tmp_path / "run", tmp_path / name, *flags)
     row = next(row for row in image_steps(tmp_path / "other", GRIDS)[0] if "images" in row)
     expected = plain.distribution(plain.actor, row)[0]
     assert (expected - plain.distribution(plain.reference, row)[0]).abs().max() > 100 * TOLERANCE
@@ -172,7 +180,7 @@ def test_convert_and_merge_are_bit_exact_and_keep_the_processor(tmp_path, family
 def test_a_tie_that_only_text_config_has_is_kept(tmp_path, models):
     model = as_transformers4_saves(shutil.copytree(models["qwen2_5_vl"], tmp_path / "model"))
     assert not command("convert", "--hf_model_path", model, "--output_path", tmp_path / "mcore").code
-    assert not command("merger", "merge", "--local_dir", tmp_path / "mcore", "--target_dir", tmp_path / "back").code
+    merge(tmp_path / "mcore", tmp_path / "back")
     assert_identical(load_model(tmp_path / "back").state_dict(), load_model(models["qwen2_5_vl"]).state_dict())
 
 
