@@ -17,6 +17,7 @@ from rlmega.config.checks import check_config
 from rlmega.config.schema import Config, leaves
 from rlmega.config.sft import SFT_DEFAULTS
 from rlmega.errors import InputError, did_you_mean, first_line
+from rlmega.secrets import marked
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel holds the recipes inside the package; a checkout holds them beside it.
@@ -49,6 +50,9 @@ def load_config(
         config = cast(Config, OmegaConf.to_object(typed))
     except OmegaConfBaseException as error:
         raise InputError(f"{error.full_key} has no usable value: {first_line(error)}.") from None
+    written = cast(dict[str, Any], OmegaConf.to_container(typed))
+    config.reward.kwargs = marked(config.reward.kwargs, written["reward"]["kwargs"])
+    config.rollout.sglang.args = marked(config.rollout.sglang.args, written["rollout"]["sglang"]["args"])
     check_config(config, trainer, for_sft)
     return config
 

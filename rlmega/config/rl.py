@@ -68,6 +68,9 @@ class RolloutConfig:
     dump: bool = key(False, "Write each step's samples to `rollouts/step_N.jsonl`.")
     replay_dir: str | None = key(None, "A folder of `step_N.jsonl` files to train on in place of generating.")
     function: str | None = key(None, "`file.py:name` of an async function that drives each conversation.")
+    function_timeout_s: float = key(
+        600.0, "How long that function may go on between two of the model's turns.", above=0
+    )
     tools: ToolsConfig = field(default_factory=ToolsConfig)
     val: ValidationSampling = field(default_factory=ValidationSampling)
     sglang: SGLangConfig = field(default_factory=SGLangConfig)
@@ -84,9 +87,16 @@ class RewardModelConfig:
 @dataclass
 class RewardConfig:
     function: str | None = key(None, "`file.py:name`. Null picks a built-in scorer by each row's `data_source`.")
+    by_source: dict[str, Any] = key({}, "From a `data_source` to its scorer: a built-in one's name, or `file.py:name`.")
+    on_failure: str = key(
+        "lowest",
+        "A response that cannot be scored gets 0, or the step's lowest score if that is less; or it leaves its group.",
+        choices=("lowest", "drop"),
+    )
     kwargs: dict[str, Any] = key({}, "More keyword arguments for the function or the built-in scorer.")
     timeout_s: float = key(30.0, "Time limit for scoring one response.", above=0)
     workers: int = key(4, "Scoring processes for each rollout engine.", least=1)
+    concurrency: int = key(64, "Responses that each of those processes scores at once with an `async` scorer.", least=1)
     model: RewardModelConfig = field(default_factory=RewardModelConfig)
 
 
