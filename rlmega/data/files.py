@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, TextIO, TypeVar
 
 from rlmega.config.checks import require
-from rlmega.data import sums
+from rlmega.data import sorting, sums
 from rlmega.data.store import progress, store
 from rlmega.disk import replacing
 from rlmega.errors import InputError, first_line
@@ -19,7 +19,12 @@ from rlmega.errors import InputError, first_line
 T = TypeVar("T")
 Rows = Iterator[tuple[str, dict[str, Any]]]
 
-BUILTIN = {"builtin:sums/train": sums.train_rows, "builtin:sums/test": sums.test_rows}
+BUILTIN = {
+    "builtin:sorting/train": sorting.train_rows,
+    "builtin:sorting/test": sorting.test_rows,
+    "builtin:sums/train": sums.train_rows,
+    "builtin:sums/test": sums.test_rows,
+}
 ROW_LIMIT = 32 * 2**20  # characters of a text file, or bytes of parquet once decompressed
 _PREPARED = {"gsm8k": "GSM8K", "geo3k": "Geometry3K"}
 _CHUNK = 2**20
