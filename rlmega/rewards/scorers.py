@@ -6,6 +6,9 @@ from collections.abc import Callable
 from decimal import Decimal, InvalidOperation
 from typing import Any
 
+from rlmega.config.rl import RewardConfig
+from rlmega.errors import InputError, did_you_mean
+
 _NUMBER = r"(?:(?<![\w)])-)?(?:\d+(?:,\d{3})*(?:\.\d+)?|\.\d+)"
 
 
@@ -54,6 +57,15 @@ def sums(solution_str: str, ground_truth: Any, **_: Any) -> dict[str, float]:
     return {"score": correct * (1.0 if brief else 0.5), "correct": correct, "brief": brief}
 
 
+def sorting(solution_str: str, ground_truth: Any, truncated: bool = False, **_: Any) -> dict[str, float]:
+    """Half for the exact answer, and half for the share of digits that are in place."""
+    wanted = re.findall(r"\d", str(ground_truth))
+    given = [] if truncated else re.findall(r"\d", solution_str)
+    in_place = sum(a == b for a, b in zip(given, wanted, strict=False)) / max(len(given), len(wanted))
+    correct = float(given == wanted)
+    return {"score": (correct + in_place) / 2, "correct": correct}
+
+
 def number(text: Any) -> Decimal:
     try:
         if (value := Decimal(str(text).replace(",", ""))).is_finite():
@@ -70,9 +82,24 @@ SCORERS: dict[str, Callable[..., Any]] = {
     "hiyouga/geometry3k": geo3k,
     "geo3k": geo3k,
     "sums": sums,
+    "sorting": sorting,
 }
 SCORERS.update(dict.fromkeys(_MATH_SOURCES, math))
 
 
 def by_data_source(data_source: str, **arguments: Any) -> Any:
     return SCORERS[data_source](**arguments)
+
+
+BUILT_IN: dict[str, Callable[..., Any]] = {scorer.__name__: scorer for scorer in (gsm8k, math, geo3k, sums, sorting)}
+
+
+def scorer_for(data_source: str, config: RewardConfig) -> str:
+    """The scorer of rows with that data_source: a name in BUILT_IN, or `file.py:name`."""
+    if data_source in config.by_source:
+        return str(config.by_source[data_source])
+    if config.function:
+        return config.function
+    if data_source in SCORERS:
+        return SCORERS[data_source].__name__
+    raise InputError(f"no built-in scorer has the data_source {data_source!r}.{did_you_mean(data_source, SCORERS)}")
