@@ -1,28 +1,40 @@
 """A Hugging Face model's folder: the small files, and the weights in shards."""
 
-import copy
 import json
 from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from rlmega.models.source import SMALL_FILES, ModelSource, overlooked_settings
+from rlmega.models.files import (
+    CONFIG,
+    GENERATION,
+    NAMED_TEMPLATES,
+    PROCESSOR_CONFIGS,
+    PROCESSOR_TEMPLATE,
+    TEMPLATE,
+    TOKENIZER_CONFIG,
+    WEIGHTS,
+    WEIGHTS_INDEX,
+    model_files,
+    read_json,
+)
+from rlmega.models.source import ModelSource, overlooked_settings
+from rlmega.models.tokenizer import corrected_settings
 
 SHARD_BYTES = 2 * 10**9
-_INDEX = "model.safetensors.index.json"
+Files = dict[str, bytes]  # by their names within the folder
 
 
-def small_files(source: ModelSource, dtype: torch.dtype | None, critic: bool) -> dict[str, bytes]:
-    """The config, tokenizer, processor, chat templates and generation config, by their names within the folder."""
-    folder = source.folder
-    paths = [path for pattern in (*SMALL_FILES, "additional_chat_templates/*") for path in folder.glob(pattern)]
-    files = {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths if path.is_file()}
-    files = {name: content for name, content in files.items() if not name.endswith(".index.json")}
-    original = json.loads(files["config.json"])
-    config = copy.deepcopy(original) | overlooked_settings(original)
+def small_files(source: ModelSource, dtype: torch.dtype | None, critic: bool) -> Files:
+    """The model's own files but for its weights, with a config that fits the weights that rlmega writes."""
+    files = {name: (source.folder / name).read_bytes() for name in model_files(source.folder)}
+    config = read_json(source.folder / CONFIG)
+    config |= overlooked_settings(config)
+    config.pop("transformers_weights", None)
     if dtype:
         for part in filter(None, (config, config.get("text_config"), config.get("vision_config"))):
             for spelling in {"dtype", "torch_dtype"} & part.keys() or ({"dtype"} if part is config else ()):
@@ -33,9 +45,71 @@ def small_files(source: ModelSource, dtype: torch.dtype | None, critic: bool) ->
         architecture = f"{type(source.hf).__name__.removesuffix('Config')}ForTokenClassification"
         config |= {"architectures": [architecture], "classifier_dropout": 0.0}
         config |= {"id2label": {"0": "value"}, "label2id": {"value": 0}}
-    if config != original:
-        files["config.json"] = json.dumps(config, indent=2, sort_keys=True).encode() + b"\n"
+        config |= {"num_labels": 1} if "num_labels" in config else {}
+    _store(files, CONFIG, config)
     return files
+
+
+def run_files(source: ModelSource, dtype: torch.dtype, *, critic: bool, lora: bool, template: str | None) -> Files:
+    """The small files of a trained model. `template` is the run's own chat template, if it has one."""
+    files = exported_files(source, torch.float32 if lora else dtype, critic)
+    use_template(files, template)
+    return files
+
+
+def exported_files(source: ModelSource, dtype: torch.dtype | None, critic: bool) -> Files:
+    """The small files, set so that transformers splits text and ends a response as rlmega does."""
+    files = small_files(source, dtype, critic)
+    _store(files, TOKENIZER_CONFIG, _parsed(files, TOKENIZER_CONFIG) | corrected_settings(source.folder))
+    _add_stop_ids(files, source)
+    return files
+
+
+def use_template(files: Files, own: str | None) -> None:
+    """Makes every loader find the run's chat template: `own`, or else the one that the tokenizer prefers."""
+    if own is not None:
+        for name in [name for name in files if name.startswith(f"{NAMED_TEMPLATES}/")]:
+            del files[name]
+        files[TEMPLATE] = own.encode()
+    template = _preferred_template(files)
+    if template is None:
+        return
+    for name in (TOKENIZER_CONFIG, PROCESSOR_TEMPLATE, *PROCESSOR_CONFIGS):
+        settings = _parsed(files, name)
+        if "chat_template" in settings:
+            _store(files, name, settings | {"chat_template": template})
+    if not _parsed(files, TOKENIZER_CONFIG).get("chat_template"):  # else a tokenizer would find none
+        files.setdefault(TEMPLATE, template.encode())
+
+
+def _preferred_template(files: Files) -> str | None:
+    """None also for a list of named templates in tokenizer_config.json, which no other file could hold."""
+    if TEMPLATE in files:
+        return files[TEMPLATE].decode()
+    template = _parsed(files, TOKENIZER_CONFIG).get("chat_template")
+    template = template or _parsed(files, PROCESSOR_TEMPLATE).get("chat_template")
+    return template if isinstance(template, str) else None
+
+
+def _add_stop_ids(files: Files, source: ModelSource) -> None:
+    """`generate` reads generation_config.json alone, and config.json only where there is no such file."""
+    tokens = {name: getattr(source.family.hf, name, None) for name in ("bos_token_id", "eos_token_id", "pad_token_id")}
+    generation = _parsed(files, GENERATION) if GENERATION in files else tokens
+    named = generation.get("eos_token_id")
+    ids = [named] if isinstance(named, int) else list(named or ())
+    missing = [token for token in source.stop_ids() if token not in ids]
+    if missing:
+        _store(files, GENERATION, generation | {"eos_token_id": ids + missing})
+
+
+def _parsed(files: Files, name: str) -> dict[str, Any]:
+    return json.loads(files.get(name, b"{}"))
+
+
+def _store(files: Files, name: str, content: dict[str, Any]) -> None:
+    """A file whose meaning stays keeps its bytes."""
+    if content != _parsed(files, name):
+        files[name] = json.dumps(content, indent=2, sort_keys=True).encode() + b"\n"
 
 
 def write_files(folder: Path, files: Mapping[str, bytes]) -> None:
@@ -57,12 +131,10 @@ def write_weights(folder: Path, tensors: Iterable[tuple[str, Tensor]], shard_byt
         held, total = held + tensor.nbytes, total + tensor.nbytes
     save_file(shard, folder / f"{count}.partial", {"format": "pt"})
 
-    names = [
-        f"model-{n + 1:05}-of-{count + 1:05}.safetensors" if count else "model.safetensors" for n in range(count + 1)
-    ]
+    names = [f"model-{n + 1:05}-of-{count + 1:05}.safetensors" if count else WEIGHTS for n in range(count + 1)]
     for number, name in enumerate(names):
         # safetensors leaves its files to their owner alone, whatever the umask.
         (folder / f"{number}.partial").rename(folder / name).chmod((folder / "config.json").stat().st_mode)
     if count:
         index = {"metadata": {"total_size": total}, "weight_map": {name: names[n] for name, n in numbers.items()}}
-        (folder / _INDEX).write_text(json.dumps(index, indent=2, sort_keys=True))
+        (folder / WEIGHTS_INDEX).write_text(json.dumps(index, indent=2, sort_keys=True))

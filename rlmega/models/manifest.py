@@ -2,7 +2,7 @@
 
 import json
 import re
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from rlmega.errors import InputError, first_line
 FORMAT = 1
 MANIFEST = "manifest.json"
 SHARDS, HF_FILES = "dist_ckpt", "huggingface"  # the two folders of a model in Megatron's form
+START = "start"  # in a run's folder: its own copies of the checkpoints that it started from
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,13 @@ class LoraRecord:
     base_sha256: str
     rank: int
     alpha: float
+    base_revision: str | None = None  # the commit of a hub model
+
+    def entries(self) -> dict[str, Any]:
+        """For the manifest. Format 1 fixes the keys under "lora", so the revision lies beside it."""
+        lora = asdict(self)
+        revision = lora.pop("base_revision")
+        return {"lora": lora} | ({"base_revision": revision} if revision else {})
 
 
 def write_manifest(folder: Path, **content: Any) -> None:
@@ -40,7 +48,8 @@ def read_manifest(folder: Path) -> dict[str, Any]:
         version = int(manifest["format"])
         if version <= FORMAT:  # a later format may have other fields
             manifest["files"] = {name: int(size) for name, size in dict(manifest["files"]).items()}
-            manifest["lora"] = LoraRecord(**manifest["lora"]) if "lora" in manifest else None
+            revision = {"base_revision": manifest.get("base_revision")}
+            manifest["lora"] = LoraRecord(**(revision | manifest["lora"])) if "lora" in manifest else None
     except FileNotFoundError:
         raise InputError(f"{folder} is not a whole checkpoint: it has no {MANIFEST}.") from None
     except (OSError, ValueError, TypeError, KeyError) as error:
@@ -71,6 +80,22 @@ def step_folders(run: Path) -> dict[int, Path]:
     """A run's checkpoints, oldest first."""
     matches = (re.fullmatch(r"global_step_([1-9]\d*)", path.name) for path in run.glob("global_step_*"))
     return dict(sorted((int(match[1]), run / match[0]) for match in matches if match))
+
+
+def kept_models(model: Path) -> list[Path]:
+    """The copies under START of the run that `model` belongs to, as a part of a checkpoint or as such a copy."""
+    run = model.resolve().parent.parent
+    return sorted(path.parent for path in run.glob(f"{START}/*/{SHARDS}") if path.parent.suffix != ".partial")
+
+
+def way_back(model: Path) -> str:
+    """A sentence on what to do about a damaged file in `model`, a folder that holds SHARDS."""
+    checkpoint = model.absolute().parent
+    steps = {folder: step for step, folder in step_folders(checkpoint.parent).items()}
+    earlier = [step for step in steps.values() if step < steps.get(checkpoint, 0)]
+    if not earlier:
+        return "Restore it from a copy."
+    return f"Restore it from a copy, or move {checkpoint} away to resume from step {earlier[-1]}."
 
 
 def find_saved_model(folder: Path, role: str = "actor") -> Path | None:

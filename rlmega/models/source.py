@@ -1,21 +1,24 @@
 """Finds a model, in Hugging Face's form or Megatron's, and refuses one that cannot be trained."""
 
+import contextlib
 import functools
 import hashlib
 import json
 import re
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from safetensors import SafetensorError, safe_open
-
 from rlmega.config.lora import chosen_projections
 from rlmega.config.schema import Config, RoleConfig
-from rlmega.errors import InputError, first_line
+from rlmega.errors import InputError
 from rlmega.models.families import FAMILIES, Family
-from rlmega.models.manifest import HF_FILES, MANIFEST, SHARDS, find_saved_model, read_lora
+from rlmega.models.files import ADAPTER_CONFIG, read_json
+from rlmega.models.hf_weights import HFWeights, weight_files
+from rlmega.models.hub import download
+from rlmega.models.manifest import HF_FILES, MANIFEST, SHARDS, LoraRecord, find_saved_model, kept_models, read_lora
+from rlmega.models.tokenizer import declared_eos_id, first_conflict, has_tokenizer, load_tokenizer
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -23,7 +26,7 @@ if TYPE_CHECKING:
     from rlmega.models.adapted import AdaptedWeights
     from rlmega.models.saved import SavedWeights
 
-SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py"]
+_DOWNLOADED_FIRST = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py", f"{SHARDS}/*"]
 
 
 def overlooked_settings(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -35,16 +38,25 @@ def overlooked_settings(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 class ModelSource:
-    """Opening one fetches its config and tokenizer. The weights are fetched on first use of `tensors`."""
+    """A model's files. Opening one fetches its config and tokenizer, and first use of `tensors` its weights."""
 
-    def __init__(self, name: str, key: str = "model.path", role: str = "actor") -> None:
-        """`role` chooses between the two models of a training checkpoint."""
+    def __init__(
+        self, name: str, key: str = "model.path", role: str = "actor", revisions: Mapping[str, str] | None = None
+    ) -> None:
+        """`role` chooses between the two models of a training checkpoint. `revisions` holds hub names to commits."""
         self.name, self.key = name, key
-        self._spellings: dict[str, str] = {}  # each tensor's name in its file
-        root = self._fetch([*SMALL_FILES, f"{SHARDS}/*"])
+        self._revision = (revisions or {}).get(name)
+        self._tokenizer: Any = None
+        root = self._fetch(_DOWNLOADED_FIRST)
         self.saved = find_saved_model(root, role)  # the model's folder, if it is in Megatron's form
         self.lora = read_lora(self.saved) if self.saved else None  # if that folder holds only adapters
         self.folder = self.saved / HF_FILES if self.saved else root  # holds the config and the tokenizer
+        if not self.saved and (root / ADAPTER_CONFIG).is_file():
+            raise InputError(
+                f"{key}: {root / ADAPTER_CONFIG} describes a PEFT adapter, which transformers would add to the "
+                "weights and rlmega does not. Merge it in with peft's merge_and_unload and save that into an empty "
+                "folder, or move the adapter away to train its base alone."
+            )
         if not (self.folder / "config.json").is_file():
             if self.saved:
                 raise InputError(
@@ -71,11 +83,31 @@ class ModelSource:
         self.hf.update(overlooked_settings(described))
         self.family: Family = FAMILIES[model_type](self.hf)
 
-    def critic(self, config: Config) -> "ModelSource | None":
+    @property
+    def revisions(self) -> dict[str, str]:
+        """A hub model's name, with the commit that all its files come from. Nothing for a folder."""
+        return {self.name: self._revision} if self._revision else {}
+
+    def critic(self, config: Config, revisions: Mapping[str, str] | None = None) -> "ModelSource | None":
         """What this actor's critic starts from, if the recipe has one."""
         if not config.has_critic:
             return None
-        return ModelSource(config.critic.path, "critic.path", "critic") if config.critic.path else self
+        if not config.critic.path:
+            return self
+        return ModelSource(config.critic.path, "critic.path", "critic", {**(revisions or {}), **self.revisions})
+
+    def check_reads(self, actor: "ModelSource", trust_remote_code: bool) -> None:
+        """Refuses a critic to which the actor's token ids mean something else."""
+        fix = "The critic reads the actor's token ids, so choose one with the same tokenizer."
+        if self.hf.vocab_size < actor.hf.vocab_size:
+            raise InputError(
+                f"{self.key}: {self.name} knows {self.hf.vocab_size} tokens and the actor {actor.hf.vocab_size}. {fix}"
+            )
+        if self.folder == actor.folder or not (has_tokenizer(self.folder) and has_tokenizer(actor.folder)):
+            return
+        conflict = first_conflict(actor.tokenizer(trust_remote_code), self.tokenizer(trust_remote_code))
+        if conflict:
+            raise InputError(f"{self.key}: {self.name} has another tokenizer than {actor.name}: {conflict}. {fix}")
 
     def check_supported(self, longest: int) -> None:
         if problems := list(self.family.unsupported(longest)):
@@ -92,21 +124,13 @@ class ModelSource:
         return chosen
 
     def tokenizer(self, trust_remote_code: bool) -> Any:
-        from transformers import AutoTokenizer
-
-        # Given only config.json, transformers builds an empty tokenizer without complaint.
-        if not any((self.folder / name).is_file() for name in ("tokenizer.json", "tokenizer_config.json")):
+        """Loaded and checked on first use."""
+        if not has_tokenizer(self.folder):
             raise InputError(f"{self.key}: {self.name} has no tokenizer. Save one there with save_pretrained.")
-        try:
-            tokenizer = AutoTokenizer.from_pretrained(self.folder, trust_remote_code=trust_remote_code)
-        except Exception as error:  # the tokenizers library raises bare Exceptions
-            hint = " Set model.trust_remote_code=true to allow that." if "trust_remote_code" in str(error) else ""
-            raise InputError(
-                f"{self.key}: cannot load the tokenizer of {self.name}: {first_line(error)}{hint}"
-            ) from None
-        # A processor's template, which a tokenizer does not look for.
-        tokenizer.chat_template = tokenizer.chat_template or self._json("chat_template.json").get("chat_template")
-        return tokenizer
+        if self._tokenizer is None:
+            with self._naming_the_key():
+                self._tokenizer = load_tokenizer(self.folder, trust_remote_code)
+        return self._tokenizer
 
     @functools.cached_property
     def image_processor(self) -> Any:
@@ -130,10 +154,10 @@ class ModelSource:
             )
         return processor
 
-    def stop_ids(self, tokenizer: Any) -> tuple[int, ...]:
+    def stop_ids(self, tokenizer: Any = None) -> tuple[int, ...]:
         """Every id that ends a response. Nothing else in generation_config.json is used."""
-        generation = self._json("generation_config.json")
-        found = self.family.hf.eos_token_id, generation.get("eos_token_id"), tokenizer.eos_token_id
+        own = self._eos_id() if tokenizer is None else tokenizer.eos_token_id
+        found = self.family.hf.eos_token_id, self._json("generation_config.json").get("eos_token_id"), own
         ids = {token for entry in found for token in (entry if isinstance(entry, list) else [entry])}
         return tuple(sorted(token for token in ids if token is not None))
 
@@ -144,13 +168,30 @@ class ModelSource:
             from rlmega.models.saved import SavedWeights
 
         assert self.saved
-        if not self.lora:
-            return SavedWeights(self.saved, self.family)
+        if self.lora and self.base:
+            return AdaptedWeights(self.saved, self.lora, self.base)
+        return SavedWeights(self.saved, self.family)
+
+    @functools.cached_property
+    def base(self) -> "ModelSource | None":
+        """The model under a LoRA checkpoint's adapters: the copy that its run keeps, or the one that it names."""
+        if not (self.saved and self.lora):
+            return None
         key = f"{self.key}: {self.name} holds only LoRA adapters. Their base_model, named in {self.saved / MANIFEST}"
-        base = ModelSource(self.lora.base_model, key)
+        for folder in kept_models(self.saved):
+            kept = ModelSource(str(folder), key)
+            if kept.fingerprint() == self.lora.base_sha256:
+                return kept
+        revisions = {self.lora.base_model: self.lora.base_revision} if self.lora.base_revision else {}
+        base = ModelSource(self.lora.base_model, key, revisions=revisions)
         if base.fingerprint() != self.lora.base_sha256:
-            raise InputError(f"{key}: {base.name} is not the model that they were trained on. Name that one there.")
-        return AdaptedWeights(self.saved, self.lora, base)
+            fix = 'Give its commit there as "base_revision".' if base.revisions else "Name that one there."
+            raise InputError(f"{key}: {base.name} is not the model that they were trained on. {fix}")
+        return base
+
+    def as_base(self, rank: int, alpha: float) -> LoraRecord:
+        """What a checkpoint of adapters needs to find this model again."""
+        return LoraRecord(self.address, self.fingerprint(), rank, alpha, self._revision)
 
     @property
     def address(self) -> str:
@@ -158,32 +199,12 @@ class ModelSource:
         return str((self.saved or self.folder).resolve()) if Path(self.name).expanduser().is_dir() else self.name
 
     def read(self, name: str) -> "Tensor":
-        if self.saved:
-            return self.saved_weights.read(name)
-        with safe_open(self.tensors[name], "pt") as file:
-            return file.get_tensor(self._spellings[name])
+        return self.saved_weights.read(name) if self.saved else self._hf_weights.read(name)
 
     @functools.cached_property
     def tensors(self) -> dict[str, Path]:
         """The file that holds each tensor, or for a Megatron checkpoint its folder."""
-        if self.saved:
-            return dict.fromkeys(self.saved_weights.names(), self.saved)
-        listed = sorted(set(self._json("model.safetensors.index.json").get("weight_map", {}).values()))
-        names = listed or ["model.safetensors"]
-        self._fetch(names)
-        tensors: dict[str, Path] = {}
-        for path in (self.folder / name for name in names):
-            try:
-                with safe_open(path, "numpy") as file:
-                    spellings = {self.family.published_name(stored): stored for stored in file.keys()}  # noqa: SIM118
-                    tensors |= dict.fromkeys(spellings, path)
-                    self._spellings |= spellings
-            except (OSError, SafetensorError) as error:
-                raise InputError(
-                    f"{self.key}: cannot read {path.name} of {self.name}: {first_line(error)}. "
-                    "rlmega needs the whole model in safetensors format."
-                ) from None
-        return tensors
+        return dict.fromkeys(self.saved_weights.names(), self.saved) if self.saved else self._hf_weights.files
 
     def policy_tensors(self) -> set[str]:
         """The names that a rollout engine must receive."""
@@ -206,28 +227,44 @@ class ModelSource:
         last = self.family.hf.num_hidden_layers
         return not (layer and last <= int(layer[1]) < last + (getattr(self.hf, "num_nextn_predict_layers", 0) or 0))
 
+    @functools.cached_property
+    def _hf_weights(self) -> HFWeights:
+        with self._naming_the_key():
+            return HFWeights(weight_files(self.folder, self._fetch), self.family)
+
+    def _eos_id(self) -> int | None:
+        """The tokenizer's. A checkpoint must merge even if its tokenizer is refused, or is code that may not run."""
+        try:
+            return self.tokenizer(trust_remote_code=False).eos_token_id
+        except InputError:
+            return declared_eos_id(self.folder)
+
     def _fetch(self, patterns: Sequence[str]) -> Path:
+        """The first download settles the revision of all later ones."""
         path = Path(self.name).expanduser()
         if path.is_dir():
+            self._revision = None
             return path
         if path.exists() or self.name.startswith(("/", ".", "~")) or self.name.count("/") > 1:
             raise InputError(f"{self.key}: {self.name} is not a folder. Give a model's folder or its hub name.")
-        from huggingface_hub import snapshot_download
-        from huggingface_hub.utils import tqdm
-
         try:
-            # A bar that appears after a while: a download shows one, and a look into the cache does not.
-            late_bar = type("LateBar", (tqdm,), {"__init__": functools.partialmethod(tqdm.__init__, delay=2)})
-            return Path(snapshot_download(self.name, allow_patterns=list(patterns), tqdm_class=late_bar))
+            snapshot = download(self.name, patterns, self._revision)
         except Exception as error:  # the hub's errors and its HTTP client's share no base
+            wanted = f"its revision {self._revision}" if self._revision else "it"
             raise InputError(
-                f"{self.key}: {self.name} is not a folder, and the Hugging Face hub did not supply it "
+                f"{self.key}: {self.name} is not a folder, and the Hugging Face hub did not supply {wanted} "
                 f"({type(error).__name__}). Check the name, your connection and, for a gated model, `hf auth login`."
             ) from None
+        self._revision = snapshot.name
+        return snapshot
 
     def _json(self, name: str) -> dict[str, Any]:
-        path = self.folder / name
+        with self._naming_the_key():
+            return read_json(self.folder / name)
+
+    @contextlib.contextmanager
+    def _naming_the_key(self) -> Iterator[None]:
         try:
-            return dict(json.loads(path.read_bytes())) if path.is_file() else {}
-        except (ValueError, TypeError) as error:
-            raise InputError(f"{self.key}: {path} is not a JSON object: {error}") from None
+            yield
+        except InputError as error:
+            raise InputError(f"{self.key}: {str(error).removeprefix(f'{self.key}: ')}") from None
