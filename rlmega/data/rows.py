@@ -1,7 +1,7 @@
 """A row in verl's format, checked. This needs no model, so it runs first."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from rlmega.data.cells import unpack, unpack_messages
@@ -18,6 +18,7 @@ class Row:
     ground_truth: Any
     extra_info: dict[str, Any]
     images: tuple[Source, ...] = ()
+    variables: dict[str, Any] = field(default_factory=dict)  # its own for the chat template, such as `tools`
 
 
 def load_rows(files: Sequence[str], prompt_key: str) -> Sequence[Row]:
