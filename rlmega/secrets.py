@@ -1,5 +1,6 @@
 """Keys and passwords among the settings. Their owner's code gets them; no file, tracker or message does."""
 
+import os
 import re
 from collections.abc import Callable
 from typing import Any
@@ -55,22 +56,32 @@ def is_secret(name: str, value: Any) -> bool:
         return True
     if not isinstance(value, str):
         return False
+    if hide(value) != value:  # built from another one, as with ${reward.kwargs.api_key}
+        return True
     return bool(_SURE_VALUE.search(value) or (_DOUBTFUL_NAME.search(words) and not _ORDINARY_VALUE.fullmatch(value)))
 
 
 def marked(settings: Any, written: Any = None, name: str = "") -> Any:
     """With each secret text as a Secret. `written` is the same tree before its `${...}` were resolved: whatever came
-    from the environment is a secret too."""
+    from the environment is a secret too, but for a plain word, a short number or a path."""
     if isinstance(settings, dict):
         parts = written if isinstance(written, dict) else {}
         return {key: marked(value, parts.get(key), _inherit(name, key)) for key, value in settings.items()}
     if isinstance(settings, list):
         items = written if isinstance(written, list) else [None] * len(settings)
         return [marked(value, item, name) for value, item in zip(settings, items, strict=True)]
-    if isinstance(settings, str) and isinstance(written, str) and "${oc.env:" in written:
+    if isinstance(settings, str) and isinstance(written, str) and _from_secret_variable(settings, written, name):
         # A default, or text around the variable, could itself be the secret.
         return Secret(settings, written if re.fullmatch(r"(\w+ )?\$\{oc\.env:\w+\}", written) else WITHHELD)
     return Secret(settings) if isinstance(settings, str) and is_secret(name, settings) else settings
+
+
+def _from_secret_variable(value: str, written: str, name: str) -> bool:
+    variables = re.findall(r"\$\{\s*oc\.env:\s*(\w+)", written)
+    if not variables or not value:
+        return False
+    ordinary = re.fullmatch(r"[a-z_]{1,12}|[-+.\d]{1,8}", value) or (value.startswith("/") and os.path.exists(value))
+    return not ordinary or any(is_secret(label, value) for label in (name, *variables))
 
 
 def masked(settings: Any) -> Any:

@@ -11,8 +11,10 @@ from rlmega.config.budget import AUTO, budget_or_most, least_budget
 from rlmega.config.overrides import check_overrides
 from rlmega.config.schema import Config, leaves
 from rlmega.config.sft import RL_ONLY
+from rlmega.config.sglang_flags import check_flags
 from rlmega.errors import InputError
 
+MOST_SAMPLES = 2**20  # every rank knows of each
 _BOUNDS = {
     "least": (operator.ge, "at least"),
     "most": (operator.le, "at most"),
@@ -64,12 +66,18 @@ def check_config(config: Config, trainer: str, for_sft: str) -> None:
         "wandb" not in config.trainer.loggers or importlib.util.find_spec("wandb") is not None,
         "trainer.loggers lists wandb, which is not installed. Run: pip install wandb",
     )
+    check_flags(rollout.sglang.args)
     for name, role in config.trained_roles().items():
         require(role.min_lr <= role.lr, f"{name}.min_lr ({role.min_lr}) is above {name}.lr ({role.lr}). Lower it.")
         check_overrides(name, role, config.parallel)
     if config.replays:
         return
     require(bool(data.train_files), "data.train_files is not set. Give parquet, JSONL, JSON or CSV files.")
+    require(
+        data.prompts_per_step * rollout.samples_per_prompt <= MOST_SAMPLES,
+        f"data.prompts_per_step x rollout.samples_per_prompt is {data.prompts_per_step * rollout.samples_per_prompt:,}"
+        f", and a step holds at most {MOST_SAMPLES:,} samples. Lower one of them.",
+    )
     require(
         algorithm.updates_per_step <= data.prompts_per_step,
         f"algorithm.updates_per_step ({algorithm.updates_per_step}) is more than data.prompts_per_step "

@@ -6,5 +6,6 @@ from typing import Any
 
 
 def key(default: Any, doc: str, **rules: Any) -> Any:
-    """`rules` are `choices`, and the bounds `least`, `most`, `above` and `below`."""
+    """`rules` are `choices`, the bounds `least`, `most`, `above` and `below`, and `shown`: the default as users write
+    it, where loading chooses the value."""
     return field(default_factory=lambda: copy.copy(default), metadata={"doc": doc, **rules})

@@ -11,19 +11,22 @@ from hydra.core.config_store import ConfigStore
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
+from omegaconf.errors import GrammarParseError, MissingMandatoryValue, OmegaConfBaseException
 
 from rlmega.config.checks import check_config
+from rlmega.config.limits import MOST_DEPTH, check_brackets, check_interpolation, check_nesting, within_limits
+from rlmega.config.rl import GROUP_BASELINES, GROUP_SIZE
 from rlmega.config.schema import Config, leaves
 from rlmega.config.sft import SFT_DEFAULTS
 from rlmega.errors import InputError, did_you_mean, first_line
-from rlmega.secrets import marked
+from rlmega.secrets import HOLDERS, WITHHELD, is_secret, marked
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel holds the recipes inside the package; a checkout holds them beside it.
 RECIPES = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 _DEFAULTS = {name: value for name, _, value in leaves(Config())}
 _OPEN = tuple(f"{name}." for name, value in _DEFAULTS.items() if isinstance(value, dict))  # any key may follow
+_GROUP_SIZE = "rollout.samples_per_prompt"
 _TYPES = {name: spec.type for name, spec, _ in leaves(Config())}
 
 
@@ -33,27 +36,49 @@ def load_config(
     """Raises InputError for anything that can be seen to be wrong from the config alone. `trainer` is ppo or sft, and
     `for_sft` is the advice when ppo is given SFT's keys."""
     path = _find(str(source))
-    settings = [*(SFT_DEFAULTS.items() if trainer == "sft" else ()), *_flatten(_compose(path), "", str(path))]
-    for override in overrides:
-        name, value = _parse(override)
-        settings += _flatten({name: value}, "", "the command line")
+    with within_limits():
+        settings = [*(SFT_DEFAULTS.items() if trainer == "sft" else ()), *_flatten(_compose(path), "", str(path))]
+        for override in overrides:
+            name, value = _parse(override)
+            settings += _flatten({name: value}, "", "the command line")
+        chosen_size = dict(settings).get(_GROUP_SIZE) is not None
+        config = _resolve([(name, value) for name, value in settings if name != _GROUP_SIZE or value is not None])
+    if not chosen_size:
+        grouped = trainer == "ppo" and not config.replays and config.algorithm.advantage in GROUP_BASELINES
+        config.rollout.samples_per_prompt = GROUP_SIZE if grouped else 1
+    check_config(config, trainer, for_sft)
+    return config
 
+
+def _resolve(settings: Sequence[tuple[str, Any]]) -> Config:
     typed = OmegaConf.structured(Config)
-    try:
-        for name, value in settings:
-            if isinstance(_DEFAULTS.get(name), list) and isinstance(value, str | None):
-                value = [value] if value else []
+    for name, value in settings:
+        if isinstance(_DEFAULTS.get(name), list) and isinstance(value, str | None):
+            value = [value] if value else []
+        if isinstance(_DEFAULTS.get(name), dict) and value is None:
+            value = {}  # its lines are commented out
+        try:
             OmegaConf.update(typed, name, value)
-    except OmegaConfBaseException as error:
-        raise InputError(f"{name} cannot be {value!r}: {first_line(error)}.") from None
+        except OmegaConfBaseException as error:
+            if name.startswith(HOLDERS):  # the library's words would quote it too
+                raise InputError(f"{name} cannot have that value. Check its type, and write a ${{ as \\${{.") from None
+            raise InputError(f"{name} cannot be {value!r:.200}: {first_line(error):.200}.") from None
     try:
         config = cast(Config, OmegaConf.to_object(typed))
+    except MissingMandatoryValue as error:
+        raise InputError(
+            f"{error.full_key} is {WITHHELD}, as a run's config.yaml has it in place of a secret. "
+            f"Give it again, as {error.full_key}=..."
+        ) from None
     except OmegaConfBaseException as error:
-        raise InputError(f"{error.full_key} has no usable value: {first_line(error)}.") from None
+        raise InputError(f"{error.full_key} has no usable value: {first_line(error):.200}.") from None
+    except RecursionError:
+        raise InputError(f"The config's ${{...}} lead more than {MOST_DEPTH} levels deep. Write them out.") from None
+    for name, _, value in leaves(config):
+        check_nesting(name, value)
     written = cast(dict[str, Any], OmegaConf.to_container(typed))
     config.reward.kwargs = marked(config.reward.kwargs, written["reward"]["kwargs"])
     config.rollout.sglang.args = marked(config.rollout.sglang.args, written["rollout"]["sglang"]["args"])
-    check_config(config, trainer, for_sft)
     return config
 
 
@@ -87,26 +112,34 @@ def _compose(path: Path) -> Mapping[Any, Any]:
         raise InputError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
     except UnicodeDecodeError:
         raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    except GrammarParseError as error:  # its own words would quote the value, which may be a secret
+        raise InputError(f"{error.full_key} in {path} has a ${{ that cannot be read. For text, write \\${{.") from None
     except (HydraException, OmegaConfBaseException, OSError, ValueError) as error:
         raise InputError(f"Cannot read {path}: {first_line(error).replace('rlmega_primary', path.name)}") from None
     return cast(Mapping[Any, Any], OmegaConf.to_container(composed))
 
 
 def _parse(override: str) -> tuple[str, Any]:
-    if "=" not in override or override.startswith("~"):
-        raise InputError(f"Cannot read the override {override!r}. Write it as key=value.")
+    name, equals, text = override.partition("=")
+    name = name.lstrip("+")
+    # A misspelled key may hold a secret too.
+    private = name.startswith(HOLDERS) or is_secret(name.rpartition(".")[2], text)
+    quoted = f"of {name!s:.200}" if private else f"{override!r:.200}"
+    if not equals or override.startswith("~"):
+        raise InputError(f"Cannot read the override {quoted}. Write it as key=value.")
+    check_brackets(text, f"The override of {name:.80}", depth=name.count("."))
+    check_interpolation(text, f"The override of {name:.80}")
     try:
         (parsed,) = OverridesParser.create().parse_overrides([override])
     except HydraException:
-        name, _, text = override.partition("=")
         if isinstance(_DEFAULTS.get(name), str | list | None) and not text.startswith(("[", "{", "'", '"')):
             return name, text  # a path with characters that Hydra's grammar reserves
-        raise InputError(f"Cannot read the override {override!r}. Check its brackets and quotes.") from None
+        raise InputError(f"Cannot read the override {quoted}. Check its brackets and quotes.") from None
     if parsed.is_sweep_override():
-        raise InputError(f"The override {override!r} has several values. Write a list as key=[a,b].")
+        raise InputError(f"The override {quoted} has several values. Write a list as key=[a,b].")
     name, value = parsed.key_or_group, parsed.value()
     if _TYPES.get(name) in (str, str | None) and isinstance(value, int | float):
-        return name, override.partition("=")[2]  # a folder called 1.10 is not 1.1
+        return name, text  # a folder called 1.10 is not 1.1
     return name, value
 
 
@@ -117,7 +150,7 @@ def _flatten(node: Mapping[Any, Any], prefix: str, origin: str) -> Iterator[tupl
             yield name, value
         elif any(known.startswith(f"{name}.") for known in _DEFAULTS):
             if not isinstance(value, Mapping | None):
-                raise InputError(f"{name} in {origin} is a section. Set the keys under it, not {value!r}.")
+                raise InputError(f"{name} in {origin} is a section. Set the keys under it.")
             yield from _flatten(value or {}, f"{name}.", origin)
         elif isinstance(value, Mapping) and value:
             yield from _flatten(value, f"{name}.", origin)  # fails at a leaf, whose full name gives a better hint

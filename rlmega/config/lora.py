@@ -17,7 +17,7 @@ _ADAPTABLE = re.compile(
 
 @dataclass
 class LoraConfig:
-    rank: int = key(0, "The rank of LoRA's adapters; 0 trains all weights. See lora.md.", least=0)
+    rank: int = key(0, "The rank of LoRA's adapters; 0 trains all weights. See lora.md.", least=0, most=4096)
     alpha: float = key(16.0, "An adapter's output is scaled by `alpha / rank`.", above=0)
     targets: list[str] = key([ALL], "Projections to adapt, by the end of their Hugging Face names; `*` is a wildcard.")
     exclude: list[str] = key([], "Projections to leave out of `targets`, named in the same way.")

@@ -21,7 +21,8 @@ def reference() -> str:
                 continue
             choices = ", ".join(f"`{choice}`" for choice in spec.metadata.get("choices", ()))
             meaning = spec.metadata["doc"] + (f" Values: {choices}." if choices else "")
-            default = value if isinstance(value, str) and value else json.dumps(value)
+            meaning += f" At most {spec.metadata['most']:,}." if spec.metadata.get("most", 0) > 1 else ""
+            default = spec.metadata.get("shown", value if isinstance(value, str) and value else json.dumps(value))
             lines.append(f"| `{name}` | `{default}` | {meaning} |")
         lines.append("")
     return "\n".join(lines)

@@ -6,6 +6,8 @@ from typing import Any
 from rlmega.config.keys import key
 
 ADVANTAGE_NAMES = ("grpo", "gae", "rloo", "reinforce++", "remax")
+GROUP_BASELINES = ("grpo", "rloo")  # the advantages that compare a sample with its group
+GROUP_SIZE = 8
 LOSS_NAMES = ("ppo", "gspo", "cispo")
 KL_ESTIMATORS = ("k1", "k2", "k3", "abs")
 AGGREGATIONS = ("token-mean", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm")
@@ -17,7 +19,7 @@ def _one_of(names: tuple[str, ...]) -> str:
 
 @dataclass
 class ValidationSampling:
-    samples_per_prompt: int = key(1, "Responses to each validation prompt.", least=1)
+    samples_per_prompt: int = key(1, "Responses to each validation prompt.", least=1, most=4096)
     temperature: float = key(0.0, "0 is greedy.", least=0)
     top_p: float = key(1.0, "Nucleus sampling in validation; 1 is off.", above=0, most=1)
     top_k: int = key(-1, "Top-k sampling in validation; -1 is off.", least=-1)
@@ -26,8 +28,10 @@ class ValidationSampling:
 @dataclass
 class SGLangConfig:
     python: str | None = key(None, "The interpreter that has SGLang, if it is not the trainer's.")
-    args: dict[str, Any] = key({}, "More server flags, such as `{attention_backend: triton}`.")
-    timeout_s: float = key(900.0, "How long the server may take to start, or stay unresponsive.", above=0)
+    args: dict[str, Any] = key(
+        {}, "More server flags, such as `{attention_backend: triton}`. Those that training relies on are refused."
+    )
+    timeout_s: float = key(900.0, "How long the server may take to start, or stay unresponsive.", above=0, most=10**6)
     restarts: int = key(3, "How often in one step a failed server is started again before the run stops.", least=0)
 
 
@@ -35,7 +39,7 @@ class SGLangConfig:
 class ToolsConfig:
     functions: list[str] = key([], "Tools that the model may call, each as `file.py:name`.")
     max_turns: int = key(8, "Most turns of the model in one conversation. Calls in the last are not run.", least=1)
-    timeout_s: float = key(30.0, "Time limit for one call.", above=0)
+    timeout_s: float = key(30.0, "Time limit for one call.", above=0, most=10**6)
     max_output_chars: int = key(2000, "A longer result is cut.", least=1)
 
 
@@ -47,7 +51,13 @@ class RolloutConfig:
         "beside a GPU, else `embedded`.",
         choices=("auto", "sglang", "embedded", "replay"),
     )
-    samples_per_prompt: int = key(1, "Responses to each prompt: GRPO's group size.", least=1)
+    samples_per_prompt: int = key(
+        1,
+        f"Responses to each prompt. Null is {GROUP_SIZE} for GRPO and RLOO, which need at least 2, and otherwise 1.",
+        least=1,
+        most=4096,
+        shown="null",
+    )
     max_response_tokens: int = key(512, "Longest response, with all its turns and the messages between them.", least=1)
     temperature: float = key(1.0, "Used for sampling and for the trainer's log-probs alike.", above=0)
     top_p: float = key(1.0, "Nucleus sampling; 1 is off.", above=0, most=1)
@@ -69,7 +79,7 @@ class RolloutConfig:
     replay_dir: str | None = key(None, "A folder of `step_N.jsonl` files to train on in place of generating.")
     function: str | None = key(None, "`file.py:name` of an async function that drives each conversation.")
     function_timeout_s: float = key(
-        600.0, "How long that function may go on between two of the model's turns.", above=0
+        600.0, "How long that function may go on between two of the model's turns.", above=0, most=10**6
     )
     tools: ToolsConfig = field(default_factory=ToolsConfig)
     val: ValidationSampling = field(default_factory=ValidationSampling)
@@ -94,9 +104,11 @@ class RewardConfig:
         choices=("lowest", "drop"),
     )
     kwargs: dict[str, Any] = key({}, "More keyword arguments for the function or the built-in scorer.")
-    timeout_s: float = key(30.0, "Time limit for scoring one response.", above=0)
-    workers: int = key(4, "Scoring processes for each rollout engine.", least=1)
-    concurrency: int = key(64, "Responses that each of those processes scores at once with an `async` scorer.", least=1)
+    timeout_s: float = key(30.0, "Time limit for scoring one response.", above=0, most=10**6)
+    workers: int = key(4, "Scoring processes for each rollout engine.", least=1, most=1024)
+    concurrency: int = key(
+        64, "Responses that each of those processes scores at once with an `async` scorer.", least=1, most=4096
+    )
     model: RewardModelConfig = field(default_factory=RewardModelConfig)
 
 
@@ -134,8 +146,10 @@ class AlgorithmConfig:
     kl_target: float | None = key(None, "If set, `kl_reward_coef` adapts to hold the KL per token here.", above=0)
     kl_horizon: int = key(10000, "Samples over which that coefficient changes by up to 20%.", least=1)
     updates_per_step: int = key(1, "Splits the step's groups, in order, into optimizer steps.", least=1)
-    epochs: int = key(1, "Passes over each step's samples.", least=1)
+    epochs: int = key(1, "Passes over each step's samples.", least=1, most=1000)
     overlong_buffer: int = key(0, "Last tokens of the response budget over which a penalty grows; 0 is off.", least=0)
     overlong_penalty: float = key(1.0, "What that takes from the reward at the full budget.", least=0)
-    refill_rounds: int = key(0, "Most extra rollouts a step to replace groups whose scores are all equal.", least=0)
+    refill_rounds: int = key(
+        0, "Most extra rollouts a step to replace groups whose scores are all equal.", least=0, most=1000
+    )
     importance: ImportanceConfig = field(default_factory=ImportanceConfig)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from rlmega.config.checks import require
-from rlmega.config.rl import ADVANTAGE_NAMES, LOSS_NAMES
+from rlmega.config.rl import ADVANTAGE_NAMES, GROUP_BASELINES, LOSS_NAMES
 from rlmega.config.schema import Config, leaves
 from rlmega.errors import did_you_mean
 
@@ -23,6 +23,11 @@ def check_recipe(config: Config) -> None:
         algorithm.overlong_buffer <= rollout.max_response_tokens,
         f"algorithm.overlong_buffer ({algorithm.overlong_buffer}) is the last part of rollout.max_response_tokens "
         f"({rollout.max_response_tokens}), so it cannot be longer. Lower it.",
+    )
+    require(
+        algorithm.advantage not in GROUP_BASELINES or rollout.samples_per_prompt > 1 or config.replays,
+        f"algorithm.advantage={algorithm.advantage} compares the samples of a prompt, so with one it has no baseline. "
+        "Raise rollout.samples_per_prompt, or choose gae, remax or reinforce++.",
     )
     require(
         not algorithm.refill_rounds or rollout.samples_per_prompt > 1 or config.replays,
@@ -48,8 +53,6 @@ def recipe_warnings(config: Config) -> Iterator[str]:
             "rollout.top_p and rollout.top_k sample from a cut distribution, while log-probs are of the whole one. "
             "Ratios and importance weights are then not exact."
         )
-    if config.algorithm.advantage == "rloo" and config.rollout.samples_per_prompt == 1:
-        yield "RLOO has no baseline with one sample a prompt. Raise rollout.samples_per_prompt."
 
 
 def _ignored_keys(config: Config) -> Iterator[str]:

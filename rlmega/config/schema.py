@@ -27,7 +27,7 @@ class DataConfig:
     max_image_pixels: int = key(1003520, "A larger image is scaled down. Each 28 x 28 pixels are a token.", least=1)
     overlong: str = key("error", "Stop at a longer prompt, or drop and count it.", choices=("error", "drop"))
     shuffle: bool = key(True, "Shuffle the training prompts on every pass, by `trainer.seed`.")
-    epochs: int = key(30, "Passes over the data when `trainer.steps` is null.", least=1)
+    epochs: int = key(30, "Passes over the data when `trainer.steps` is null.", least=1, most=10**6)
     prompt_key: str = key("prompt", "The column that holds the prompt.")
     ground_truth_key: str = key("reward_model.ground_truth", "The column that holds the answer; `a.b` is a nested key.")
     data_source: str | None = key(None, "The `data_source` of rows that have none.")
@@ -37,12 +37,12 @@ class DataConfig:
 
 @dataclass
 class ParallelConfig:
-    tp: int = key(1, "Tensor parallelism, with sequence parallelism.", least=1)
-    pp: int = key(1, "Pipeline stages.", least=1)
-    vpp: int | None = key(None, "Interleaved model chunks on each pipeline stage.", least=2)
-    cp: int = key(1, "Context parallelism.", least=1)
-    ep: int = key(1, "Expert parallelism: ranks that share out each layer's experts.", least=1)
-    etp: int | None = key(None, "Tensor parallelism within each expert; null is `tp`.", least=1)
+    tp: int = key(1, "Tensor parallelism, with sequence parallelism.", least=1, most=4096)
+    pp: int = key(1, "Pipeline stages.", least=1, most=4096)
+    vpp: int | None = key(None, "Interleaved model chunks on each pipeline stage.", least=2, most=4096)
+    cp: int = key(1, "Context parallelism.", least=1, most=4096)
+    ep: int = key(1, "Expert parallelism: ranks that share out each layer's experts.", least=1, most=4096)
+    etp: int | None = key(None, "Tensor parallelism within each expert; null is `tp`.", least=1, most=4096)
     first_stage_layers: int | None = key(None, "Layers beside the embedding; null is an even share.", least=0)
     last_stage_layers: int | None = key(None, "Layers beside the head; null is an even share.", least=0)
 
@@ -83,7 +83,9 @@ class CriticConfig(RoleConfig):
 
 @dataclass
 class TrainerConfig:
-    steps: int | None = key(None, "Steps to run. Null runs `data.epochs` passes, or every replay file.", least=1)
+    steps: int | None = key(
+        None, "Steps to run. Null runs `data.epochs` passes, or every replay file.", least=1, most=10**9
+    )
     output_dir: str = key("outputs/run", "The run's folder.")
     validate_every: int = key(0, "Steps between validations, besides those before and after training.", least=0)
     save_every: int | None = key(50, "Steps between checkpoints; 0 saves only at the end, and null never.", least=0)
