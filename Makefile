@@ -6,7 +6,7 @@ BIN := .venv/bin
 setup: .venv/.installed
 
 demo: setup
-	$(BIN)/torchrun launch/ppo.py --config configs/quickstart.yaml trainer.output_dir=outputs/demo-$$(date +%Y%m%d-%H%M%S)
+	$(BIN)/rlmega ppo --config quickstart trainer.output_dir=outputs/demo-$$(date +%Y%m%d-%H%M%S)
 
 test: setup .venv-sglang/.installed
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)

@@ -1,4 +1,4 @@
-# For `rlmega sft`: SmolLM2-135M is shown the quick start's sums with their answers. It needs no GPU and no data files.
+# For `rlmega sft`: SmolLM2-135M is shown small sums with their answers. It needs no GPU and no data files.
 model:
   path: HuggingFaceTB/SmolLM2-135M-Instruct
 data:
