@@ -45,6 +45,14 @@ class Library(NamedTuple):
         except InvalidVersion:
             return False
 
+    def require(self, version: str | None, python: str) -> None:
+        if not self.accepts(version):
+            found = f"{version} is installed" if version else "it is not installed"
+            raise InputError(
+                f"rlmega needs {self.name}{self.requirement.specifier}, and {found}. Run: {self.fix(python)}\n"
+                "`rlmega doctor` checks the rest."
+            )
+
     def fix(self, python: str = sys.executable) -> str:
         return shlex.join([python, "-m", "pip", "install", f"{self.name}{self.requirement.specifier}"])
 
@@ -72,9 +80,10 @@ def check_versions(also: Sequence[str] = ()) -> None:
         if library.name not in (*_CRITICAL, *also):
             continue
         version = library.version()
-        if not library.accepts(version) and (version or not library.optional):
-            found = f"{version} is installed" if version else "it is not installed"
-            raise InputError(
-                f"rlmega needs {library.name}{library.requirement.specifier}, and {found}. Run: {library.fix()}\n"
-                "`rlmega doctor` checks the rest."
-            )
+        if version or not library.optional:
+            library.require(version, sys.executable)
+
+
+def check_version(name: str, version: str, python: str) -> None:
+    """Of a library that another interpreter has."""
+    next(library for library in libraries() if library.name == name).require(version, python)

@@ -40,11 +40,16 @@ def command(capsys, *arguments):
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="it names a CPU's choices")
 def test_a_sound_installation_passes_and_says_what_runs(install, capsys):
-    install("sglang", code="__version__ = '1.0.1'")
+    install("sglang", code="__version__ = '0.5.15.post1'")
     install("sglang/srt/entrypoints/http_server", code="")
     code, text = command(capsys, "doctor", "--config", "quickstart", "rollout.backend=sglang", "model.dtype=bf16")
     assert code == 0, text
-    for line in ("log-probs torch, in bfloat16", "layers torch", "optimizer torch's AdamW", "rollouts SGLang 1.0.1"):
+    for line in (
+        "log-probs torch, in bfloat16",
+        "layers torch",
+        "optimizer torch's AdamW",
+        "rollouts SGLang 0.5.15.post1",
+    ):
         assert f"ok {line}\n" in text
     assert "ok weight sync" in text
 
@@ -102,12 +107,21 @@ def test_limits_count_only_where_they_matter(tmp_path, monkeypatch, gpus, connec
 
 
 @pytest.mark.parametrize(
-    "name, version", [("megatron-core", "0.21.0"), ("transformers", "4.57.1"), ("sglang", "0.4.9")]
+    "name, version",
+    [
+        ("megatron-core", "0.21.0"),
+        ("transformers", "4.57.1"),
+        ("transformers", "5.27.0"),
+        ("torch", "2.16.0"),
+        ("sglang", "0.4.9"),
+        ("sglang", "0.5.23"),
+    ],
 )
 def test_a_wrong_version_at_launch_names_the_fix(install, capsys, name, version):
     install(name, version)
     code, text = command(capsys, "ppo", "--config", "quickstart", "rollout.backend=sglang")
-    assert code == 2 and f"{version} is installed. Run: {sys.executable} -m pip install '{name}<" in text
+    assert code == 2 and f"{version} is installed. Run: {sys.executable} -m pip install " in text
+    assert str(next(library for library in libraries() if library.name == name).requirement) in text
 
 
 def test_builds_of_a_release_count_as_that_release():

@@ -17,12 +17,14 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
+from packaging.version import Version
 from tiny import read_jsonl
 
 from rlmega import cli
 
 ROOT = Path(__file__).parents[1]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+EXTRAS = [line for extra in ("sglang", "ray", "wandb") for line in PROJECT["optional-dependencies"][extra]]
 # Quick to import. torch and transformers take seconds, and numpy, pyarrow and the hub's client add up.
 FOR_HELP = {"rlmega", "psutil"}
 FOR_CONFIGS = FOR_HELP | {"hydra", "omegaconf", "antlr4", "attr", "yaml", "packaging", "typing_extensions"}
@@ -149,10 +151,24 @@ def test_a_bad_layout_algorithm_or_path_is_refused_before_any_rank_starts(overri
     assert imports("ppo", "--config", "quickstart", override)[2] <= FOR_CONFIGS
 
 
+def test_no_range_reaches_past_the_series_that_the_tests_run():
+    pins = dict(re.findall(r"^([\w-]+)==(\S+)$", (ROOT / "constraints.txt").read_text(), re.MULTILINE))
+    for requirement in map(Requirement, PROJECT["dependencies"] + EXTRAS):
+        tested = Version(pins[canonicalize_name(requirement.name)])
+        assert tested in requirement.specifier
+        assert f"{tested.major}.{tested.minor + 1}" not in requirement.specifier, requirement
+    assert "0.5.16" not in Requirement(PROJECT["optional-dependencies"]["sglang"][0]).specifier  # its series are these
+
+
+def test_the_demo_and_the_readmes_commands_use_the_launcher_that_stays_on_loopback():
+    demo = run("make", "--dry-run", "--old-file=setup", "demo", cwd=ROOT)
+    commands = "".join(re.findall(r"```sh\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL))
+    assert "rlmega ppo" in demo and "rlmega ppo" in commands and "torchrun" not in demo + commands
+
+
 def test_the_gpu_lock_satisfies_the_project_and_matches_the_dockerfile():
     pins = dict(re.findall(r"^([\w-]+)==(\S+)$", (ROOT / "requirements-gpu.txt").read_text(), re.MULTILINE))
-    extras = [line for extra in ("sglang", "ray", "wandb") for line in PROJECT["optional-dependencies"][extra]]
-    for requirement in map(Requirement, PROJECT["dependencies"] + extras):
+    for requirement in map(Requirement, PROJECT["dependencies"] + EXTRAS):
         pin = pins.get(canonicalize_name(requirement.name))
         assert pin and pin in requirement.specifier, f"{requirement} is not in the lock. Run scripts/lock_gpu.sh."
     assert f"transformer-engine-torch=={pins['transformer-engine']}\n" in (ROOT / "Dockerfile").read_text()
