@@ -16,7 +16,11 @@ class RunError(RlmegaError):
     """Something failed while the job ran."""
 
 
-class RolloutError(RunError):
+class SharedError(RunError):
+    """Every rank raises it at the same point, so they can still save a checkpoint together."""
+
+
+class RolloutError(SharedError):
     """The rollout engine failed. The trainer's own state is whole."""
 
 

@@ -1,16 +1,19 @@
 """The ranks of a job, and the messages between them that are not tensors on a GPU."""
 
+import contextlib
 import datetime
 import os
 import pickle
-from collections.abc import Sequence
+import socket
+import traceback
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
-from rlmega.errors import InputError
+from rlmega.errors import InputError, RlmegaError, SharedError, first_line
 from rlmega.launch import Placement
 
 T = TypeVar("T")
@@ -60,11 +63,39 @@ class Team:
             dist.barrier(self.group)
 
 
+class _Announced(SharedError):
+    """All ranks have heard of it."""
+
+
 @dataclass
 class World(Team):
     """All ranks."""
 
     device: torch.device
+    # Words for an unexpected error of this rank, given what it was doing.
+    explain: Callable[[BaseException, str], str] = lambda error, doing: f"{doing} failed: {first_line(error)}"
+
+    @contextlib.contextmanager
+    def together(self, doing: str = "") -> Iterator[None]:
+        """If the block fails on any rank, all raise SharedError. Every rank must enter it, and a collective call inside
+        must come right after `check`."""
+        failure = None
+        try:
+            yield
+        except _Announced:
+            raise
+        except RlmegaError as error:
+            failure = str(error)
+        except (Exception, SystemExit) as error:  # a user's function may call sys.exit
+            traceback.print_exc()
+            failure = self.explain(error, doing)
+        self.check(failure)
+
+    def check(self, failure: str | None = None) -> None:
+        """Raises SharedError on every rank if any gives a failure."""
+        for found in self.gather(failure):
+            if found is not None:
+                raise _Announced(found)
 
     def teams(self, size: int) -> Team:
         """Cuts the world into teams of `size` consecutive ranks, and returns this rank's."""
@@ -87,10 +118,20 @@ def pick_dtype(setting: str, device: torch.device) -> torch.dtype:
 
 
 def join_world(placement: Placement, device: torch.device) -> World:
-    if placement.ranks == placement.local_ranks:  # one node: nothing needs to listen beyond loopback
+    """On one node, nothing listens beyond loopback."""
+    from_variables = placement.ranks > 1 and placement.rendezvous == "env://"
+    one_node = placement.ranks == placement.local_ranks
+    only_assumed = from_variables and "LOCAL_WORLD_SIZE" not in os.environ
+    if one_node:
         loopback = "lo0" if os.uname().sysname == "Darwin" else "lo"
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", loopback)
-        os.environ.setdefault("NCCL_SOCKET_IFNAME", loopback)
+        for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+            os.environ[name] = os.environ.get(name, loopback) if only_assumed else loopback
+    store: dist.Store | None = None
+    if placement.ranks == 1:
+        store = dist.HashStore()
+    elif from_variables and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":  # no launcher serves one
+        if one_node and (not only_assumed or os.environ.get("MASTER_ADDR") in ("localhost", "127.0.0.1")):
+            store = _loopback_store(placement)
     if device.type == "cuda":
         torch.cuda.set_device(device)
     dist.init_process_group(
@@ -98,7 +139,15 @@ def join_world(placement: Placement, device: torch.device) -> World:
         rank=placement.rank,
         world_size=placement.ranks,
         timeout=TIMEOUT,
-        store=dist.HashStore() if placement.ranks == 1 else None,
-        init_method=None if placement.ranks == 1 else placement.rendezvous,
+        store=store,
+        init_method=placement.rendezvous if store is None else None,
     )
     return World(dist.new_group(backend="gloo", timeout=TIMEOUT), device)
+
+
+def _loopback_store(placement: Placement) -> dist.Store:
+    """The store that torch would open listens on every interface, whatever MASTER_ADDR says."""
+    port = int(os.environ["MASTER_PORT"])
+    serves = placement.rank == 0
+    listener = socket.create_server(("127.0.0.1", port)).detach() if serves else None
+    return dist.TCPStore("127.0.0.1", port, placement.ranks, serves, TIMEOUT, master_listen_fd=listener)
