@@ -11,7 +11,7 @@ import shutil
 import threading
 import traceback
 from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -47,10 +47,13 @@ class ModelSnapshot:
 
 
 class Writer:
-    """All ranks must call `start` together. `on_saved` runs on the first rank, in the writing thread."""
+    """All ranks must call `start` together. `make_room` and `on_saved` run on the first rank, in the writing thread."""
 
-    def __init__(self, run: Path, team: Team, on_saved: Callable[[Path], None]) -> None:
-        self._run, self._team, self._on_saved = run, team, on_saved
+    def __init__(self, run: Path, team: Team, make_room: Callable[[], None], on_saved: Callable[[Path], None]) -> None:
+        self._run = run
+        self._team = team
+        self._make_room = make_room
+        self._on_saved = on_saved
         self._thread: threading.Thread | None = None
         self.failure: str | None = None
 
@@ -65,6 +68,7 @@ class Writer:
     def _save(self, step: int, models: dict[str, ModelSnapshot], state: dict[str, Any]) -> None:
         partial, first = self._run / f"global_step_{step}.partial", self._team.rank == 0
         try:
+            self._together(lambda: self._make_room() if first else None)
             records = self._together(lambda: self._write(partial, models))
             self._together(lambda: self._commit(partial, step, models, records, state) if first else None)
         except Exception as error:
@@ -116,7 +120,7 @@ class Writer:
             if model.merge_as:
                 weights = AdaptedWeights(folder, lora, base) if lora else SavedWeights(folder, model.merge_as)
                 write_weights(folder / HF_FILES, weights.tensors())
-            write_manifest(folder, **({"lora": asdict(lora)} if lora else {}))
+            write_manifest(folder, **(lora.entries() if lora else {}))
         write_manifest(partial, step=step, **state)
         os.rename(partial, whole := partial.with_suffix(""))
         sync(self._run)

@@ -6,6 +6,7 @@ from typing import Any
 
 from rlmega.disk import write_whole
 from rlmega.errors import InputError
+from rlmega.terminal import printable
 
 
 def register(commands: Any) -> None:
@@ -35,7 +36,11 @@ def _report(options: argparse.Namespace) -> int:
         raise InputError(f"Cannot write {output}: {error.strerror}. Choose another --output.") from None
     for run in runs:
         for finding in findings(run):
-            line = f"{run.name}: {finding.title}. {finding.seen}"
-            print("warning:", "".join(letter if letter.isprintable() else "?" for letter in line))
-    print(f"wrote {output}")
+            _say(f"warning: {run.name}: {finding.title}. {finding.seen}")
+    _say(f"wrote {output}")
     return 0
+
+
+def _say(line: str) -> None:
+    """The names of runs and metrics are the user's, and a newline in one would start a line of its own."""
+    print(printable(line).replace("\n", "\\n"))

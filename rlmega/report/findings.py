@@ -15,7 +15,10 @@ _OVERFIT = 1.1
 _COUNTS = {
     "actor/skipped_updates": ("Skipped actor updates", "The gradient was not finite. Lower actor.lr."),
     "critic/skipped_updates": ("Skipped critic updates", "The gradient was not finite. Lower critic.lr."),
-    "reward/failed": ("Responses without a score", "They did not train. The tracebacks are in the run's logs/."),
+    "reward/failed": (
+        "Responses without a score",
+        "reward.on_failure says how they counted. The tracebacks are in the run's logs/.",
+    ),
     "rollout/restarts": ("Engine restarts", "SGLang's output is in the run's logs/."),
 }
 

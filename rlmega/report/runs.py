@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from rlmega.config.paths import RUN_FILE
 from rlmega.errors import InputError
-from rlmega.trainer.folder import RUN_FILE, read_metrics
+from rlmega.trainer.folder import read_metrics
 
 _METRICS = "metrics.jsonl"
 _LARGEST = 1e300  # sums and differences of smaller numbers stay finite

@@ -8,20 +8,21 @@ import json
 import os
 import platform
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
-
-import yaml
 
 import rlmega
 from rlmega.config import Config
 from rlmega.config.checks import require
+from rlmega.config.paths import CONFIG_FILE, RUN_FILE
+from rlmega.config.write import config_yaml
 from rlmega.disk import write_whole
 from rlmega.errors import InputError
 from rlmega.launch import Placement
+from rlmega.models.manifest import MANIFEST, step_folders
+from rlmega.secrets import HOLDERS, WITHHELD, comparable
 
-RUN_FILE = "run.json"
 _HEADER = "# The resolved config. rlmega writes this file anew at every start.\n"
 _LIBRARIES = ("torch", "triton", "megatron-core", "mbridge", "transformers", "sglang")
 
@@ -41,7 +42,7 @@ def check_folder(config: Config) -> None:
         nearest.is_dir() and os.access(nearest, os.W_OK),
         f"trainer.output_dir: cannot write to {folder}, since {nearest} is not a writable folder. Choose another.",
     )
-    file = folder / "config.yaml"
+    file = folder / CONFIG_FILE
     require(
         not file.is_file() or file.read_bytes().startswith(_HEADER.encode()) or (folder / RUN_FILE).exists(),
         f"A run writes its resolved config to {file}, and that file is yours. Rename it, or choose another "
@@ -75,10 +76,29 @@ def read_metrics(folder: Path) -> dict[int, dict[str, Any]]:
     return rows
 
 
+def read_identity(file: Path) -> dict[str, Any]:
+    """What run.json or a checkpoint's manifest says of its run. Empty if that file is missing or damaged."""
+    try:
+        content = json.loads(file.read_bytes())
+        identity = content["run"] if file.name == MANIFEST else content
+        return identity | {"config": dict(identity["config"])}
+    except (OSError, ValueError, TypeError, KeyError):
+        return {}
+
+
+def recorded_identity(folder: Path) -> dict[str, Any]:
+    """That of the run's last start or, without run.json, of its latest checkpoint."""
+    files = [folder / RUN_FILE, *(path / MANIFEST for path in reversed(step_folders(folder).values()))]
+    return next(filter(None, map(read_identity, files)), {})
+
+
 def describe_run(config: Config, identity: dict[str, Any], resumed: int) -> None:
     """Writes the resolved config and the run's identity, and drops the metrics of steps that will run again."""
     folder = run_folder(config)
-    write_whole(folder / "config.yaml", _HEADER + yaml.safe_dump(asdict(config), sort_keys=False))
+    once = replace(config.trainer, accept_changes=False)  # it holds for this start alone
+    write_whole(folder / CONFIG_FILE, _HEADER + config_yaml(replace(config, trainer=once)))
+    for checkpoint in step_folders(folder).values():
+        _remove_secrets(checkpoint / MANIFEST, identity["config"])
     versions = {"python": platform.python_version(), "rlmega": rlmega.__version__}
     for name in _LIBRARIES:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
@@ -90,3 +110,23 @@ def describe_run(config: Config, identity: dict[str, Any], resumed: int) -> None
         (folder / "metrics.jsonl").rename(next(name for name in names if not name.exists()))
     kept = [row for step, row in rows.items() if resumed and step <= resumed]
     write_whole(folder / "metrics.jsonl", "".join(f"{json.dumps(row)}\n" for row in kept))
+
+
+def _remove_secrets(manifest: Path, settings: dict[str, Any]) -> None:
+    """rlmega 0.1.0 wrote them in plain. A checkpoint that is damaged or read-only is left as it is."""
+    with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
+        content = json.loads(manifest.read_bytes())
+        saved = content["run"]["config"]
+        clean = {name: _withheld_like(comparable(saved[name]), settings[name]) for name in HOLDERS}
+        if saved | clean != saved:
+            saved |= clean
+            write_whole(manifest, json.dumps(content, indent=2))
+
+
+def _withheld_like(old: Any, new: Any) -> Any:
+    """Only today's settings show that a value under an ordinary name came from the environment."""
+    if isinstance(old, dict) and isinstance(new, dict):
+        return {name: _withheld_like(value, new.get(name)) for name, value in old.items()}
+    if isinstance(old, list) and isinstance(new, list):
+        return [_withheld_like(value, other) for value, other in zip(old, new + [None] * len(old), strict=False)]
+    return WITHHELD if new == WITHHELD else old

@@ -1,53 +1,24 @@
 """Decides, before any model loads, whether a run starts, resumes, or must not touch its folder."""
 
-import hashlib
-import itertools
-import json
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from rlmega.config import Config
 from rlmega.config.checks import require
-from rlmega.config.schema import leaves
-from rlmega.data.prompts import read_template
+from rlmega.config.paths import RUN_FILE
 from rlmega.errors import InputError
 from rlmega.models.manifest import check_files, read_manifest, step_folders
-from rlmega.rollout.dumps import step_file
-from rlmega.trainer.folder import RUN_FILE, read_metrics, replay_folder, run_folder
+from rlmega.trainer.folder import read_identity, read_metrics, run_folder
+from rlmega.trainer.identity import Difference, Identity, Weight, differences, identify
 from rlmega.trainer.preflight import Inputs
 
-# Keys, by prefix, that decide what is learned. The rest only say where, how fast and for how long.
-_BINDING = (
-    *(
-        "algorithm.",
-        "actor.",
-        "critic.",
-        "reward.function",
-        "reward.kwargs",
-        "reward.model.",
-        "trainer.seed",
-        "trainer.critic_warmup",
-    ),
-    *("data.prompts_per_step", "data.shuffle", "rollout.samples_per_prompt", "rollout.max_response_tokens"),
-    "data.max_image_pixels",
-    *("rollout.temperature", "rollout.top_", "rollout.function", "rollout.tools.functions", "rollout.tools.max_"),
-)
-# Exceptions, by suffix.
-_FREE = (".path", ".tokens_per_microbatch", ".recompute", ".share_prompts", ".layers", ".transformer_overrides")
-_CONTENTS = {
-    "trainer": "the trainer (ppo or sft)",
-    "model_sha256": "the model (model.path)",
-    "critic_sha256": "the critic's starting model (critic.path)",
-    "reward_sha256": "the reward model (reward.model.path)",
-    "data_sha256": "the training data or its chat template",
-}
+_ACCEPT = "trainer.accept_changes=true"
 
 
 @dataclass
 class Start:
-    identity: dict[str, Any]  # what makes this run this run
+    identity: Identity
     step: int = 0  # that the checkpoint holds
     checkpoint: Path | None = None
     manifest: dict[str, Any] = field(default_factory=dict)
@@ -58,20 +29,28 @@ class Start:
 
 def find_start(config: Config, inputs: Inputs) -> Start:
     """Raises InputError, and changes nothing on disk."""
-    folder, identity = run_folder(config), _identity(config, inputs)
-    checkpoints, rows = step_folders(folder), read_metrics(folder)
+    folder = run_folder(config)
+    identity = identify(config, inputs)
+    checkpoints = step_folders(folder)
+    rows = read_metrics(folder)
     if not checkpoints:
-        if not any(rows):  # validation before training is no loss
-            return Start(identity)
-        old = _read_identity(folder)
-        meant_to_save = old.get("config", {}).get("trainer.save_every") is not None
-        require(
-            meant_to_save and not any(binds for _, binds in _differences(old, identity)),
-            f"{folder} already holds a run, with no checkpoint to resume from. Choose another trainer.output_dir, "
-            "or delete that folder.",
-        )
-        return Start(identity, again=True)
+        # Validation before training is no loss.
+        return _start_over(config, inputs, identity) if any(rows) else Start(identity)
 
+    step = max(checkpoints)
+    start = Start(identity, step, checkpoints[step], _read_latest(checkpoints), logged=step in rows)
+    _check_models(config, inputs, start)
+    saved = start.manifest["run"]
+    found = list(differences(saved, identity, config, inputs))
+    _check_changes(config, inputs, start, found)
+    start.changes = [difference.text for difference in found]
+    if saved["config"].get("algorithm.kl_reward_coef") != config.algorithm.kl_reward_coef:
+        start.manifest["kl_coef"] = None  # the adaptive coefficient starts again from the new value
+    return start
+
+
+def _read_latest(checkpoints: dict[int, Path]) -> dict[str, Any]:
+    """Its manifest. The tensors are verified later, as they are read."""
     *earlier, step = checkpoints
     try:
         manifest = read_manifest(checkpoints[step])
@@ -79,63 +58,57 @@ def find_start(config: Config, inputs: Inputs) -> Start:
     except InputError as error:
         instead = f"resume from step {earlier[-1]}" if earlier else "leave the run without a checkpoint"
         raise InputError(f"Cannot resume. {error} Moving {checkpoints[step]} away would {instead}.") from None
+    return manifest
 
-    # By the checkpoint and not run.json, so that deleting that file does not allow it.
+
+def _start_over(config: Config, inputs: Inputs, identity: Identity) -> Start:
+    folder = run_folder(config)
+    old = read_identity(folder / RUN_FILE)
+    refusal = f"{folder} already holds a run, with no checkpoint to resume from."
+    elsewhere = "Choose another trainer.output_dir, or delete that folder."
+    require(bool(old) and old["config"].get("trainer.save_every") is not None, f"{refusal} {elsewhere}")
+    found = list(differences(old, identity, config, inputs))
+    binding = _listed(found, Weight.BINDING)
     require(
-        (trainer := manifest["run"].get("trainer", "ppo")) == inputs.trainer,
-        f"{folder} holds a run of `rlmega {trainer}`, which `rlmega {inputs.trainer}` cannot resume. Choose another "
-        "trainer.output_dir. To start from that run's weights, give its folder as model.path.",
+        not binding or config.trainer.accept_changes,
+        f"{refusal} What differs: {binding}. {elsewhere} To start that run over with these changes, add {_ACCEPT}.",
     )
-    differences = list(_differences(_read_identity(folder), identity))
-    if binding := [text for text, binds in differences if binds]:
-        raise InputError(
-            f"{folder} holds a different run, saved at step {step}. What differs: {'; '.join(binding)}. "
-            f"Choose another trainer.output_dir. To continue that run with these changes, delete {folder / RUN_FILE}."
-        )
+    return Start(identity, again=True, changes=[difference.text for difference in found])
+
+
+def _check_models(config: Config, inputs: Inputs, start: Start) -> None:
+    trainer = start.manifest["run"].get("trainer", "ppo")
     require(
-        not config.has_critic or "critic" in manifest["updates"],
-        f"{checkpoints[step]} has no critic, and algorithm.advantage={config.algorithm.advantage} needs one. "
+        trainer == inputs.trainer,
+        f"{run_folder(config)} holds a run of `rlmega {trainer}`, which `rlmega {inputs.trainer}` cannot resume. "
+        "Choose another trainer.output_dir. To start from that run's weights, give its folder as model.path.",
+    )
+    require(
+        not config.has_critic or "critic" in start.manifest["updates"],
+        f"{start.checkpoint} has no critic, and algorithm.advantage={config.algorithm.advantage} needs one. "
         "Give that folder as model.path, with another trainer.output_dir.",
     )
-    changes = [text for text, _ in _differences(manifest["run"], identity)]
-    return Start(identity, step, checkpoints[step], manifest, step in rows, changes=changes)
 
 
-def _identity(config: Config, inputs: Inputs) -> dict[str, Any]:
-    data = hashlib.sha256(step_file(replay_folder(config), 1).read_bytes() if config.replays else b"")
-    # The rows and the template, not the token ids: some templates print today's date. Part of checkpoint format 1.
-    if not config.replays:
-        own = config.data.chat_template
-        template = read_template(own) if own else inputs.tokenizer.chat_template
-        for item in itertools.chain([(template, config.data.chat_template_kwargs)], inputs.contents()):
-            data.update(json.dumps(item, default=str).encode())
-    identity = {"model_sha256": inputs.policy.fingerprint(), "data_sha256": data.hexdigest()}
-    identity |= {"critic_sha256": inputs.critic.fingerprint()} if inputs.critic else {}
-    identity["reward_sha256"] = inputs.reward_model.source.fingerprint() if inputs.reward_model else ""
-    return identity | {"trainer": inputs.trainer, "config": _settings(config)}
+def _check_changes(config: Config, inputs: Inputs, start: Start, found: list[Difference]) -> None:
+    """`found` is against the checkpoint. run.json holds what the last start accepted, which may not be saved yet."""
+    folder = run_folder(config)
+    binding = _listed(found, Weight.BINDING)
+    refusal = f"{folder} holds a different run, saved at step {start.step}. What differs: {binding}."
+    fixed = _listed(found, Weight.FIXED)
+    require(
+        not fixed,
+        f"{refusal} A run cannot change {'that' if fixed == binding else f'this: {fixed}'}. Choose another "
+        f"trainer.output_dir. To start from that run's weights, give {start.checkpoint} as model.path.",
+    )
+    if not binding or config.trainer.accept_changes:
+        return
+    last = read_identity(folder / RUN_FILE)
+    require(
+        bool(last) and not _listed(list(differences(last, start.identity, config, inputs)), Weight.BINDING),
+        f"{refusal} To continue that run with these changes, add {_ACCEPT}. Or choose another trainer.output_dir.",
+    )
 
 
-def _settings(config: Config) -> dict[str, Any]:
-    """Through JSON, so that they compare equal to what is read back."""
-    return json.loads(json.dumps({name: value for name, _, value in leaves(config)}, default=str))
-
-
-def _read_identity(folder: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads((folder / RUN_FILE).read_bytes()))
-    except FileNotFoundError:
-        return {}
-    except (ValueError, TypeError):
-        raise InputError(f"{folder / RUN_FILE} is damaged. Delete it to resume without comparing the runs.") from None
-
-
-def _differences(old: dict[str, Any], new: dict[str, Any]) -> Iterator[tuple[str, bool]]:
-    """Each difference in words, and whether it makes this another run. A key newer than `old` was at its default."""
-    for name, what in _CONTENTS.items():
-        if name in old and name in new and old[name] != new[name]:
-            yield what, True
-    before = _settings(Config()) | old.get("config", new["config"])
-    for name, value in new["config"].items():
-        if (was := before[name]) != value:
-            binds = name.startswith(_BINDING) and not name.endswith(_FREE)
-            yield f"{name} was {json.dumps(was)} and is {json.dumps(value)}", binds
+def _listed(found: list[Difference], least: Weight) -> str:
+    return "; ".join(difference.text for difference in found if difference.weight >= least)

@@ -1,21 +1,21 @@
-"""When a run saves, what it saves, and which checkpoints it keeps."""
+"""Takes a run's checkpoints."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from statistics import fmean
 
-from rlmega.checkpoint.hf_files import small_files
-from rlmega.checkpoint.writer import ModelSnapshot, Writer, remove
+from rlmega.checkpoint.hf_files import run_files
+from rlmega.checkpoint.writer import ModelSnapshot, Writer
 from rlmega.config import Config
 from rlmega.data.prompts import read_template
 from rlmega.engine.engine import Engine
 from rlmega.errors import RunError
 from rlmega.models.manifest import step_folders
 from rlmega.trainer.display import Display
-from rlmega.trainer.folder import read_metrics, run_folder
+from rlmega.trainer.folder import run_folder
 from rlmega.trainer.learner import Learner, Models
 from rlmega.trainer.meter import Meter
 from rlmega.trainer.resume import Start
+from rlmega.trainer.retention import SET_ASIDE, Retention
 
 
 class Saver:
@@ -35,14 +35,23 @@ class Saver:
         self._learner, self._park, self._meter, self._display = learner, park, meter, display
         self._engines = [engine for engine in (models.actor, models.critic) if engine]
         self._world = world = models.actor.mesh.world
-        self._writer = Writer(self._folder, world.teams(world.size), self._on_saved)
+        self._writer = Writer(self._folder, world.teams(world.size), self._prune, self._on_saved)
+        self._retention = None
+        if world.rank == 0:
+            self._retention = Retention(self._folder, config.trainer, start.step, start.identity["validation"])
         self.step = start.step  # of the latest save, which may still be on its way to the disk
+        template = read_template(config.data.chat_template) if config.data.chat_template else None
         # Read now, since the model's folder need not last as long as the run.
         self._files = {
-            engine.kind: small_files(engine.source, engine.dtype, engine.kind == "critic") for engine in self._engines
+            engine.kind: run_files(
+                engine.source,
+                engine.dtype,
+                critic=engine.kind == "critic",
+                lora=engine.role.lora.rank > 0,
+                template=template,
+            )
+            for engine in self._engines
         }
-        if template := config.data.chat_template:
-            self._files["actor"]["chat_template.jinja"] = read_template(template).encode()
 
     def save(self, step: int, metrics: dict[str, float]) -> None:
         """Returns once the state is copied to the host. The rollout engine must not hold the GPUs.
@@ -65,6 +74,26 @@ class Saver:
             self._writer.start(step, models, state)
             self.step = step
 
+    def note(self, step: int, metrics: Mapping[str, float]) -> None:
+        """Takes a step's metrics, whose validation scores choose the best checkpoint."""
+        if self._retention:
+            self._retention.note(step, metrics)
+
+    def vouch(self, step: int) -> None:
+        """The weights after `step` have proved healthy, so the newest checkpoint up to it is never deleted."""
+        if self._retention:
+            self._retention.healthy = max(self._retention.healthy, step)
+
+    def retreat(self) -> int:
+        """For a ruined run: sets aside the checkpoints that nothing vouches for, and returns the step from which the
+        same command resumes. 0 is the beginning."""
+        self._writer.wait()
+        if self._retention:
+            for step in self._retention.retreat():
+                self._display.say(f"moved    {self._folder / SET_ASIDE}/global_step_{step}: it did not prove healthy")
+        self.step = self._world.gather(max(step_folders(self._folder), default=0))[0]
+        return self.step
+
     def check(self) -> None:
         """Raises on every rank if a write has failed."""
         if failure := next(filter(None, self._world.gather(self._writer.failure)), None):
@@ -81,30 +110,12 @@ class Saver:
     def finish(self) -> None:
         """The last checkpoint's validation came after it was written, and may have made it the best."""
         self.wait()
-        if self._world.rank == 0:
-            self._prune()
+        self._prune()
 
     def _on_saved(self, checkpoint: Path) -> None:
         self._display.say(f"saved    {checkpoint}")
         self._prune()
 
     def _prune(self) -> None:
-        settings, checkpoints = self._config.trainer, step_folders(self._folder)
-        keep = list(checkpoints)[-settings.keep_checkpoints :]
-        scores = {}
-        for step, row in read_metrics(self._folder).items():
-            rewards = [value for name, value in row.items() if name.startswith("val-core/") and value is not None]
-            rewards += [] if row.get("val/loss") is None else [-row["val/loss"]]
-            if step in checkpoints and rewards:
-                scores[step] = fmean(rewards)
-        if settings.keep_best and scores:
-            keep.append(max(scores, key=lambda step: (scores[step], step)))
-        for engine in self._engines:  # a resumed run reads its reference from there again
-            keep += [
-                step for step, path in checkpoints.items() if path.resolve() in engine.source.folder.resolve().parents
-            ]
-        for step in checkpoints.keys() - keep:
-            try:
-                remove(checkpoints[step])
-            except OSError as error:
-                self._display.say(f"warning: could not delete {checkpoints[step]}: {error}")
+        if self._retention:
+            self._retention.prune(self._display.say)
