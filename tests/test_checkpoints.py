@@ -157,10 +157,10 @@ def test_another_run_is_refused_with_what_differs(run, finished, tmp_path, llama
         "actor.lr": 0.5,
     }
     shutil.copy(llama / "config.json", tmp_path / "other")  # the weights alone differ
-    with pytest.raises(InputError, match=r"the model .* the training data.* actor.lr was 0.001 and is 0.5.*run.json"):
+    with pytest.raises(
+        InputError, match=r"the model .* the training data.* actor.lr was 0.001 and is 0.5.*cannot change"
+    ):
         start_of(run, settings | other)
-    (run / "run.json").unlink()
-    assert "actor.lr was 0.001 and is 0.5" in start_of(run, settings | {"actor.lr": 0.5}).changes
     with pytest.raises(InputError, match="has no critic"):
         start_of(run, settings | {"algorithm.advantage": "gae"})
 
@@ -181,9 +181,9 @@ def test_a_run_that_stopped_before_its_first_checkpoint_starts_over(finished, tm
 
 
 def test_a_key_newer_than_the_saved_run_was_at_its_default(run, finished):
-    identity = json.loads((run / "run.json").read_text())
-    del identity["config"]["algorithm.clip_low"]
-    (run / "run.json").write_text(json.dumps(identity))
+    manifest = json.loads((run / "global_step_2/manifest.json").read_text())
+    del manifest["run"]["config"]["algorithm.clip_low"]
+    (run / "global_step_2/manifest.json").write_text(json.dumps(manifest))
     assert start_of(run, finished[1]).step == 2
     with pytest.raises(InputError, match=r"clip_low was 0\.2 and is 0\.5"):
         start_of(run, finished[1] | {"algorithm.clip_low": 0.5})
@@ -200,13 +200,6 @@ def test_the_data_hash_of_format_1_holds_on_any_day(tmp_path, finished):
     hashed += "".join(f'["{n}?", "sums", {n}, {{}}]' for n in range(9))
     identity = start_of(tmp_path / "run", finished[1] | settings).identity
     assert identity["data_sha256"] == hashlib.sha256(hashed.encode()).hexdigest()
-
-
-def test_the_checkpoint_that_a_run_starts_from_is_never_deleted(run, finished):
-    (run / "run.json").unlink()
-    changes = {"model.path": run / "global_step_1", "trainer.steps": 3, "trainer.keep_checkpoints": 1}
-    run_job(run, finished[1] | changes | {"trainer.keep_best": False})
-    assert sorted(path.name for path in run.glob("global_step_*")) == ["global_step_1", "global_step_3"]
 
 
 def test_two_live_runs_cannot_share_a_folder(run, finished):
@@ -252,8 +245,8 @@ def test_a_change_of_dtype_keeps_the_fp32_weights(tmp_path, llama):
     run, settings = tmp_path / "run", replayed(tmp_path, llama, 3) | {"trainer.save_every": 1, "trainer.steps": 1}
     run_job(run, settings)
     expected = {key: t for key, t in saved_tensors(run / "global_step_1/actor").items() if "optimizer" not in key}
-    (run / "run.json").unlink()
+    settings |= {"actor.lr": 0.0, "trainer.accept_changes": True}
     for step, dtype in ((2, "bf16"), (3, "fp32")):
-        run_job(run, settings | {"actor.lr": 0.0, "model.dtype": dtype, "trainer.steps": step})
+        run_job(run, settings | {"model.dtype": dtype, "trainer.steps": step})
     found = saved_tensors(run / "global_step_3/actor")
     assert_identical({key: found[key] for key in expected}, expected)

@@ -1,6 +1,6 @@
 """The keys that name files and folders, and how a run's own config.yaml finds them from any working folder."""
 
-import contextlib
+import functools
 import glob
 import json
 import os
@@ -61,10 +61,13 @@ def anchored(file: Path, settings: Sequence[tuple[str, Any]]) -> list[tuple[str,
     """The dotted settings of `file`. If it is a run's own config.yaml, they name that run and its files wherever the
     command is typed, and wherever the run has moved."""
     run = Path(os.path.abspath(file.parent))
-    if file.name != CONFIG_FILE or not (run / RUN_FILE).is_file():
+    record = read_identity(run / RUN_FILE) if file.name == CONFIG_FILE else {}
+    if not record:
         return list(settings)
-    output = Path(os.path.expanduser(str(dict(settings).get("trainer.output_dir"))))
-    bases = [] if not output.is_absolute() and output.resolve() == run.resolve() else _working_folders(run, output)
+    recorded = str(record["config"].get("trainer.output_dir"))
+    output = Path(os.path.expanduser(recorded))
+    in_place = output.resolve() == run.resolve()
+    bases = [] if in_place and not output.is_absolute() else _working_folders(run, output, record)
 
     def find(path: str) -> str:
         for base in bases:
@@ -72,25 +75,33 @@ def anchored(file: Path, settings: Sequence[tuple[str, Any]]) -> list[tuple[str,
                 return path if base == Path.cwd() else os.path.normpath(base / path)
         return path  # a hub name, or a checkpoint that is gone
 
-    def find_plugin(reference: str) -> str:
-        path = plugin_file(reference)
-        return find(path) + reference.removeprefix(path) if path else reference
+    def anchor(name: str, text: str) -> str:
+        if name == "trainer.output_dir":
+            return str(run) if text == recorded and not in_place else text  # else it was edited to start another run
+        if name in PATH_KEYS:
+            return find(text)
+        path = plugin_file(text) if name in PLUGIN_KEYS else None
+        return find(path) + text.removeprefix(path) if path else text
 
-    found = dict(settings)
-    found |= {name: map_texts(found[name], find) for name in PATH_KEYS if name in found}
-    found |= {name: map_texts(found[name], find_plugin) for name in PLUGIN_KEYS if name in found}
-    found["trainer.output_dir"] = (
-        dict(settings)["trainer.output_dir"] if output.resolve() == run.resolve() else str(run)
-    )
-    return list(found.items())
+    return [(name, map_texts(value, functools.partial(anchor, name))) for name, value in settings]
 
 
-def _working_folders(run: Path, output: Path) -> list[Path]:
+def read_identity(file: Path) -> dict[str, Any]:
+    """What run.json or a checkpoint's manifest says of its run. Empty if that file is missing or damaged."""
+    try:
+        content = json.loads(file.read_bytes())
+        identity = content if file.name == RUN_FILE else content["run"]
+        return identity | {"config": dict(identity["config"])}
+    except (OSError, ValueError, TypeError, KeyError):
+        return {}
+
+
+def _working_folders(run: Path, output: Path, record: dict[str, Any]) -> list[Path]:
     """Where the run's relative paths may start: beside the run, if they moved with it, or where it last started."""
     folders = []
-    depth = len(output.parts)
-    if not output.is_absolute() and run.parts[len(run.parts) - depth :] == output.parts:
-        folders.append(Path(*run.parts[: len(run.parts) - depth]))
-    with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
-        folders.append(Path(json.loads((run / RUN_FILE).read_bytes())["working_folder"]))
+    depth = len(run.parts) - len(output.parts)
+    if not output.is_absolute() and run.parts[depth:] == output.parts:
+        folders.append(Path(*run.parts[:depth]))
+    if "working_folder" in record:
+        folders.append(Path(record["working_folder"]))
     return folders

@@ -15,7 +15,7 @@ from typing import Any
 import rlmega
 from rlmega.config import Config
 from rlmega.config.checks import require
-from rlmega.config.paths import CONFIG_FILE, RUN_FILE
+from rlmega.config.paths import CONFIG_FILE, RUN_FILE, read_identity
 from rlmega.config.write import config_yaml
 from rlmega.disk import write_whole
 from rlmega.errors import InputError
@@ -74,16 +74,6 @@ def read_metrics(folder: Path) -> dict[int, dict[str, Any]]:
             row = json.loads(line)
             rows[int(row["step"])] = row
     return rows
-
-
-def read_identity(file: Path) -> dict[str, Any]:
-    """What run.json or a checkpoint's manifest says of its run. Empty if that file is missing or damaged."""
-    try:
-        content = json.loads(file.read_bytes())
-        identity = content["run"] if file.name == MANIFEST else content
-        return identity | {"config": dict(identity["config"])}
-    except (OSError, ValueError, TypeError, KeyError):
-        return {}
 
 
 def recorded_identity(folder: Path) -> dict[str, Any]:

@@ -34,12 +34,13 @@ def open_model(config: Config, key: str) -> ModelSource:
     folder = run_folder(config)
     record = recorded_identity(folder)
     before = record.get("config", {}).get(key)
-    if not (before and same_place(before, record.get("working_folder"), name) and _has_begun(folder)):
+    if not (before and same_place(before, record.get("working_folder"), name)):
         return ModelSource(name, key, role)
+    begun = bool(step_folders(folder)) or any(read_metrics(folder))
     kept = folder / START / str(record.get(_FINGERPRINTS[key]))
-    if kept.is_dir():
+    if kept.is_dir() and (begun or not Path(name).expanduser().exists()):
         return ModelSource(str(kept.absolute()), key, role)
-    return ModelSource(name, key, role, record.get("revisions"))
+    return ModelSource(name, key, role, record.get("revisions") if begun else None)
 
 
 def keep_origins(config: Config, inputs: "Inputs", start: "Start", world: "World") -> None:
@@ -98,10 +99,6 @@ def needed_files(model: ModelSource) -> list[Path]:
     else:
         files += [model.folder / WEIGHTS_INDEX, *set(model.tensors.values())]
     return [file for file in files if file.is_file()]
-
-
-def _has_begun(folder: Path) -> bool:
-    return bool(step_folders(folder)) or any(read_metrics(folder))
 
 
 def _keep(models: dict[str, ModelSource], folder: Path, tidy: bool) -> None:

@@ -6,10 +6,10 @@ from typing import Any
 
 from rlmega.config import Config
 from rlmega.config.checks import require
-from rlmega.config.paths import RUN_FILE
+from rlmega.config.paths import RUN_FILE, read_identity
 from rlmega.errors import InputError
 from rlmega.models.manifest import check_files, read_manifest, step_folders
-from rlmega.trainer.folder import read_identity, read_metrics, run_folder
+from rlmega.trainer.folder import read_metrics, run_folder
 from rlmega.trainer.identity import Difference, Identity, Weight, differences, identify
 from rlmega.trainer.preflight import Inputs
 
