@@ -3,11 +3,13 @@
     python benchmarks/checkpoint_tools.py [--gb 0.2] [--shard 100MB] [--scratch DIR]
 
 The models differ in their number of layers. The first row, a model of one layer, is what start-up costs.
+Each model is merged twice: as the command does it, and with the check of every tensor's CRC-32 patched out.
 """
 
 import argparse
 import multiprocessing
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -16,6 +18,15 @@ from pathlib import Path
 
 HIDDEN, FFN, VOCABULARY = 512, 2048, 8192
 LAYER_BYTES, ENDS_BYTES = 2 * HIDDEN * (4 * HIDDEN + 3 * FFN), 2 * 2 * HIDDEN * VOCABULARY
+COMMAND = "from rlmega.cli.main import main; main()"
+UNVERIFIED = f"""
+import io, torch
+from unittest import mock
+from rlmega.compat import checkpoint_archive
+load = lambda content: torch.load(io.BytesIO(content), "cpu", weights_only=True)
+mock.patch.object(checkpoint_archive, "load_verified", load).start()
+{COMMAND}
+"""
 
 
 def write_model(folder: Path, layers: int) -> None:
@@ -29,11 +40,11 @@ def write_model(folder: Path, layers: int) -> None:
     AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
 
 
-def measure(*arguments: object) -> str:
+def measure(*arguments: object, program: str = COMMAND) -> str:
     """Table cells: seconds on the clock, seconds of CPU, and the peak resident memory."""
     start = time.perf_counter()
     with tempfile.TemporaryFile("w+") as log:
-        process = subprocess.Popen([sys.executable, "-m", "rlmega", *map(str, arguments)], stdout=log, stderr=log)
+        process = subprocess.Popen([sys.executable, "-c", program, *map(str, arguments)], stdout=log, stderr=log)
         _, status, usage = os.wait4(process.pid, 0)
         if status:
             log.seek(0)
@@ -48,7 +59,8 @@ def main() -> None:
     parser.add_argument("--scratch", help="a folder with room for 30 times --gb")
     options = parser.parse_args()
 
-    print("| Model, GB | Convert, s | CPU s | Peak MiB | Merge, s | CPU s | Peak MiB |\n" + "|---" * 7 + "|")
+    columns = "".join(f" {name}, s | CPU s | Peak MiB |" for name in ("Convert", "Merge", "Unverified merge"))
+    print(f"| Model, GB |{columns}\n" + "|---" * 10 + "|")
     for size in (0, options.gb * 1e9, options.gb * 1e10):
         with tempfile.TemporaryDirectory(dir=options.scratch) as scratch:
             model, mcore, merged = (Path(scratch, name) for name in ("model", "mcore", "merged"))
@@ -59,10 +71,11 @@ def main() -> None:
             writer.join()
             gb = sum(file.stat().st_size for file in model.glob("*.safetensors")) / 1e9
             there = measure("convert", "--hf_model_path", model, "--output_path", mcore)
-            back = measure(
-                "merger", "merge", "--local_dir", mcore, "--target_dir", merged, "--max_shard_size", options.shard
-            )
-            print(f"| {gb:.2f} | {there} | {back} |", flush=True)
+            merge = "merger", "merge", "--local_dir", mcore, "--target_dir", merged, "--max_shard_size", options.shard
+            back = measure(*merge)
+            shutil.rmtree(merged)
+            unverified = measure(*merge, program=UNVERIFIED)
+            print(f"| {gb:.2f} | {there} | {back} | {unverified} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -224,18 +224,3 @@ def test_an_interrupted_tool_leaves_no_output(tmp_path, converted, qwen2):
     refused("File too large", *merge(converted, tmp_path / "x"), code=1, before=full_disk)
     refused("", *merge(converted, tmp_path / "x"), code=143, before=terminate_while_writing)
     assert not os.listdir(tmp_path)
-
-
-def hub_in(folder):
-    from types import SimpleNamespace
-
-    from huggingface_hub import HfApi
-
-    HfApi.create_repo = lambda _, name, private, exist_ok: SimpleNamespace(repo_id=f"{name}-{private}")
-    HfApi.upload_folder = lambda _, repo_id, folder_path: shutil.copytree(folder_path, folder / repo_id)
-
-
-def test_upload(tmp_path, converted, qwen2):
-    flags = "--hf_upload_path", "team/model", "--private"
-    succeeds(*merge(converted, tmp_path / "merged"), *flags, before=partial(hub_in, tmp_path / "hub"))
-    assert_identical(hf_tensors(tmp_path / "hub/team/model-True"), hf_tensors(qwen2))

@@ -68,10 +68,12 @@ def snapshot(chunks: Sequence[Chunk], optimizer: Any, updates: int) -> list[Piec
 @torch.no_grad()
 def load_weights(chunks: Sequence[Chunk], reader: Reader, skip: str | None = None) -> None:
     """Leaves alone the keys that start with `skip`."""
+    pieces = []
     for _, piece, _ in model_pieces(chunks):
         if not (skip and piece.key.startswith(skip)):
             precise = piece.data.dtype == torch.float32
-            reader.fill(replace(piece, key=_most_precise(piece.key, reader)) if precise else piece)
+            pieces.append(replace(piece, key=_most_precise(piece.key, reader)) if precise else piece)
+    reader.fill(*pieces)
 
 
 @torch.no_grad()
@@ -86,14 +88,15 @@ def load_optimizer(chunks: Sequence[Chunk], optimizer: Any, reader: Reader, upda
     for adam in {adam for adam, _, _ in owned.values() if not isinstance(adam, torch.optim.AdamW)}:
         for group in adam.param_groups:  # where Transformer Engine's and apex's FusedAdam count
             group["step"] = updates
+    parts: list[Piece] = []
     for parameter, piece, _ in model_pieces(chunks):
         if parameter in owned:
             adam, master, first = owned[parameter]
             state = {f"optimizer.state.{name}.{piece.key}": adam.state[master][name] for name in _MOMENTS}
             state |= {_most_precise(piece.key, reader): master} if parameter.dtype != master.dtype else {}
             for key, flat in state.items():
-                for part in _share(parameter, piece, key, flat, first):
-                    reader.fill(part)
+                parts += _share(parameter, piece, key, flat, first)
+    reader.fill(*parts)
 
 
 def _most_precise(key: str, reader: Reader) -> str:

@@ -14,14 +14,23 @@ from rich.progress import track
 from safetensors import SafetensorError
 from safetensors.torch import save
 
-from rlmega.checkpoint.hf_files import SHARD_BYTES, small_files, write_files, write_weights
+from rlmega.checkpoint.hf_files import (
+    SHARD_BYTES,
+    Files,
+    exported_files,
+    small_files,
+    use_template,
+    write_files,
+    write_weights,
+)
 from rlmega.checkpoint.outline import outline
-from rlmega.compat.checkpoint import Piece, write_index, write_shard
+from rlmega.compat.checkpoint import Piece, Reader, write_index, write_shard
 from rlmega.config.checks import require
 from rlmega.disk import sync
 from rlmega.errors import InputError, RunError, first_line
 from rlmega.models.adapted import AdaptedWeights, SavedAdapters
 from rlmega.models.bridge import Bridge
+from rlmega.models.files import ADAPTER_CONFIG, CONFIG, TEMPLATE, read_json
 from rlmega.models.manifest import HF_FILES, MANIFEST, SHARDS, write_manifest
 from rlmega.models.saved import SavedWeights, parameters_of
 from rlmega.models.source import ModelSource
@@ -69,19 +78,21 @@ def open_saved(source: ModelSource) -> SavedWeights | AdaptedWeights:
         raise InputError(f"{source.key}: {source.name} is a Hugging Face model already, not a Megatron checkpoint.")
     saved = source.saved_weights
     if isinstance(saved, AdaptedWeights):  # its base is, by its fingerprint, a model that a run has loaded
+        if source.base and source.base.saved:
+            open_saved(source.base)  # the fingerprint does not cover its index
         return saved
     expected = outline(source.family, saved.is_critic)
     for piece in expected:
         saved.reader.check_shape(piece.key, piece.shape, piece.padded)
     if extra := sorted(set(saved.keys) - {piece.key for piece in expected}):
-        raise InputError(f"{source.key}: {source.name} holds {extra[0]}, for which its config.json has no place.")
+        raise InputError(f"{source.key}: {saved.reader.index} lists {extra[0]}, for which config.json has no place.")
     return saved
 
 
 def merge(source: ModelSource, target: Path, shard_bytes: int = SHARD_BYTES) -> None:
     saved = open_saved(source)
     with _new_folder(target) as folder:
-        write_files(folder, small_files(source, saved.dtype, saved.is_critic))
+        write_files(folder, _files(source, saved.reader, saved.dtype, saved.is_critic))
         write_weights(folder, _progress(saved.tensors(), len(saved.names()), "merging"), shard_bytes)
 
 
@@ -94,6 +105,7 @@ def export_adapter(source: ModelSource, target: Path) -> None:
         "peft_type": "LORA",
         "task_type": "TOKEN_CLS" if saved.is_critic else "CAUSAL_LM",
         "base_model_name_or_path": record.base_model,
+        "revision": record.base_revision,
         "r": record.rank,
         "lora_alpha": record.alpha,
         # In full, or peft would take in routed experts of the same name.
@@ -101,9 +113,9 @@ def export_adapter(source: ModelSource, target: Path) -> None:
         "modules_to_save": ["score"] if saved.is_critic else None,
     }
     tensors = {f"base_model.model.{source.family.module_name(name)}": tensor for name, tensor in saved.trained()}
-    files = small_files(source, None, critic=False)
-    del files["config.json"]  # with one, transformers takes the folder for a whole model
-    files["adapter_config.json"] = json.dumps(settings, indent=2).encode() + b"\n"
+    files = _files(source, saved.reader, None, critic=False)
+    del files[CONFIG]  # with one, transformers takes the folder for a whole model
+    files[ADAPTER_CONFIG] = json.dumps(settings, indent=2).encode() + b"\n"
     files["adapter_model.safetensors"] = save(tensors, {"format": "pt"})
     with _new_folder(target) as folder:
         write_files(folder, files)
@@ -126,6 +138,17 @@ def compare(saved: SavedWeights | AdaptedWeights, reference: ModelSource) -> int
             f"The checkpoint and {reference.name} differ in {len(problems)} tensor(s): {'; '.join(problems[:5])}."
         )
     return len(names)
+
+
+def _files(source: ModelSource, reader: Reader, dtype: torch.dtype | None, critic: bool) -> Files:
+    """The small files of an export. A model that was only converted has no run, and keeps its templates."""
+    assert source.saved
+    files = exported_files(source, dtype, critic)
+    if any(key.startswith("optimizer.") for key in reader.shapes):
+        settings = read_json(source.saved.parent / MANIFEST).get("run", {}).get("config", {})
+        has_own = settings.get("data.chat_template") and TEMPLATE in files and not critic
+        use_template(files, files[TEMPLATE].decode() if has_own else None)
+    return files
 
 
 def _progress(items: Iterable[T], total: int, activity: str) -> Iterable[T]:

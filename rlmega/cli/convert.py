@@ -8,6 +8,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+# Left in a repository by an earlier upload, each would be loaded in the place of a file of ours, or on top of it.
+_OVERRIDING = {"model.safetensors", "adapter_config.json", "chat_template.json", "chat_template.jinja"}
+
 
 def register(commands: Any) -> None:
     about = "convert a Hugging Face model to a Megatron checkpoint"
@@ -34,7 +37,9 @@ def add_shared_flags(parser: argparse.ArgumentParser) -> None:
     }.items():
         group.add_argument(*spellings(name), action="store_true", help=about)
     parser.add_argument(*spellings("hf_upload_path"), metavar="REPO", help="upload the output to this hub repository")
-    parser.add_argument("--private", action="store_true", help="create that repository as private")
+    visibility = parser.add_mutually_exclusive_group()
+    visibility.add_argument("--private", action="store_true", help="the default: stop if that repository is public")
+    visibility.add_argument("--public", action="store_true", help="create it as public, or upload to one that is")
 
 
 def open_model(name: str, flag: str, options: argparse.Namespace) -> Any:
@@ -63,21 +68,43 @@ def on_cpu_quietly() -> Iterator[None]:
 
 
 def upload(folder: Path, options: argparse.Namespace) -> None:
+    """Does nothing without --hf_upload_path."""
     from huggingface_hub import HfApi
 
-    from rlmega.errors import RunError, first_line
+    from rlmega.errors import InputError, RunError, first_line
 
-    if options.hf_upload_path:
-        try:
-            api = HfApi()
-            repository = api.create_repo(options.hf_upload_path, private=options.private, exist_ok=True).repo_id
+    if not options.hf_upload_path:
+        return
+    flag = "" if options.public else " --private"
+    try:
+        api = HfApi()
+        repository = api.create_repo(options.hf_upload_path, private=not options.public, exist_ok=True).repo_id
+        found = api.repo_info(repository)  # one that exists stays as it is, whatever create_repo was asked for
+        objection = _objection(found, folder.expanduser(), options.public)
+        if not objection:
             api.upload_folder(repo_id=repository, folder_path=folder.expanduser())
-        except Exception as error:  # the hub's errors and its HTTP client's share no base
-            raise RunError(
-                f"{folder} is complete, but the upload failed: {first_line(error)} Run `hf auth login`, then "
-                f"`hf upload {options.hf_upload_path} {folder}`."
-            ) from None
-        print(f"uploaded it to {repository}")
+    except Exception as error:  # the hub's errors and its HTTP client's share no base
+        raise RunError(
+            f"{folder} is complete, but the upload failed: {first_line(error)} Run `hf auth login`, then "
+            f"`hf upload{flag} {options.hf_upload_path} {folder}`."
+        ) from None
+    if objection:
+        raise InputError(
+            f"{folder} is complete, but nothing was uploaded: {repository} {objection} "
+            f"To upload it without writing it again, run `hf upload{flag} REPOSITORY {folder}`."
+        )
+    print(f"uploaded it to {repository}, which is {'private' if found.private else 'public'}")
+
+
+def _objection(repository: Any, folder: Path, public: bool) -> str | None:
+    """Why `folder` must not go into this repository, and what to do."""
+    if not (repository.private or public):
+        return "is public. Make it private, choose another, or give --public."
+    if (folder / "config.json").exists():
+        for name in sorted(_OVERRIDING & {file.rfilename for file in repository.siblings or ()}):
+            if not (folder / name).exists():
+                return f"holds {name}, which transformers would prefer to this model's files. Delete it there."
+    return None
 
 
 def _convert(options: argparse.Namespace) -> int:

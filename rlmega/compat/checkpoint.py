@@ -1,28 +1,30 @@
 """Reads and writes Megatron's torch_dist format in place of Megatron's own routines, which read what this writes.
 
-Its loader unpickles `.metadata` without restriction, which runs whatever code the file names. Its writer forks workers
-and spawns a Manager that imports __main__ again and outlives a killed rank. Both need a process group.
+Its loader runs code from the index and verifies nothing. Its writer forks workers and spawns a Manager that imports
+__main__ again and outlives a killed rank. Both need a process group.
 """
 
 import io
 import json
 import math
 import os
-import pickle
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.distributed.checkpoint import metadata as dcp
-from torch.distributed.checkpoint import planner
 from torch.distributed.checkpoint.filesystem import _StorageInfo
 
+from rlmega.compat.checkpoint_archive import read_archive
+from rlmega.compat.checkpoint_index import index_bytes, parse_index, tensors_of
 from rlmega.errors import InputError, RunError, first_line
+from rlmega.models.manifest import MANIFEST, way_back
+from rlmega.terminal import printable
 
 _INDEX = ".metadata"
 _BACKENDS = {
@@ -92,34 +94,36 @@ def write_index(folder: Path, records: Iterable[Record]) -> None:
     torch.save({}, common)
     (folder / "common.pt").write_bytes(common.getvalue())
     (folder / "metadata.json").write_text(json.dumps(_BACKENDS))
-    (folder / _INDEX).write_bytes(pickle.dumps(dcp.Metadata(tensors, {}, places, version="1.0.0")))
+    (folder / _INDEX).write_bytes(index_bytes(dcp.Metadata(tensors, {}, places, version="1.0.0")))
 
 
 class Reader:
-    """Opening one checks that every shard is there and long enough. It never opens common.pt."""
+    """A saved model's tensors, verified as they are read. It never opens common.pt.
+
+    Opening one verifies the index, and checks that every shard is there and long enough.
+    """
 
     def __init__(self, folder: Path) -> None:
-        self.folder, ends = folder, defaultdict[str, int](int)
+        self.folder = folder
+        self.index = folder / _INDEX
+        ends = defaultdict[str, int](int)
         try:
-            with (folder / _INDEX).open("rb") as file:
-                index = _DataOnly(file).load()
-            self._tensors = {
-                key: entry
-                for key, entry in index.state_dict_metadata.items()
-                if isinstance(entry, dcp.TensorStorageMetadata)
-            }
+            index = parse_index(self.index.read_bytes(), ours=(folder.parent / MANIFEST).exists())
+            self._tensors = tensors_of(index)
             self._places = index.storage_data
+            self.shapes = {key: tuple(entry.size) for key, entry in self._tensors.items()}
             for place in self._places.values():
                 ends[place.relative_path] = max(ends[place.relative_path], place.offset + place.length)
+            self._check_shards(ends)
+        except InputError:
+            raise
         except Exception as error:  # a damaged pickle can raise anything
-            raise InputError(f"Cannot read {folder / _INDEX}: {first_line(error)}.") from None
-        for name, end in ends.items():
-            if Path(name).name != name or not (folder / name).is_file():
-                raise InputError(f"The shard {folder / name} is missing.")
-            if (size := (folder / name).stat().st_size) < end:
-                raise InputError(f"The shard {folder / name} is truncated: it has {size} bytes of {end}.")
-        self.shapes = {key: tuple(entry.size) for key, entry in self._tensors.items()}
+            raise self.damaged(f"Cannot read {self.index}: {first_line(error)}") from None
         self._corners: dict[str, np.ndarray] = {}
+
+    def damaged(self, problem: str) -> InputError:
+        """The error for a problem with one of the files, with what to do about it."""
+        return InputError(printable(f"{problem}. {way_back(self.folder.parent)}"))
 
     def dtype(self, key: str) -> torch.dtype:
         return self._tensors[key].properties.dtype
@@ -132,19 +136,35 @@ class Reader:
 
     def check_shape(self, key: str, shape: tuple[int, ...], padded: bool) -> None:
         if key not in self.shapes:
-            raise InputError(f"{self.folder} lacks {key}, which the model in config.json has.")
+            raise InputError(f"{self.index} lacks {key}, which the model in config.json has.")
         if self.shapes[key][padded:] != shape[padded:]:
             raise InputError(
-                f"{key} in {self.folder} has the shape {list(self.shapes[key])}, but the model in config.json "
+                f"{key} in {self.index} has the shape {list(self.shapes[key])}, but the model in config.json "
                 f"needs {list(shape)}."
             )
 
-    def fill(self, piece: Piece) -> None:
-        """Copies into `piece.data` from however many pieces it was saved in. Padding that was not saved becomes 0."""
+    def fill(self, *pieces: Piece) -> None:
+        """Copies into each piece's `data` from however many pieces it was saved in, and reads each of those once.
+
+        Padding that was not saved becomes 0.
+        """
+        copies: dict[tuple[str, int], list[tuple[Tensor, tuple[slice, ...]]]] = defaultdict(list)
+        for piece in pieces:
+            self.check_shape(piece.key, piece.shape, piece.padded)
+            if piece.padded:
+                piece.data.zero_()
+            for number, target, box in self._overlaps(piece):
+                copies[piece.key, number].append((target, box))
+        for (key, number), targets in copies.items():
+            saved = self._load(key, self._tensors[key].chunks[number])
+            for target, box in targets:
+                target.copy_(saved[box])
+
+    def _overlaps(self, piece: Piece) -> Iterator[tuple[int, Tensor, tuple[slice, ...]]]:
+        """For each saved piece that `piece` meets: its number, that part of `piece.data`, and that box within it."""
         key = piece.key
-        self.check_shape(key, piece.shape, piece.padded)
-        chunks = self._tensors[key].chunks
         if key not in self._corners:
+            chunks = self._tensors[key].chunks
             self._corners[key] = np.array([(chunk.offsets, np.add(chunk.offsets, chunk.sizes)) for chunk in chunks])
         starts, stops = self._corners[key].swapaxes(0, 1)
         start = np.array(piece.offset)
@@ -152,40 +172,30 @@ class Reader:
         lows, highs = np.maximum(starts, start), np.minimum(stops, stop)
         volumes = (highs - lows).clip(0).prod(1)
         if volumes.sum() != math.prod((stop - start).clip(0)):
-            raise InputError(f"{self.folder} holds only a part of {key}.")
-        if piece.padded:
-            piece.data.zero_()
-        for i in volumes.nonzero()[0]:
-            saved = self._load(key, chunks[i])[tuple(map(slice, lows[i] - starts[i], highs[i] - starts[i]))]
-            piece.data[tuple(map(slice, lows[i] - start, highs[i] - start))].copy_(saved)
+            raise self.damaged(f"{self.index} lists only a part of {key}")
+        for i in volumes.nonzero()[0].tolist():
+            target = piece.data[tuple(map(slice, lows[i] - start, highs[i] - start))]
+            yield i, target, tuple(map(slice, lows[i] - starts[i], highs[i] - starts[i]))
+
+    def _check_shards(self, ends: dict[str, int]) -> None:
+        for name, end in ends.items():
+            path = self.folder / name
+            if Path(name).name != name or not path.is_file():
+                raise self.damaged(f"The shard {path} is missing, though {self.index} names it")
+            size = path.stat().st_size
+            if size < end:
+                raise self.damaged(f"The shard {path} is truncated: it has {size} bytes, and {self.index} needs {end}")
 
     def _load(self, key: str, chunk: dcp.ChunkStorageMetadata) -> Tensor:
         place = self._places[dcp.MetadataIndex(key, chunk.offsets)]
         path = self.folder / place.relative_path
         try:
-            with path.open("rb") as file:
-                file.seek(place.offset)
-                return torch.load(io.BytesIO(file.read(place.length)), "cpu", weights_only=True).reshape(chunk.sizes)
+            tensor = read_archive(path, place.offset, place.length).reshape(chunk.sizes)
+        except MemoryError:
+            raise
         except Exception as error:  # as above
-            raise InputError(f"The shard {path} is damaged where it holds {key} ({type(error).__name__}).") from None
-
-
-class _DataOnly(pickle.Unpickler):
-    """Builds the plain records that torch and Megatron put into an index, and nothing else."""
-
-    def find_class(self, module: str, name: str) -> Any:
-        if module == "torch" and isinstance(dtype := vars(torch).get(name), torch.dtype):
-            return dtype
-        if (module, name) not in _ALLOWED:
-            raise pickle.UnpicklingError(f"it asks to run {module}.{name}, and rlmega runs no code from a checkpoint")
-        return _ALLOWED[module, name]
-
-
-_RECORDS: list[Any] = [
-    *(dcp.Metadata, dcp.MetadataIndex, dcp.StorageMeta, dcp.ChunkStorageMetadata, dcp.TensorStorageMetadata),
-    *(dcp.BytesStorageMetadata, dcp.TensorProperties, dcp._MEM_FORMAT_ENCODING, _StorageInfo, torch.Size),
-    *(planner.SavePlan, planner.WriteItem, planner.WriteItemType, planner.TensorWriteData),
-    torch.serialization._get_layout,
-]
-_ALLOWED = {(kind.__module__, kind.__name__): kind for kind in _RECORDS}
-_ALLOWED |= {(module, "PosixPath"): PurePosixPath for module in ("pathlib", "pathlib._local")}
+            problem = f"The shard {path} is damaged where {_INDEX} places {key} ({type(error).__name__})"
+            raise self.damaged(problem) from None
+        if tensor.dtype != self.dtype(key):
+            raise self.damaged(f"{self.index} gives {key} as {self.dtype(key)}, and {path.name} as {tensor.dtype}")
+        return tensor

@@ -8,12 +8,12 @@ from torch import Tensor
 
 from rlmega.compat.checkpoint import Reader
 from rlmega.errors import InputError
-from rlmega.models.bridge import HEAD
+from rlmega.models.bridge import HEAD, VALUE_BIAS
 from rlmega.models.manifest import SHARDS, LoraRecord
 from rlmega.models.source import ModelSource
 
 DOWN, UP = ".lora_A.weight", ".lora_B.weight"  # after a projection's name
-_VALUE_HEAD = {"score.weight": HEAD, "score.bias": "output_layer.bias"}
+_VALUE_HEAD = {"score.weight": HEAD, "score.bias": VALUE_BIAS}
 
 
 def merged(weight: Tensor, down: Tensor, up: Tensor, scale: float) -> Tensor:
@@ -22,7 +22,14 @@ def merged(weight: Tensor, down: Tensor, up: Tensor, scale: float) -> Tensor:
 
 
 def saved_projections(reader: Reader) -> set[str]:
-    return {key.removesuffix(DOWN) for key in reader.shapes if key.endswith(DOWN) and not key.startswith("optimizer.")}
+    """Refuses an index that lists anything but whole pairs of adapters, and a value head, beside any adapter."""
+    keys = {key for key in reader.shapes if not key.startswith("optimizer.")}
+    projections = {key.removesuffix(DOWN) for key in keys if key.endswith(DOWN)}
+    expected = {name + end for name in projections for end in (DOWN, UP)}
+    expected |= set(_VALUE_HEAD.values()) if keys & set(_VALUE_HEAD.values()) else set()
+    if keys != expected and any(key.endswith((DOWN, UP)) for key in keys):
+        raise reader.damaged(f"{reader.index} does not list whole adapters: see {min(keys ^ expected)}")
+    return projections
 
 
 class SavedAdapters:
@@ -33,7 +40,6 @@ class SavedAdapters:
         self.projections, self.is_critic = saved_projections(self.reader), HEAD in self.reader.shapes
         if not self.projections:
             raise InputError(f"{folder} names a base model, but holds no adapters.")
-        self.dtype = self.reader.dtype(min(self.projections) + DOWN)  # the run's
         self.head = _VALUE_HEAD if self.is_critic else {}
 
     def trained(self) -> Iterator[tuple[str, Tensor]]:
@@ -42,25 +48,29 @@ class SavedAdapters:
 
 
 class AdaptedWeights(SavedAdapters):
-    """Reads like SavedWeights."""
+    """Reads like SavedWeights, in fp32: most of a small update is below what bf16 can add to a weight."""
+
+    dtype = torch.float32
 
     def __init__(self, folder: Path, record: LoraRecord, base: ModelSource) -> None:
         super().__init__(folder, record)
         self._base = base
+        self._run_dtype = self.reader.dtype(min(self.projections) + DOWN)
 
     def names(self) -> list[str]:
-        names = self._base.policy_tensors()
-        return sorted((names - {"lm_head.weight"}) | self.head.keys() if self.is_critic else names)
+        """In the base's order, in which it reads each fused parameter once."""
+        wanted = self._base.policy_tensors() - ({"lm_head.weight", *self.head} if self.is_critic else set())
+        return [*(name for name in self._base.tensors if name in wanted), *self.head]
 
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
         return ((name, self.read(name)) for name in self.names())
 
     def read(self, name: str) -> Tensor:
         if name in self.head:
-            return self.reader.read(self.head[name])
+            return self.reader.read(self.head[name]).float()
         weight = self._base.read(name)
         # The base as the run held it. A router's bias is fp32 in every run.
-        weight = weight.to(torch.float32 if name.endswith("e_score_correction_bias") else self.dtype)
+        weight = weight.to(torch.float32 if name.endswith("e_score_correction_bias") else self._run_dtype).float()
         if (projection := name.removesuffix(".weight")) not in self.projections:
             return weight
         down, up = (self.reader.read(projection + end) for end in (DOWN, UP))

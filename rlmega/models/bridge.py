@@ -15,6 +15,7 @@ from torch import Tensor
 from rlmega.models.families import Family
 
 EMBEDDING, HEAD = "embedding.word_embeddings.weight", "output_layer.weight"
+VALUE_BIAS = "output_layer.bias"
 TOWER = "visual."  # its tensors have the same names and shapes on both sides
 # A layer's experts as one [experts, out, in] tensor. A distributed checkpoint's key says "experts" twice.
 _STACK = re.compile(r"(.*\.mlp\.experts\.)(?:experts\.)?(linear_fc\d\.weight)")
@@ -51,7 +52,7 @@ class Bridge:
         self._bridge: Any = names(SimpleNamespace(**shape, head_dim=family.head_dim), None, ParallelStates())
         self._own = {HEAD: "model.embed_tokens.weight" if hf.tie_word_embeddings else "lm_head.weight"}
         if critic:
-            self._own = {HEAD: "score.weight", "output_layer.bias": "score.bias"}
+            self._own = {HEAD: "score.weight", VALUE_BIAS: "score.bias"}
 
     def hf_names(self, name: str) -> list[str]:
         if name.startswith(TOWER):

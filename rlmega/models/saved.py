@@ -11,7 +11,7 @@ from torch import Tensor
 
 from rlmega.compat.checkpoint import Reader
 from rlmega.errors import InputError
-from rlmega.models.bridge import EMBEDDING, HEAD, Bridge, expert_name, is_expert_stack
+from rlmega.models.bridge import EMBEDDING, HEAD, VALUE_BIAS, Bridge, expert_name, is_expert_stack
 from rlmega.models.families import Family
 from rlmega.models.manifest import SHARDS
 
@@ -29,11 +29,14 @@ class SavedWeights:
     def __init__(self, folder: Path, family: Family) -> None:
         self.reader, self._vocabulary = Reader(folder / SHARDS), family.hf.vocab_size
         shapes = self.reader.shapes
-        self.is_critic = HEAD in shapes and shapes[HEAD][0] == 1
+        self.is_critic = VALUE_BIAS in shapes or (HEAD in shapes and shapes[HEAD][0] == 1)
+        self._unread: dict[str, Tensor] = {}  # the other tensors of the fused parameter that was read last
         self._bridge = Bridge(family, self.is_critic)
         self.keys = sorted(key for key in shapes if not key.startswith("optimizer."))
         if family.hf.tie_word_embeddings and not self.is_critic and HEAD in shapes:
             raise InputError(f"{folder} holds an output layer of its own, but its config.json says that it is tied.")
+        if self.is_critic:
+            self.reader.check_shape(HEAD, (1, family.hf.hidden_size), padded=False)
         for key in self._vocabulary_keys():
             if shapes[key][0] < self._vocabulary:
                 raise InputError(f"{key} in {folder} has {shapes[key][0]} rows, and config.json {self._vocabulary}.")
@@ -51,11 +54,16 @@ class SavedWeights:
             yield from self._read(*place)
 
     def read(self, name: str) -> Tensor:
-        return dict(self._read(*self._places[name]))[name]
+        if name not in self._unread:
+            self._unread = dict(self._read(*self._places[name]))
+        return self._unread.pop(name)
 
     @functools.cached_property
     def _places(self) -> dict[str, tuple[str, str, tuple[int, ...]]]:
-        return {hf_name: place for place in self._parameters() for hf_name in self._bridge.hf_names(place[1])}
+        try:
+            return {hf_name: place for place in self._parameters() for hf_name in self._bridge.hf_names(place[1])}
+        except (LookupError, NotImplementedError, ValueError, AssertionError) as error:  # mbridge's, of a name
+            raise InputError(f"{self.reader.index} lists a tensor that the model has no place for: {error}") from None
 
     def _read(self, key: str, name: str, index: tuple[int, ...]) -> list[tuple[str, Tensor]]:
         tensor = self.reader.read(key, index)
