@@ -41,9 +41,11 @@ def small_files(source: ModelSource, dtype: torch.dtype | None, critic: bool) ->
                 part[spelling] = str(dtype).removeprefix("torch.")
     if config.get("num_nextn_predict_layers"):  # multi-token prediction is not trained, and its layers are left out
         config["num_nextn_predict_layers"] = 0
+    family = type(source.hf).__name__.removesuffix("Config")
+    if any("Classification" in name for name in config.get("architectures") or ()):  # whose head an actor lacks
+        config["architectures"] = [f"{family}ForCausalLM"]
     if critic:
-        architecture = f"{type(source.hf).__name__.removesuffix('Config')}ForTokenClassification"
-        config |= {"architectures": [architecture], "classifier_dropout": 0.0}
+        config |= {"architectures": [f"{family}ForTokenClassification"], "classifier_dropout": 0.0}
         config |= {"id2label": {"0": "value"}, "label2id": {"value": 0}}
         config |= {"num_labels": 1} if "num_labels" in config else {}
     _store(files, CONFIG, config)

@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from rlmega.terminal import printable
+
 # Left in a repository by an earlier upload, each would be loaded in the place of a file of ours, or on top of it.
 _OVERRIDING = {"model.safetensors", "adapter_config.json", "chat_template.json", "chat_template.jinja"}
 
@@ -93,7 +95,7 @@ def upload(folder: Path, options: argparse.Namespace) -> None:
             f"{folder} is complete, but nothing was uploaded: {repository} {objection} "
             f"To upload it without writing it again, run `hf upload{flag} REPOSITORY {folder}`."
         )
-    print(f"uploaded it to {repository}, which is {'private' if found.private else 'public'}")
+    print(printable(f"uploaded it to {repository}, which is {'private' if found.private else 'public'}"))
 
 
 def _objection(repository: Any, folder: Path, public: bool) -> str | None:
@@ -114,7 +116,9 @@ def _convert(options: argparse.Namespace) -> int:
 
         convert(source, options.output_path, options.test)
     if unused := sorted(source.tensors.keys() - source.policy_tensors()):
-        print(f"left out {len(unused)} tied, derived or multi-token prediction tensor(s), such as {unused[0]}")
-    print(f"wrote {options.output_path}{', and every tensor read back equal' if options.test else ''}")
+        print(
+            printable(f"left out {len(unused)} tied, derived or multi-token prediction tensor(s), such as {unused[0]}")
+        )
+    print(printable(f"wrote {options.output_path}{', and every tensor read back equal' if options.test else ''}"))
     upload(options.output_path, options)
     return 0

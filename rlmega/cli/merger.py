@@ -8,6 +8,7 @@ from typing import Any
 from rlmega.cli.convert import add_shared_flags, on_cpu_quietly, open_model, spellings, upload
 from rlmega.errors import InputError
 from rlmega.models.manifest import SHARDS
+from rlmega.terminal import printable
 
 
 def register(commands: Any) -> None:
@@ -52,11 +53,15 @@ def _merge(options: argparse.Namespace) -> int:
             export_adapter(source, options.target_dir)
         else:
             merge(source, options.target_dir, options.max_shard_size)
-    print(f"wrote {options.target_dir} from {source.saved}")
+    print(printable(f"wrote {options.target_dir} from {source.saved}"))
     if source.lora and not options.lora_adapter:
         print("its weights are fp32: loading them in bf16 rounds away part of what the adapters learned")
     if options.lora_adapter and Path(base := source.lora.base_model, SHARDS).is_dir():
-        print(f"its base, {base}, is a Megatron checkpoint: merge that too, and load the adapter onto the result")
+        print(
+            printable(
+                f"its base, {base}, is a Megatron checkpoint: merge that too, and load the adapter onto the result"
+            )
+        )
     upload(options.target_dir, options)
     return 0
 
@@ -70,5 +75,5 @@ def _test(options: argparse.Namespace) -> int:
         from rlmega.models.source import ModelSource
 
         count = compare(open_saved(source), ModelSource(options.test_hf_dir, "--test_hf_dir"))
-    print(f"all {count} tensors of {source.saved} equal those of {options.test_hf_dir}")
+    print(printable(f"all {count} tensors of {source.saved} equal those of {options.test_hf_dir}"))
     return 0

@@ -24,7 +24,6 @@ from rlmega.compat.checkpoint_archive import read_archive
 from rlmega.compat.checkpoint_index import index_bytes, parse_index, tensors_of
 from rlmega.errors import InputError, RunError, first_line
 from rlmega.models.manifest import MANIFEST, way_back
-from rlmega.terminal import printable
 
 _INDEX = ".metadata"
 _BACKENDS = {
@@ -123,7 +122,7 @@ class Reader:
 
     def damaged(self, problem: str) -> InputError:
         """The error for a problem with one of the files, with what to do about it."""
-        return InputError(printable(f"{problem}. {way_back(self.folder.parent)}"))
+        return InputError(f"{problem}. {way_back(self.folder.parent)}")
 
     def dtype(self, key: str) -> torch.dtype:
         return self._tensors[key].properties.dtype

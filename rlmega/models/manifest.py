@@ -82,10 +82,9 @@ def step_folders(run: Path) -> dict[int, Path]:
     return dict(sorted((int(match[1]), run / match[0]) for match in matches if match))
 
 
-def kept_models(model: Path) -> list[Path]:
-    """The copies under START of the run that `model` belongs to, as a part of a checkpoint or as such a copy."""
-    run = model.resolve().parent.parent
-    return sorted(path.parent for path in run.glob(f"{START}/*/{SHARDS}") if path.parent.suffix != ".partial")
+def kept_model(model: Path, fingerprint: str) -> Path:
+    """Where the run that holds `model`, in a checkpoint or under START, would keep a model with that fingerprint."""
+    return model.resolve().parent.parent / START / fingerprint
 
 
 def way_back(model: Path) -> str:

@@ -17,7 +17,7 @@ from rlmega.models.families import FAMILIES, Family
 from rlmega.models.files import ADAPTER_CONFIG, read_json
 from rlmega.models.hf_weights import HFWeights, weight_files
 from rlmega.models.hub import download
-from rlmega.models.manifest import HF_FILES, MANIFEST, SHARDS, LoraRecord, find_saved_model, kept_models, read_lora
+from rlmega.models.manifest import HF_FILES, MANIFEST, SHARDS, LoraRecord, find_saved_model, kept_model, read_lora
 from rlmega.models.tokenizer import declared_eos_id, first_conflict, has_tokenizer, load_tokenizer
 
 if TYPE_CHECKING:
@@ -178,12 +178,9 @@ class ModelSource:
         if not (self.saved and self.lora):
             return None
         key = f"{self.key}: {self.name} holds only LoRA adapters. Their base_model, named in {self.saved / MANIFEST}"
-        for folder in kept_models(self.saved):
-            kept = ModelSource(str(folder), key)
-            if kept.fingerprint() == self.lora.base_sha256:
-                return kept
+        kept = kept_model(self.saved, self.lora.base_sha256)
         revisions = {self.lora.base_model: self.lora.base_revision} if self.lora.base_revision else {}
-        base = ModelSource(self.lora.base_model, key, revisions=revisions)
+        base = ModelSource(str(kept) if kept.is_dir() else self.lora.base_model, key, revisions=revisions)
         if base.fingerprint() != self.lora.base_sha256:
             fix = 'Give its commit there as "base_revision".' if base.revisions else "Name that one there."
             raise InputError(f"{key}: {base.name} is not the model that they were trained on. {fix}")

@@ -21,6 +21,8 @@ class Qwen2VL(Qwen2):
         self.whole = hf
         # transformers keeps each of these at one level only. A published config.json has one level.
         self.hf.tie_word_embeddings = hf.tie_word_embeddings
+        if getattr(hf, "quantization_config", None):
+            self.hf.quantization_config = hf.quantization_config
         hf.vocab_size, hf.pad_token_id = self.hf.vocab_size, self.hf.pad_token_id
 
     @property
