@@ -192,7 +192,7 @@ def _code_hash(file: str) -> str:
     digest = hashlib.sha256()
     paths = [first]
     for path in paths:  # it grows
-        code = path.read_bytes()
+        code = path.read_bytes() if os.access(path, os.R_OK) else b""  # else nothing imports it
         digest.update(code)
         for module in _imports(code, path, first.parent):
             candidates = (module.parent / f"{module.name}.py", module / "__init__.py")

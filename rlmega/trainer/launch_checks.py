@@ -15,20 +15,18 @@ from rlmega.config.checks import require
 from rlmega.config.paths import PATH_KEYS, PLUGIN_KEYS, map_texts, plugin_file, texts
 from rlmega.config.unused import unused_keys
 from rlmega.errors import InputError
-from rlmega.models.manifest import SHARDS
 from rlmega.models.source import ModelSource
 from rlmega.trainer.folder import run_folder
 from rlmega.trainer.identity import CONTENTS, Identity
-from rlmega.trainer.origins import with_bases
 from rlmega.trainer.preflight import Inputs
 from rlmega.trainer.resume import Start
 from rlmega.trainer.room import check_disk, check_memory
+from rlmega.trainer.weight_sums import checksums, stamp, weight_files
 from rlmega.world import World
 
 # Each node may keep its files where it likes, and suit these to its size.
 _PER_NODE = (*PATH_KEYS, "reward.workers", "reward.concurrency", "trainer.loggers", "trainer.project")
 _TOKENIZER_FILES = ("tokenizer*", "vocab.*", "merges.txt", "*tokens*.json", "generation_config.json", "*processor*")
-_BLOCK = 2**24
 _APPEAR_S = 3  # for a new file to show on another node
 _SAME = "Give every node the same command and the same files."
 
@@ -41,7 +39,7 @@ def check_job(config: Config, inputs: Inputs, start: Start, world: World) -> Non
         if saves:
             _check_shared(run_folder(config), world)
         _check_alike(world.gather(_contents(inputs, start)), quoted=False)
-        _check_weights(inputs, world)
+    _check_weights(config, inputs, start, world)
     if saves:
         check_disk(config, inputs, start, world)
         check_memory(config, inputs, world)
@@ -64,7 +62,7 @@ def _contents(inputs: Inputs, start: Start) -> dict[str, Any]:
         value = identity["config"][name]
         hashes = map_texts(value, lambda text: identity["plugins"].get(plugin_file(text), ""))
         contents[f"the code that {name} names"] = hashes if any(texts(hashes)) else None
-    for source in _sources(inputs):
+    for source in _sources(inputs).values():
         files = sorted({path for pattern in _TOKENIZER_FILES for path in source.folder.glob(pattern) if path.is_file()})
         hashes = {path.name: hashlib.sha256(path.read_bytes()).hexdigest() for path in files}
         contents[f"the tokenizer or the generation config of {source.key}"] = hashes
@@ -114,48 +112,48 @@ def _check_shared(folder: Path, world: World) -> None:
         )
 
 
-def _check_weights(inputs: Inputs, world: World) -> None:
-    """Ranks that see the very same files read nothing. Else each copy is read once, whole, by its ranks in turn."""
-    for source in _sources(inputs):
-        files = [file for model in with_bases(source) for file in _weight_files(model)]
-        stamps = world.gather(tuple(map(_stamp, files)))
-        if len(set(stamps)) == 1:
-            continue
-        readers = [rank for rank, stamp in enumerate(stamps) if stamp == stamps[world.rank]]
-        sums: dict[Any, int] = defaultdict(int)
-        parts = world.gather(_partial_sum(files, readers.index(world.rank), len(readers)))
-        for stamp, part in zip(stamps, parts, strict=True):
-            sums[stamp] += part
-        _check_alike([{f"the content of the weights ({source.key})": sums[stamp]} for stamp in stamps], quoted=False)
+def _check_weights(config: Config, inputs: Inputs, start: Start, world: World) -> None:
+    """Against the other ranks' copies and, where a resume reads them again, against those that the run began with.
+
+    Their checksums join the run's identity. Files that are known to be the very same are not read.
+    """
+    start.identity["weights"] = {}
+    for key, source in _sources(inputs).items():
+        files = weight_files(source)
+        stamps = world.gather(stamp(files))
+        recorded = start.manifest.get("run", {}).get("weights", {}).get(key, {})
+        followed = config.trainer.save_every is not None and _is_read_again(config, inputs, key)
+        if set(stamps) == {recorded.get("stamp")}:
+            start.identity["weights"][key] = recorded
+        elif followed or len(set(stamps)) > 1:
+            sums = checksums(files, stamps, world)
+            _check_alike([{f"the content of the weights ({key})": each} for each in sums], quoted=False)
+            if followed and recorded and recorded["checksum"] != sums[0]:
+                _check_replaced(config, start, key)
+            start.identity["weights"][key] = {"stamp": stamps[0], "checksum": sums[0]}
 
 
-def _sources(inputs: Inputs) -> list[ModelSource]:
+def _is_read_again(config: Config, inputs: Inputs, key: str) -> bool:
+    """As the reference, the base of adapters or the reward model."""
+    if key == "reward.model.path":
+        return True
+    under_critic = bool(config.critic.lora.rank) and inputs.critic is _sources(inputs)[key]
+    return under_critic or (key == "model.path" and (config.has_reference or bool(config.actor.lora.rank)))
+
+
+def _check_replaced(config: Config, start: Start, key: str) -> None:
+    refusal = f"The weights in {key} are not those that {start.checkpoint} was trained with."
+    require(key == "reward.model.path", f"{refusal} Restore them, or choose another trainer.output_dir.")
+    weighed_already = start.manifest["run"]["reward_sha256"] != start.identity["reward_sha256"]
+    require(
+        weighed_already or config.trainer.accept_changes,
+        f"{refusal} To continue that run with them, add trainer.accept_changes=true.",
+    )
+
+
+def _sources(inputs: Inputs) -> dict[str, ModelSource]:
     reward = inputs.reward_model.source if inputs.reward_model else None
-    return list(dict.fromkeys(filter(None, (inputs.policy, inputs.critic, reward))))
-
-
-def _weight_files(source: ModelSource) -> list[Path]:
-    return sorted((source.saved / SHARDS).glob("*.distcp") if source.saved else set(source.tensors.values()))
-
-
-def _stamp(file: Path) -> tuple[int, ...]:
-    """Equal on all nodes that mount one file. A copy has a change time of its own, which no tool carries over."""
-    status = file.stat()
-    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-
-
-def _partial_sum(files: Sequence[Path], turn: int, readers: int) -> int:
-    """The sum of the hashes of every `readers`th block. The turns' total does not depend on `readers`."""
-    blocks = [(file, offset) for file in files for offset in range(0, file.stat().st_size, _BLOCK)]
-    total = 0
-    for index in range(turn, len(blocks), readers):
-        file, offset = blocks[index]
-        digest = hashlib.sha256(index.to_bytes(8))
-        with file.open("rb") as stream:
-            stream.seek(offset)
-            digest.update(stream.read(_BLOCK))
-        total += int.from_bytes(digest.digest())
-    return total
+    return {source.key: source for source in (inputs.policy, inputs.critic, reward) if source}
 
 
 def _named(ranks: Sequence[int]) -> str:
