@@ -71,16 +71,17 @@ def test_it_fails_with_the_message_of_training(check, job, trainer, rows, overri
 
 
 def test_sft_shows_what_carries_loss_and_a_mistyped_role(check):
-    turns = [{"role": role, "content": "a"} for role in ("User", "assistant")]
+    turns = [{"role": role, "content": "a"} for role in ("narrator", "assistant")]
     code, out, _ = check([{"prompt": "\x1b[2J", "response": "b"}, {"messages": turns}], "--trainer", "sft")
     assert code == 0 and "| <s>user: \\x1b[2J<|end|>assistant:[[ b<|end|></s>]]\n" in out
-    assert "line 2 has the role 'User'" in out
+    assert "line 2 has the role 'narrator'" in out
 
 
 @pytest.mark.parametrize(
     ("body", "arguments", "code", "expected"),
     [
-        ("solution_str == ground_truth", [], 0, "every answer got the same score"),
+        ("solution_str == ground_truth", [], 0, " 1 '4'\n"),
+        ("0", [], 0, "every answer got the same score"),
         ("int(solution_str)", ["--answer", "31", "--answer", "x"], 0, "31 '31'\n failed 'x' ValueError"),
         ("extra_info['tests']", [], 2, "failed on every answer: KeyError: 'tests'"),
     ],
@@ -97,7 +98,7 @@ def test_the_users_reward_function_is_tried(check, tmp_path, body, arguments, co
     [
         ({"reward_model": {"ground_truth": "4"}}, None),
         ({"extra_info": {"tests": []}}, None),
-        ({"reward_model": {"ground_truth": 4.0}}, "line 3: the ground truth 4.0 is a number"),
+        ({"reward_model": {"ground_truth": 4.0}}, None),
         ({"answer": "4"}, "no row has reward_model.ground_truth"),
     ],
 )

@@ -133,11 +133,13 @@ def test_validation_has_its_own_sampling(tmp_path, live, temperature, alike):
 def test_failed_scores_are_counted_and_shown(tmp_path, live):
     metrics = run_job(tmp_path / "run", scorer(live, "picky"))
     assert [step["reward/failed"] for step in metrics] == [8, 8]
-    assert "8 of 16 responses could not be scored: AssertionError: no zeros" in terminal_of(tmp_path / "run")
+    assert "8 of 16 responses could not be scored: 8 x AssertionError: no zeros" in terminal_of(tmp_path / "run")
 
 
 def test_a_scorer_that_always_fails_stops_the_run(tmp_path, live):
-    with pytest.raises(RunError, match=r"none of the 16 responses could be scored: ZeroDivisionError.*train.jsonl"):
+    with pytest.raises(
+        RunError, match=r"none of the 16 responses could be scored: 16 x ZeroDivisionError.*train.jsonl"
+    ):
         run_job(tmp_path / "run", scorer(live, "broken"))
 
 

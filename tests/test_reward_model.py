@@ -4,6 +4,7 @@ import pytest
 import tiny
 import torch
 from ranks import configure, run_job
+from saving import command, overrides
 from tiny import FAMILIES, SHAPE, prompt_rows, read_jsonl, write_jsonl
 from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
 
@@ -81,7 +82,7 @@ def test_alone_its_scores_are_those_of_transformers(tmp_path, settings, ranks, l
     assert metrics[2]["val-aux/unknown/scored"] == 3
 
 
-def test_added_to_a_function_and_a_text_that_is_too_long_fails(tmp_path, settings):
+def test_added_to_a_function_and_a_text_that_is_too_long_scores_lowest(tmp_path, settings):
     (tmp_path / "reward.py").write_text("def score(solution_str, **_): return len(solution_str)")
     rows = [*prompt_rows(2), {"prompt": "? " * 100}]
     settings |= {
@@ -91,12 +92,16 @@ def test_added_to_a_function_and_a_text_that_is_too_long_fails(tmp_path, setting
         "reward.model.max_tokens": 100,
         "algorithm.advantage": "remax",
     }
-    metrics = run_job(tmp_path / "run", settings)
+    outcome = command(*overrides(tmp_path / "run", settings | {"trainer.steps": 1, "trainer.save_every": None}))
+    assert outcome.code == 0, outcome
+    metrics = read_jsonl(tmp_path / "run/metrics.jsonl")
     *scored, _, _, failed = read_jsonl(tmp_path / "run/rollouts/step_1.jsonl")
     expected = [len(r["response"]) - 2 * s for r, s in zip(scored, opinions(tmp_path / "judge", scored), strict=True)]
     assert [row["reward"] for row in scored] == pytest.approx(expected, abs=1e-4)
     assert all(row["baseline"] % 1 for row in scored)  # the model scored the greedy responses too
     assert metrics[0]["reward/failed"] == 3 and "reward.model.max_tokens" in failed["error"]
+    lowest = min(0, *(row[key] for row in scored for key in ("reward", "baseline")))
+    assert failed["reward"] == failed["baseline"] == lowest
 
 
 def test_a_model_that_cannot_score_is_refused_before_training(tmp_path, settings, llama):

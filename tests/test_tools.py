@@ -22,7 +22,7 @@ from rlmega.data.rows import Row
 from rlmega.errors import InputError, RolloutError
 from rlmega.launch import Placement
 from rlmega.plugins import load_function
-from rlmega.rewards.worker import Score
+from rlmega.rewards.score import Score
 from rlmega.rollout.dumps import read_step, write_step
 from rlmega.rollout.live import Completion, LiveRollout, Task
 from rlmega.rollout.protocol import Order, Sampling
@@ -60,6 +60,14 @@ def repeat(text: str, times: int = 1):
     """
     return text * times
 
+async def block():
+    """Holds the loop."""
+    threading.Event().wait(20)
+
+async def cancel():
+    """Is cancelled."""
+    raise asyncio.CancelledError
+
 def leave():
     """Exits."""
     raise SystemExit(3)
@@ -91,8 +99,8 @@ class Scripted(LiveRollout):
     """Prompt i is answered with the turns of script i. An exception among them is raised, once."""
 
     def __init__(self, converse, scripts, budget=900):
-        def score(row, text):
-            (future := Future()).set_result(Score(len(text)))
+        def score(row, response):
+            (future := Future()).set_result(Score(len(response.text)))
             return future
 
         super().__init__(Task(Template(tiny.tokenizer(), DataConfig()), (1, END), converse, score, 0), 0, 1)
@@ -168,12 +176,14 @@ def test_between_turns_is_what_the_template_writes_and_control_tokens_stay_text(
         ("<tool_call>[1, 2", 'Error: write a call as {"name"'),
         (call("wait"), "Error: no answer in 0.5 s"),
         (call("nap"), "Error: no answer in 0.5 s"),
+        (call("block"), "Error: no answer in 0.5 s"),
+        (call("cancel"), "Error: CancelledError"),
         (call("leave"), "Error: SystemExit: 3"),
         (call("repeat", text="z", times=999), "z" * 90 + "... (cut)<|end|>"),
     ],
 )
 def test_what_goes_wrong_in_a_call_goes_back_to_the_model(own, request_, answer):
-    tools = toolbox(own, "wait", "nap", "leave", "repeat", timeout_s=0.5, max_output_chars=90)
+    tools = toolbox(own, "wait", "nap", "block", "cancel", "leave", "repeat", timeout_s=0.5, max_output_chars=90)
     (sample,) = Scripted(tools.converse, [[request_, "oh"]]).samples()
     assert masked_text(sample).startswith(f"tool: {answer}")
     assert sample.extras["tool_errors"] == answer.startswith("Error") and sample.reward is not None
@@ -211,7 +221,7 @@ def test_a_users_function_gives_rewards_and_its_failures_cost_one_sample(tmp_pat
     samples = Scripted(careless, [["abc"]] * 4).samples()
     assert [sample.reward for sample in samples] == [None, None, None, 3]
     for sample, cause in zip(
-        samples, ["without calling `generate`", "has just spoken", "must be finite"], strict=False
+        samples, ["without calling `generate`", "has just spoken", "not a finite number"], strict=False
     ):
         assert cause in sample.error
     write_step(tmp_path, 1, samples)

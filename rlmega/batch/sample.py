@@ -18,10 +18,18 @@ class Summary(NamedTuple):
     extras: dict[str, float]
     error: str | None
     image_tokens: int = 0  # among the prompt's
+    data_source: str | None = None
+    source: str | None = None
+    skipped: bool = False
 
     @property
     def trainable(self) -> bool:
         return self.reward is not None and self.loss_tokens > 0
+
+    @property
+    def failed_response(self) -> bool:
+        """Whether it failed after the model had spoken, so that the response may be the cause."""
+        return self.error is not None and self.response_tokens > 0
 
 
 @dataclass(frozen=True)
@@ -43,15 +51,18 @@ class Sample:
     group: int  # samples of one group answer the same prompt
     prompt_ids: list[int]
     response_ids: list[int]  # as the engine produced them, the stop token included
-    reward: float | None = None  # None if scoring failed; such a sample does not train
+    reward: float | None = None  # without one, the sample does not train
     loss_mask: list[int] | None = None  # one a response token; None means that all carry loss
     logprobs: list[float] | None = None  # the engine's, one a response token
     truncated: bool = False
     response: str | None = None  # decoded for the reward, and never encoded again
     extras: dict[str, float] = field(default_factory=dict)  # the scorer's other numbers
-    error: str | None = None  # why scoring failed
+    error: str | None = None  # why scoring failed; the reward is then None, or the step's lowest
     baseline: float | None = None  # for ReMax, the score of the greedy response to this prompt
     images: tuple[Image, ...] = ()  # the prompt's, in order; a group's samples hold the same objects
+    data_source: str | None = None
+    source: str | None = None  # the file and row of a sample that failed
+    skipped: bool = False  # left out of its group on purpose
 
     @property
     def loss_tokens(self) -> int:
@@ -70,4 +81,5 @@ class Sample:
     def summary(self) -> Summary:
         lengths = len(self.prompt_ids), len(self.response_ids), self.loss_tokens
         image_tokens = sum(image.tokens for image in self.images)
-        return Summary(self.group, *lengths, self.reward, self.truncated, self.extras, self.error, image_tokens)
+        outcome = self.reward, self.truncated, self.extras, self.error
+        return Summary(self.group, *lengths, *outcome, image_tokens, self.data_source, self.source, self.skipped)

@@ -1,5 +1,6 @@
 """A Hugging Face sequence classifier as a reward: what it reads, and whether it can be one."""
 
+import functools
 from typing import Any
 
 from safetensors import safe_open
@@ -8,7 +9,7 @@ from rlmega.config.checks import require
 from rlmega.config.schema import Config
 from rlmega.data.rows import Row, as_messages
 from rlmega.errors import InputError, first_line
-from rlmega.models.source import ModelSource
+from rlmega.trainer.origins import open_model
 
 
 class Classifier:
@@ -16,7 +17,8 @@ class Classifier:
 
     def __init__(self, config: Config) -> None:
         settings = config.reward.model
-        self.source = source = ModelSource(str(settings.path), "reward.model.path")
+        source = open_model(config, "reward.model.path")
+        self.source = source
         source.check_supported(settings.max_tokens)
         require(
             not source.saved and "score.weight" in source.tensors,
@@ -41,15 +43,34 @@ class Classifier:
             not row.images,
             f"{row.place} has images, and a reward model reads only text. Use reward.function for such data.",
         )
+        messages = as_messages(row.prompt)
+        if messages[-1]["role"] == "assistant":  # opening words, which the response continues
+            answer = messages[-1] | {"content": messages[-1].get("content", "") + response}
+            messages = [*messages[:-1], answer]
+        else:
+            messages = [*messages, {"role": "assistant", "content": response}]
         try:
-            messages = [*as_messages(row.prompt), {"role": "assistant", "content": response}]
-            return self._tokenizer.apply_chat_template(messages, tokenize=False)
+            return self._tokenizer.apply_chat_template(messages, tools=row.variables.get("tools"), tokenize=False)
         except Exception as error:  # a template can raise anything
             raise InputError(f"{row.place}: the reward model's chat template fails: {first_line(error)}") from None
 
     def encode(self, row: Row, response: str) -> list[int]:
         """Up to the token whose output transformers takes: the last that is not padding."""
-        ids = self._tokenizer(self.render(row, response), add_special_tokens=False)["input_ids"]
+        text = self.render(row, self._without_markers(response))
+        ids = self._tokenizer(text, add_special_tokens=False)["input_ids"]
         while len(ids) > 1 and ids[-1] == self.source.hf.pad_token_id:
             ids.pop()
         return ids
+
+    def _without_markers(self, response: str) -> str:
+        """Without the special tokens that frame a turn, by which a response could put words in another's mouth."""
+        while any(marker in response for marker in self._markers):
+            for marker in self._markers:
+                response = response.replace(marker, "")
+        return response
+
+    @functools.cached_property
+    def _markers(self) -> list[str]:
+        frame = self.render(Row("reward.model.path", "?", "", None, {}), "?")
+        special = [token.content for token in self._tokenizer.added_tokens_decoder.values() if token.special]
+        return [token for token in special if token in frame and token not in ("<think>", "</think>")]

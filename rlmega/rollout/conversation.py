@@ -6,12 +6,17 @@ Invariants, which the tests assert:
 - The response, with all that was added to it, stays within the budget.
 """
 
-from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import dataclass
+import copy
+import functools
+from collections.abc import Callable, Coroutine, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 from rlmega.batch.sample import Sample
 from rlmega.data.prompts import Prompt
+from rlmega.data.rows import Row
+from rlmega.rewards.score import Response, Turn
+from rlmega.rewards.truth import for_function
 from rlmega.rollout.template import Template
 
 
@@ -28,25 +33,34 @@ class Conversation:
         budget: int,
         template: Template,
         stop_ids: tuple[int, ...],
-        request: Callable[[list[int], int, int], Awaitable[Completion]],
+        request: Callable[[list[int], int, int], Coroutine[Any, Any, Completion]],
     ) -> None:
         """`request` takes the ids so far, the most tokens to draw and the number of earlier turns."""
-        self.row, self.tokenizer = prompt.row, template.tokenizer
+        self.tokenizer = template.tokenizer
         self.extras: dict[str, float] = {}  # logged like a scorer's other numbers
         self.truncated = False  # the budget has run out
-        self._prompt, self._budget, self._template = prompt.ids, budget, template
-        self._stop_ids, self._request, self._reserved = stop_ids, request, prompt.reserved
+        self._prompt = prompt
+        self._budget = budget
+        self._template = template
+        self._stop_ids = stop_ids
+        self._request = request
         self._ids: list[int] = []
         self._mask: list[int] = []
         self._logprobs: list[float] = []
-        self._texts: list[str] = []  # of the model's turns
+        self._turns: list[Turn] = []
         self._pending: list[Mapping[str, Any]] = []
         self._between: list[int] = []  # the ids of those messages, which join the rest with the model's answer
         self._busy = False
 
+    @functools.cached_property
+    def row(self) -> Row:
+        """This conversation's own copy of the data row."""
+        row = copy.deepcopy(self._prompt.row)
+        return replace(row, ground_truth=for_function(row.ground_truth))
+
     @property
     def turns(self) -> int:
-        return len(self._texts)
+        return len(self._turns)
 
     async def generate(self) -> str:
         """The model's next turn, without its stop token."""
@@ -56,11 +70,16 @@ class Conversation:
             raise ValueError("a conversation has one turn at a time. Await `generate` before the next call")
         if self.turns and not self._pending:
             raise ValueError("the model has just spoken. `add` a message before the next `generate`")
-        if any(token in self._ids for token in self._reserved):  # SGLang would look for one more image
+        if any(token in self._ids for token in self._prompt.reserved):  # SGLang would look for one more image
             raise ValueError("the model wrote an image or video token, which cannot be part of its next prompt")
-        self._busy, context = True, self._ids + self._between
+        if self.turns:
+            reasoning_open = self._template.opens_reasoning(self._between, self._pending)
+        else:
+            reasoning_open = self._template.opens_reasoning(self._prompt.ids, self._prompt.row.prompt)
+        context = self._ids + self._between
+        self._busy = True
         try:
-            reply = await self._request(self._prompt + context, self._budget - len(context), self.turns)
+            reply = await self._request(self._prompt.ids + context, self._budget - len(context), self.turns)
         finally:
             self._busy = False
         self._ids = context + reply.ids
@@ -69,7 +88,7 @@ class Conversation:
         self._pending, self._between = [], []
         self.truncated = reply.ids[-1] not in self._stop_ids
         spoken = reply.ids if self.truncated else reply.ids[:-1]
-        self._texts.append(self.tokenizer.decode(spoken, skip_special_tokens=True))
+        self._turns.append(Turn(self._template.text(spoken), reasoning_open))
         return str(self.tokenizer.decode(spoken))
 
     def add(self, *messages: Mapping[str, Any]) -> None:
@@ -77,24 +96,29 @@ class Conversation:
         if not self.turns or self._busy:
             raise ValueError("messages follow a turn of the model. Await `generate` before `add`")
         self._pending += messages
-        self._between = self._template.between_turns(self._ids[-1], self._pending)
+        self._between = self._template.between_turns(self._ids[-1], self._pending, self._prompt.row.variables)
         self.truncated |= len(self._ids) + len(self._between) >= self._budget
+
+    def response(self) -> Response:
+        """What a scorer reads."""
+        return Response(tuple(self._turns), self.truncated)
 
     def sample(self, group: int) -> Sample:
         """Not yet scored. It ends with the model's last turn."""
         return Sample(
             group,
-            self._prompt,
+            self._prompt.ids,
             self._ids,
             loss_mask=None if all(self._mask) else self._mask,
             logprobs=self._logprobs,
             truncated=self.truncated,
-            response="\n".join(self._texts),
+            response=self.response().text,
+            data_source=self._prompt.row.data_source,
         )
 
 
-# It returns the reward, or None to leave that to the scorer.
-RolloutFunction = Callable[[Conversation], Awaitable[float | None]]
+# It returns what a scorer may return, or None to leave the reward to the scorer.
+RolloutFunction = Callable[[Conversation], Coroutine[Any, Any, Any]]
 
 
 async def one_turn(chat: Conversation) -> None:

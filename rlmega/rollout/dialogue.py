@@ -38,13 +38,18 @@ def open_dialogue(config: Config) -> tuple[RolloutFunction, DataConfig]:
 def check_tool_template(tokenizer: Any, data: DataConfig, prompts: Sequence[Prompt]) -> None:
     """A template that knows no tools, or teaches another syntax, would give a run in which none is ever called."""
     fix = "Set data.chat_template to a template for tools; see docs/tools.md."
-    text = tokenizer.decode(prompts[0].ids)
+    shown = (prompt for prompt in prompts if prompt.row.variables.get("tools", True))  # a row may have its own, or none
+    first = next(shown, prompts[0])
+    text = tokenizer.decode(first.ids)
+    variables = first.row.variables
+    tools = (data.chat_template_kwargs | variables)["tools"]
     require(
-        OPENING in text and all(tool["function"]["name"] in text for tool in data.chat_template_kwargs["tools"]),
-        f"{prompts[0].row.place}: the prompt does not show the model its tools and the {OPENING} syntax. {fix}",
+        OPENING in text and all(tool.get("function", tool)["name"] in text for tool in tools),
+        f"{first.row.place}: the prompt does not show the model its tools and the {OPENING} syntax. {fix}",
     )
     try:
-        ids = Template(tokenizer, data).between_turns(prompts[0].ids[-1], [{"role": "tool", "content": "31415"}])
+        result = {"role": "tool", "content": "31415"}
+        ids = Template(tokenizer, data).between_turns(first.ids[-1], [result], variables)
     except Exception as error:  # a template can raise anything
         raise InputError(f"The chat template fails on a tool's message: {first_line(error)}. {fix}") from None
     require("31415" in tokenizer.decode(ids), f"The chat template leaves out messages with the role `tool`. {fix}")

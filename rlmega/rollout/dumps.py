@@ -21,7 +21,7 @@ from rlmega.batch.sample import Image, Sample
 from rlmega.config.checks import require
 from rlmega.data.files import read_jsonl
 from rlmega.disk import replacing
-from rlmega.errors import InputError, first_line
+from rlmega.errors import InputError, RunError, first_line
 from rlmega.models.families.base import Tower
 
 FORMAT = 1
@@ -47,11 +47,26 @@ def count_steps(folder: Path) -> int:
 
 
 def write_step(folder: Path, step: int, samples: Iterable[Sample]) -> None:
+    """Raises RunError if the disk refuses."""
+    try:
+        _write_step(folder, step, samples)
+    except OSError as error:
+        raise RunError(
+            f"{step_file(folder, step)} cannot be written: {error.strerror or error}. "
+            "Make room for it, or set rollout.dump=false."
+        ) from None
+
+
+def _write_step(folder: Path, step: int, samples: Iterable[Sample]) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     write_image = functools.cache(functools.partial(_write_image, folder))
     with replacing(step_file(folder, step)) as partial, partial.open("w", encoding="utf-8") as file:
         for sample in samples:
             row = {key: value for key, value in asdict(sample).items() if key == "reward" or value not in (None, {})}
+            if not sample.skipped:
+                del row["skipped"]
+            if sample.extras:  # JSON has no NaN
+                row["extras"] = {name: value for name, value in sample.extras.items() if math.isfinite(value)}
             if row.pop("images"):
                 row["images"] = [write_image(image) for image in sample.images]
             file.write(json.dumps(row) + "\n")
@@ -144,8 +159,14 @@ def _parse(place: str, row: dict[str, Any], vocab_size: int, read_image: Callabl
     check("images", isinstance(items, list) and all(map(is_image, items)), wanted)
     try:
         images = tuple(Image(read_image(item["file"]), item["start"], item["rows"], item["columns"]) for item in items)
-    except OSError as error:
-        raise InputError(f"{place}: cannot read an image: {first_line(error)}.") from None
+    except OSError as problem:
+        raise InputError(f"{place}: cannot read an image: {first_line(problem)}.") from None
+    skipped = row["reward"] is None and row.get("skipped") is True
+    error = str(row["error"]) if row.get("error") else None
+    source = _text(row.get("source"))
+    if row["reward"] is None and not skipped and not error:
+        error = "the reward is null"
+        source = place
     return Sample(
         row["group"],
         row["prompt_ids"],
@@ -156,7 +177,15 @@ def _parse(place: str, row: dict[str, Any], vocab_size: int, read_image: Callabl
         truncated=bool(row.get("truncated")),
         response=row.get("response"),
         extras=extras,
-        error=row.get("error") or (f"the reward is null ({place})" if row["reward"] is None else None),
+        error=error,
         baseline=row.get("baseline"),
         images=images,
+        data_source=_text(row.get("data_source")),
+        source=source,
+        skipped=skipped,
     )
+
+
+def _text(value: Any) -> str | None:
+    """Another tool's dump may use the same key for something else."""
+    return value if isinstance(value, str) else None

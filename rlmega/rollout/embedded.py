@@ -15,7 +15,7 @@ from transformers.initialization import no_init_weights
 
 from rlmega.batch.images import place_images
 from rlmega.batch.sample import Image
-from rlmega.errors import RunError
+from rlmega.errors import RolloutError, RunError
 from rlmega.models.families import FAMILIES
 from rlmega.models.pixels import decode, patches
 from rlmega.models.source import ModelSource
@@ -122,6 +122,11 @@ class EmbeddedRollout(LiveRollout):
         while True:
             uniform = self._tensor([request.random.random() for request in batch], torch.float64)
             tokens, logprobs = draw(logits, sampling, uniform)
+            if not logprobs.isfinite().all():
+                raise RolloutError(
+                    "The model's logits are not finite, so nothing can be drawn from them. "
+                    "If an update has ruined it, lower actor.lr."
+                )
             for request, token, logprob in zip(batch, tokens.tolist(), logprobs.tolist(), strict=True):
                 request.reply.ids.append(token)
                 request.reply.logprobs.append(logprob)

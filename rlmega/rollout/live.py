@@ -3,12 +3,11 @@
 import abc
 import asyncio
 import contextlib
+import contextvars
 import itertools
-import math
 import time
-import traceback
 from collections.abc import Awaitable, Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,12 +16,15 @@ from rlmega.data.images import load_images
 from rlmega.data.prompts import Prompt
 from rlmega.data.rows import Row
 from rlmega.errors import InputError, RolloutError
-from rlmega.rewards.worker import Score
+from rlmega.rewards.score import Response, Score, failure, read_extras, read_score
 from rlmega.rollout.conversation import Completion, Conversation, RolloutFunction
+from rlmega.rollout.guard import Guard, Limit, OutOfTime, run_guarded, unwrapped
 from rlmega.rollout.protocol import Harvest, Order, Sampling
 from rlmega.rollout.template import Template
 
 _LEAD = 32  # groups; few enough that a prompt is still cached when the rest of its group comes
+_FAILED = "the rollout function failed: "
+_CUT_SHORT = "Generation was cut short."
 
 
 @dataclass
@@ -32,9 +34,10 @@ class Task:
     template: Template
     stop_ids: tuple[int, ...]
     converse: RolloutFunction
-    score: Callable[[Row, str], Future[Score]]
+    score: Callable[[Row, Response], Future[Score]]
     seed: int
     stopping: Callable[[], bool] = lambda: False  # whether the job has been told to end
+    timeout_s: float | None = None  # between two turns, if `converse` is the user's own
 
 
 class LiveRollout(abc.ABC):
@@ -46,6 +49,7 @@ class LiveRollout(abc.ABC):
         self._order: Order | None = None
         self._finished: dict[tuple[int, int], Sample] = {}  # of that order, by group and place in it
         self._loop = asyncio.Runner()  # one throughout, so that async tools may keep their clients and locks
+        self._user_code = Guard(self._loop.get_loop(), lambda: self.task.stopping())
 
     @abc.abstractmethod
     async def generate(
@@ -61,35 +65,36 @@ class LiveRollout(abc.ABC):
         try:
             return self._run(order)
         except RolloutError as error:
-            return Harvest([], failure=str(error), interrupted=self.task.stopping())
+            return Harvest([], failure=str(error), interrupted=self.task.stopping(), restartable=False)
 
     def _run(self, order: Order) -> Harvest:
         if self._engine is None:
             return Harvest([])
         if order is not self._order:
             self._order, self._finished = order, {}
+        self._user_code.hung = False
         try:
             return self._loop.run(self._collect(order, range(self._engine, len(order.prompts), self._engines)))
         except BaseExceptionGroup as errors:  # one dead server fails every request in the same way
             raise errors.exceptions[0] from None
 
     async def _collect(self, order: Order, groups: range) -> Harvest:
-        loading = {
-            group: asyncio.to_thread(_load, prompt) for group in groups if (prompt := order.prompts[group]).slots
-        }
-        images = dict(zip(loading, await asyncio.gather(*loading.values()), strict=True))
+        images = await _load_images(order, groups)
         last_token, requests = time.perf_counter(), []
 
         async def generate(*request: Any) -> Completion:
             """As a task of its own, so a rollout function can neither swallow the engine's failure nor cancel it."""
             nonlocal last_token
-            requests.append(tasks.create_task(self.generate(*request)))
+            requests.append(tasks.create_task(self.generate(*request), context=contextvars.Context()))
             reply = await asyncio.shield(requests[-1])
             last_token = time.perf_counter()
             return reply
 
         async def sample(group: int, index: int) -> None:
-            self._finished[group, index] = await self._sample(order, group, index, images.get(group, ()), generate)
+            finished = await self._sample(order, group, index, images.get(group, ()), generate)
+            if finished.error and self.task.stopping():  # the stop may be its cause
+                raise RolloutError(_CUT_SHORT)
+            self._finished[group, index] = finished
 
         places = list(itertools.product(groups, range(order.samples_per_prompt)))
         greedy = [(group, order.samples_per_prompt) for group in groups if order.greedy]
@@ -114,7 +119,7 @@ class LiveRollout(abc.ABC):
         """These samples would not be trained on, and a launcher's grace period is better spent on the checkpoint."""
         while not self.task.stopping():
             await asyncio.sleep(0.1)
-        raise RolloutError("Generation was cut short.")
+        raise RolloutError(_CUT_SHORT)
 
     async def _sample(
         self,
@@ -125,35 +130,63 @@ class LiveRollout(abc.ABC):
         generate: Callable[..., Awaitable[Completion]],
     ) -> Sample:
         """A failure of the rollout function costs this one sample."""
-        prompt, task = order.prompts[group], self.task
+        prompt = order.prompts[group]
+        task = self.task
         if isinstance(images, InputError):
-            return Sample(group, prompt.ids, [], error=str(images).rstrip("."))
+            return Sample(group, prompt.ids, [], error=str(images).rstrip("."), data_source=prompt.row.data_source)
         sampling = order.sampling if index < order.samples_per_prompt else replace(order.sampling, temperature=0)
+        limit = Limit(task.timeout_s) if task.timeout_s else None
+        ended = False
 
         async def request(ids: list[int], max_tokens: int, turn: int) -> Completion:
+            if ended:  # the function has outlived its time limit, or left a task behind
+                raise asyncio.CancelledError
             later = (order.round, turn) if order.round or turn else ()
             seed = (task.seed, order.validation, order.step, group, index, *later)
-            return await generate(ids, replace(sampling, max_tokens=max_tokens), seed, images)
+            with limit.lifted() if limit else contextlib.nullcontext():
+                return await generate(ids, replace(sampling, max_tokens=max_tokens), seed, images)
 
-        chat, score = Conversation(prompt, sampling.max_tokens, task.template, task.stop_ids, request), None
+        chat = Conversation(prompt, sampling.max_tokens, task.template, task.stop_ids, request)
         try:
-            reward = await task.converse(chat)
-            extras = {str(name): _finite(value) for name, value in chat.extras.items()}
-            if not chat.turns:
-                raise ValueError("it returned without calling `generate`")
-            if reward is not None:
-                score = Score(_finite(reward))
-        except Exception as error:
-            traceback.print_exc()
-            extras, score = (
-                {},
-                Score(None, error=f"the rollout function failed: {type(error).__name__}: {error!s:.300}"),
-            )
+            score, extras = await _converse(task.converse, chat, limit)
+        finally:
+            ended = True
         sample = chat.sample(group)
-        sample.images = images
-        score = score or await asyncio.wrap_future(task.score(prompt.row, sample.response or ""))
-        cause = score.error and f"{score.error} ({prompt.row.place})"
-        return replace(sample, reward=score.value, extras=extras | score.extras, error=cause)
+        if score is None:  # the user's function may have left something in its row for the scorer
+            score = await asyncio.wrap_future(task.score(chat.row if limit else prompt.row, chat.response()))
+        return replace(
+            sample,
+            images=images,
+            reward=score.value,
+            extras=extras | score.extras,
+            error=score.error,
+            source=prompt.row.place if score.error else None,
+            skipped=score.value is None and not score.error,
+        )
+
+
+async def _converse(
+    function: RolloutFunction, chat: Conversation, limit: Limit | None
+) -> tuple[Score | None, dict[str, float]]:
+    """The score, unless that is left to the scorer, and the function's extras."""
+    try:
+        result = await (run_guarded(function(chat), limit) if limit else function(chat))
+        score = None if result is None else read_score(result, _FAILED + "it")
+        if not chat.turns and (score is None or score.value is not None):
+            return Score(None, error=_FAILED + "it returned without calling `generate`"), {}
+        return score, read_extras(chat.extras)
+    except OutOfTime as error:
+        return Score(None, error=f"{_FAILED}{error} (rollout.function_timeout_s)"), {}
+    except Exception as error:
+        return failure(unwrapped(error), _FAILED), {}
+
+
+async def _load_images(order: Order, groups: range) -> dict[int, tuple[Image, ...] | InputError]:
+    loop = asyncio.get_running_loop()
+    prompts = ((group, order.prompts[group]) for group in groups)
+    with ThreadPoolExecutor() as decoders:
+        loading = {group: loop.run_in_executor(decoders, _load, each) for group, each in prompts if each.slots}
+        return dict(zip(loading, await asyncio.gather(*loading.values()), strict=True))
 
 
 def _load(prompt: Prompt) -> tuple[Image, ...] | InputError:
@@ -162,9 +195,3 @@ def _load(prompt: Prompt) -> tuple[Image, ...] | InputError:
         return load_images(prompt.row.place, prompt.row.images, prompt.slots)
     except InputError as error:
         return error
-
-
-def _finite(value: float) -> float:
-    if not math.isfinite(value):
-        raise ValueError(f"rewards and extras must be finite, not {value}")
-    return float(value)

@@ -38,7 +38,8 @@ class Harvest:
     samples: list[Sample]  # this rank's part, in whole groups
     reward_wait: float = 0.0  # seconds of scoring that generation did not hide
     failure: str | None = None  # why this rank's engine is lost; the samples are then incomplete
-    interrupted: bool = False  # the failure came with SIGTERM, so a restart is of no use
+    interrupted: bool = False  # the failure came with a signal to stop, so a restart is of no use
+    restartable: bool = True  # whether the engine is a process that can be started again
     greedy: list[Sample] = field(default_factory=list)  # one for each of this rank's groups, if ordered
 
 

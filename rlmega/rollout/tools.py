@@ -4,16 +4,16 @@ import asyncio
 import inspect
 import json
 import re
-import threading
 from collections.abc import Callable
-from concurrent.futures import Future
 from typing import Any
 
 from rlmega.config.checks import require
 from rlmega.config.rl import ToolsConfig
 from rlmega.errors import InputError, first_line
 from rlmega.plugins import load_function
+from rlmega.rewards.score import describe
 from rlmega.rollout.conversation import Conversation
+from rlmega.rollout.guard import Limit, OutOfTime, run_guarded, unwrapped
 
 OPENING = "<tool_call>"
 _CALL = re.compile(f"{OPENING}(.*?)(?:</tool_call>|\\Z)", re.DOTALL)
@@ -66,18 +66,16 @@ class Toolbox:
 
     async def call(self, request: str) -> tuple[str, bool]:
         """What goes back to the model, and whether it is an error."""
-        limit, failed = asyncio.timeout(self._config.timeout_s), True
+        failed = True
         try:
             function, arguments = self._parse(request)
-            async with limit:
-                result = await _run(function, arguments)
+            result = await run_guarded(_run(function, arguments), Limit(self._config.timeout_s))
             text = result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
             failed = False
-        except _BadCall as error:
+        except (_BadCall, OutOfTime) as error:
             text = f"Error: {error}"
-        except (Exception, SystemExit) as error:
-            late = f"no answer in {self._config.timeout_s:g} s"
-            text = f"Error: {late}" if limit.expired() else f"Error: {type(error).__name__}: {error}"
+        except Exception as error:
+            text = f"Error: {describe(unwrapped(error))}"
         most = self._config.max_output_chars
         return text if len(text) <= most else f"{text[:most]}... (cut)", failed
 
@@ -99,20 +97,7 @@ class Toolbox:
 
 
 async def _run(function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
-    """A sync tool gets a thread of its own. Calls that hang would fill a pool, and keep the process from ending."""
+    """A sync tool gets a thread of its own."""
     if inspect.iscoroutinefunction(function):
         return await function(**arguments)
-    outcome: Future[tuple[Any, BaseException | None]] = Future()
-    outcome.set_running_or_notify_cancel()  # so that a late result is dropped quietly
-
-    def work() -> None:
-        try:
-            outcome.set_result((function(**arguments), None))
-        except BaseException as error:  # as a value, since an asyncio future refuses StopIteration
-            outcome.set_result((None, error))
-
-    threading.Thread(target=work, daemon=True).start()
-    result, error = await asyncio.wrap_future(outcome)
-    if error:
-        raise error
-    return result
+    return await asyncio.to_thread(function, **arguments)

@@ -9,7 +9,7 @@ import torch
 from rlmega.config import Config
 from rlmega.data.rows import Row
 from rlmega.rewards.pool import RewardPool, no_score
-from rlmega.rewards.worker import Score
+from rlmega.rewards.score import Response, Score
 from rlmega.rollout.dialogue import open_dialogue
 from rlmega.rollout.embedded import EmbeddedRollout
 from rlmega.rollout.live import Task
@@ -29,7 +29,7 @@ def open_rollout(
     policy, settings = inputs.policy, config.rollout
     if inputs.backend == "replay":
         return ReplayRollout(replay_folder(config), policy.hf.vocab_size, world.rank)
-    score: Callable[[Row, str], Future[Score]] = no_score
+    score: Callable[[Row, Response], Future[Score]] = no_score
     if not config.reward.model.alone:
         score = stack.enter_context(contextlib.closing(RewardPool(config.reward))).submit
     converse, data = open_dialogue(config)
@@ -41,6 +41,7 @@ def open_rollout(
         score,
         config.trainer.seed,
         lambda: watch.terminated,
+        settings.function_timeout_s if settings.function else None,
     )
     rollout: Rollout
     if inputs.backend == "sglang":

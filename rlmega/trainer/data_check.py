@@ -1,5 +1,6 @@
 """`rlmega data check`: the data as training would see it, through training's own code, with no weights and no GPU."""
 
+import asyncio
 import contextlib
 import itertools
 import re
@@ -14,11 +15,16 @@ import numpy as np
 from rlmega.config import Config
 from rlmega.config.checks import require
 from rlmega.data.lengths import overlong_error
-from rlmega.data.rows import Row
+from rlmega.data.prompts import Prompt
 from rlmega.data.store import progress
+from rlmega.errors import InputError
 from rlmega.models.source import ModelSource
 from rlmega.rewards.pool import RewardPool
-from rlmega.rewards.scorers import SCORERS
+from rlmega.rewards.score import Response, Score, Turn, check_extras
+from rlmega.rewards.scorers import BUILT_IN, scorer_for
+from rlmega.rollout.conversation import Completion, Conversation
+from rlmega.rollout.template import Template
+from rlmega.terminal import printable
 from rlmega.trainer import preflight, sft_preflight
 
 _SHOWN = 4000  # characters of a prompt
@@ -26,7 +32,6 @@ _SOURCES = 10  # whose first rows are scored
 _PERCENTILES = {"min": 0, "50%": 50, "90%": 90, "99%": 99, "max": 100}
 _ROLES = {"system", "developer", "user", "assistant", "tool"}
 _IMAGE = re.compile(r"(<\|image_pad\|>)\1+")
-_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def check_data(config: Config, trainer: str, answers: Sequence[str] = ()) -> None:
@@ -50,7 +55,7 @@ def check_data(config: Config, trainer: str, answers: Sequence[str] = ()) -> Non
         _say(f"\nThe first prompt ({first.row.place}), {len(first.ids)} tokens:")
         _show(inputs.tokenizer.decode(first.ids))
         _warn_of_roles((row.place, row.prompt) for rows in (train_rows, val_rows) for row in rows)
-        _try_rewards(config, inputs, answers)
+        _try_rewards(replace(config, data=data), inputs, answers)
     _say("\nThe data can be trained on.")
 
 
@@ -112,42 +117,80 @@ def _try_rewards(config: Config, inputs: preflight.Inputs, answers: Sequence[str
     if reward.model.alone:
         return
     counts: Counter[str] = Counter()
-    firsts: dict[str, Row] = {}
+    firsts: dict[str, Prompt] = {}
     for prompt in progress(itertools.chain(inputs.train, inputs.val), "counting", len(inputs.train) + len(inputs.val)):
         counts[prompt.row.data_source] += 1
         if len(firsts) < _SOURCES:
-            firsts.setdefault(prompt.row.data_source, prompt.row)
+            firsts.setdefault(prompt.row.data_source, prompt)
     with contextlib.closing(RewardPool(replace(reward, workers=1))) as pool:
-        for source, row in firsts.items():
+        for source, prompt in firsts.items():
             _say(f"\ndata_source {source!r:.80}: {counts[source]:,} row(s).")
-            if reward.function or source in SCORERS:
-                _try_row(config, pool, row, answers)
-            else:
-                _say("It has no scorer, so rollout.function must give its rewards.")
+            _try_row(config, inputs, pool, prompt, answers)
     if len(counts) > len(firsts):
         _say(f"\n{len(counts) - len(firsts):,} more values of data_source were not tried.")
 
 
-def _try_row(config: Config, pool: RewardPool, row: Row, own: Sequence[str]) -> None:
-    truth, scorer = row.ground_truth, config.reward.function or "the built-in scorer"
-    _say(f"Scores from {scorer} for {row.place}, whose ground truth is {truth!r:.80}:")
-    right = [] if truth is None else [f"{truth}", f"#### {truth}", f"The answer is \\boxed{{{truth}}}."]
-    answers, values, errors = own or [*right, "I do not know.", ""], [], []
+def _try_row(config: Config, inputs: preflight.Inputs, pool: RewardPool, prompt: Prompt, own: Sequence[str]) -> None:
+    row = prompt.row
+    try:
+        scorer = scorer_for(row.data_source, config.reward)
+    except InputError:
+        return _say("It has no scorer, so rollout.function must give its rewards.")
+    scorer = f"the built-in scorer {scorer}" if scorer in BUILT_IN else scorer
+    _say(f"Scores from {scorer} for {row.place}, whose ground truth is {row.ground_truth!r:.80}:")
+    template = Template(inputs.tokenizer, config.data)
+    answers = own or _usual_answers(row.ground_truth, template.opens_reasoning(prompt.ids, row.prompt))
+    stop_ids = inputs.policy.stop_ids(inputs.tokenizer)
+    scores = []
     for answer in answers:
-        score = pool.submit(row, answer).result()
-        if score.value is None:
-            errors.append(score.error)
-            _say(f"  {'failed':>8}  {answer!r:.80}  {score.error}")
-        else:
-            values.append(score.value)
-            extras = ", ".join(f"{name} {value:g}" for name, value in score.extras.items())
-            _say(f"  {score.value:8g}  {answer!r:.80}" + (f"  ({extras})" if extras else ""))
-    if not values:
+        response = _as_generated(answer, prompt, template, stop_ids, config.rollout.max_response_tokens)
+        scores.append(pool.submit(row, response).result())
+        check_extras(scores[-1].extras, row.place)
+        _show_score(answer, response, scores[-1])
+    errors = [score.error for score in scores if score.error]
+    values = [score.value for score in scores if score.value is not None]
+    if len(errors) == len(scores):
         require(bool(config.rollout.function), f"{row.place}: {scorer} failed on every answer: {errors[0]}. Mend it.")
     elif errors:
-        _say("warning: a response whose scoring fails is left out of training. Return a low score for a bad one.")
-    if len(values) > 1 and len(set(values)) == 1:
+        fate = "gets the step's lowest score" if config.reward.on_failure == "lowest" else "leaves its group"
+        _say(f"In training, a response whose scoring fails {fate} (reward.on_failure).")
+    if len(values) > 1 and len(set(values)) == 1 and not errors:
         _say("warning: every answer got the same score, which gives training no signal. Try your format with --answer.")
+
+
+def _usual_answers(truth: Any, reasoning_open: bool) -> list[str]:
+    right = [] if truth is None else [f"{truth}", f"#### {truth}", f"The answer is \\boxed{{{truth}}}."]
+    closing = "</think>" if reasoning_open else ""
+    return [closing + answer for answer in (*right, "I do not know.", "")]
+
+
+def _as_generated(answer: str, prompt: Prompt, template: Template, stop_ids: tuple[int, ...], budget: int) -> Response:
+    """What a scorer gets if the model writes that answer and then stops."""
+    written = template.tokenizer.encode(answer.encode(errors="replace").decode(), add_special_tokens=False)
+    ids = [*itertools.takewhile(lambda token: token not in stop_ids, written), *stop_ids[:1]]
+
+    async def request(_ids: list[int], max_tokens: int, _turn: int) -> Completion:
+        return Completion(ids[:max_tokens], [])
+
+    chat = Conversation(prompt, budget, template, stop_ids, request)
+    if not ids:  # a model without a stop token cannot give an empty response
+        return Response((Turn(""),), truncated=True)
+    asyncio.run(chat.generate())
+    return chat.response()
+
+
+def _show_score(answer: str, response: Response, score: Score) -> None:
+    verdict = "failed" if score.error else "skipped" if score.value is None else f"{score.value:g}"
+    parts = [f"  {verdict:>8}", f"{answer!r:.80}"]
+    if response.truncated:
+        parts.append("is cut at rollout.max_response_tokens")
+    if response.text != answer:
+        parts.append(f"arrives as {response.text!r:.80}")
+    if score.error:
+        parts.append(score.error)
+    if score.extras:
+        parts.append(f"({', '.join(f'{name} {value:g}' for name, value in score.extras.items())})")
+    _say("  ".join(parts))
 
 
 def _show(text: str) -> None:
@@ -159,5 +202,5 @@ def _show(text: str) -> None:
 
 def _say(text: str) -> None:
     """Data must not drive the terminal, nor fail on its encoding."""
-    text, encoding = _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text), sys.stdout.encoding
-    print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+    encoding = sys.stdout.encoding
+    print(printable(text).encode(encoding, "backslashreplace").decode(encoding), flush=True)

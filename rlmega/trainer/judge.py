@@ -11,6 +11,7 @@ from rlmega.config.budget import least_budget
 from rlmega.config.schema import RoleConfig
 from rlmega.data.prompts import Prompt
 from rlmega.engine.engine import Engine
+from rlmega.errors import InputError
 from rlmega.rewards.model import Classifier
 from rlmega.trainer.dealing import deal
 
@@ -35,13 +36,20 @@ class Judge:
         budget = max(self._actor.tokens_per_microbatch, least_budget(limit, mesh.parallel.tp, cp=1))
         self._engine.role.tokens_per_microbatch = budget
         named = {index * mesh.world.size + mesh.world.rank: sample for index, sample in enumerate(samples)}
-        # With a response of one token, the only target lies at the last token of the text.
-        questions = [
-            Sample(name, self._classifier.encode(prompts[sample.group].row, sample.response or ""), [0], 0.0)
-            for name, sample in named.items()
-            if sample.reward is not None
-        ]
-        asked = [question for question in questions if len(question.prompt_ids) <= limit]
+        asked = []
+        causes = {}  # of the samples that the model gives no score
+        for name, sample in named.items():
+            if sample.reward is None:
+                continue
+            try:
+                ids = self._classifier.encode(prompts[sample.group].row, sample.response or "")
+            except InputError as error:  # its template has passed this row with another response
+                causes[name] = str(error).removeprefix(f"{prompts[sample.group].row.place}: ")
+                continue
+            if len(ids) > limit:
+                causes[name] = f"the reward model reads at most {limit} tokens (reward.model.max_tokens)"
+            else:  # with a response of one token, the only target lies at the last token of the text
+                asked.append(Sample(name, ids, [0], 0.0))
         summaries = [item for part in mesh.world.gather([each.summary() for each in asked]) for item in part]
         scores: dict[int, float] = {}
         if plan := plan_updates(summaries, 1, mesh.replicas, self._engine.source.family.flops(), share_prompts=False):
@@ -54,10 +62,11 @@ class Judge:
         def scored(name: int, sample: Sample) -> Sample:
             if sample.reward is None:
                 return sample
-            if math.isfinite(score := scores.get(name, math.nan)):
+            score = scores.get(name, math.nan)
+            if math.isfinite(score):
                 reward = sample.reward + self._settings.weight * score
                 return replace(sample, reward=reward, extras=sample.extras | {"model": score})
-            cause = f"gave {score}" if name in scores else f"reads at most {limit} tokens (reward.model.max_tokens)"
-            return replace(sample, reward=None, error=f"the reward model {cause} ({prompts[sample.group].row.place})")
+            cause = causes.get(name, f"the reward model gave {score}")
+            return replace(sample, reward=None, error=cause, source=prompts[sample.group].row.place)
 
         return [scored(name, sample) for name, sample in named.items()]

@@ -1,5 +1,6 @@
 """Metrics that come from lengths and scores alone, under verl's names."""
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from statistics import fmean
@@ -8,7 +9,6 @@ import torch
 
 from rlmega.batch.groups import groups_with_signal
 from rlmega.batch.sample import Summary
-from rlmega.data.prompts import Prompt
 
 # Dense bf16, from NVIDIA's data sheets. A name is matched against the card's in this order.
 _PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200 NVL": 835, "H200": 989, "A100": 312}
@@ -20,15 +20,17 @@ def peak_flops(device: torch.device) -> float | None:
 
 
 def rollout_metrics(summaries: Sequence[Summary]) -> dict[str, float]:
-    """At least one sample must have a reward."""
-    scores = [summary.reward for summary in summaries if summary.reward is not None]
+    """Scores are those that train, so they include what failures were given."""
+    scores = _scores(summaries)
+    spread = {"mean": fmean(scores), "min": min(scores), "max": max(scores)} if scores else {}
+    by_source = {source: _scores(members) for source, members in _by_source(summaries).items()}
     lengths = [summary.response_tokens for summary in summaries]
     groups = {summary.group for summary in summaries}
     return {
-        "critic/score/mean": fmean(scores),
-        "critic/score/min": min(scores),
-        "critic/score/max": max(scores),
-        "reward/failed": len(summaries) - len(scores),
+        **{f"critic/score/{name}": value for name, value in spread.items()},
+        **{f"reward/by_source/{source}/mean": fmean(own) for source, own in by_source.items() if own},
+        "reward/failed": sum(bool(summary.error) for summary in summaries),
+        "reward/skipped": sum(summary.skipped for summary in summaries),
         "reward/no_signal_ratio": 1 - len(groups_with_signal(summaries)) / len(groups),
         **{f"reward/{name}/mean": mean for name, mean in _mean_extras(summaries).items()},
         "response_length/mean": fmean(lengths),
@@ -39,24 +41,39 @@ def rollout_metrics(summaries: Sequence[Summary]) -> dict[str, float]:
     }
 
 
-def validation_metrics(summaries: Sequence[Summary], prompts: Sequence[Prompt], n: int) -> dict[str, float]:
-    """A response that could not be scored is counted, and left out of the mean."""
-    by_source = defaultdict(list)
-    for summary in summaries:
-        by_source[prompts[summary.group].row.data_source].append(summary)
+def validation_metrics(summaries: Sequence[Summary], lowest: float, n: int) -> dict[str, float]:
+    """Means over all responses. One without a score counts as `lowest`, and as 0 in the extras that it lacks."""
     metrics: dict[str, float] = {}
-    for source, members in sorted(by_source.items()):
-        if scores := [member.reward for member in members if member.reward is not None]:
-            metrics[f"val-core/{source}/reward/mean@{n}"] = fmean(scores)
-        means = _mean_extras(members) | {"response_length": fmean(member.response_tokens for member in members)}
+    for source, members in _by_source(summaries).items():
+        scores = _scores(members)
+        unscored = len(members) - len(scores)
+        metrics[f"val-core/{source}/reward/mean@{n}"] = fmean(scores + [lowest] * unscored)
+        zeros = dict.fromkeys(_mean_extras(members), 0.0)
+        filled = [each if each.reward is not None else each._replace(extras=zeros | each.extras) for each in members]
+        means = _mean_extras(filled) | {"response_length": fmean(member.response_tokens for member in members)}
         metrics |= {f"val-aux/{source}/{name}/mean@{n}": mean for name, mean in means.items()}
-        metrics |= {f"val-aux/{source}/scored": len(scores), f"val-aux/{source}/failed": len(members) - len(scores)}
+        metrics[f"val-aux/{source}/scored"] = len(scores)
+        metrics[f"val-aux/{source}/failed"] = sum(bool(member.error) for member in members)
     return metrics
+
+
+def _scores(summaries: Sequence[Summary]) -> list[float]:
+    return [summary.reward for summary in summaries if summary.reward is not None]
+
+
+def _by_source(summaries: Sequence[Summary]) -> dict[str, list[Summary]]:
+    """A replayed sample may have none."""
+    members = defaultdict(list)
+    for summary in summaries:
+        if summary.data_source:
+            members[summary.data_source].append(summary)
+    return dict(sorted(members.items()))
 
 
 def _mean_extras(summaries: Sequence[Summary]) -> dict[str, float]:
     values = defaultdict(list)
     for summary in summaries:
         for name, value in summary.extras.items():
-            values[name].append(value)
+            if math.isfinite(value):
+                values[name].append(value)
     return {name: fmean(numbers) for name, numbers in values.items()}

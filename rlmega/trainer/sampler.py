@@ -1,28 +1,38 @@
 """The generating half of a step: from prompts to each replica's scored samples, and validation."""
 
-from collections import Counter
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from statistics import fmean
+from typing import NoReturn
 
 from rlmega.batch.balance import plan_updates
-from rlmega.batch.groups import groups_with_signal, refill_size, with_baselines
+from rlmega.batch.groups import groups_with_signal, lowest_score, penalised, refill_size, with_baselines
 from rlmega.batch.sample import Sample, Summary
 from rlmega.batch.shard import Shard
 from rlmega.config import Config
 from rlmega.config.rl_checks import recipe_warnings
 from rlmega.data.prompts import PromptStream
-from rlmega.errors import RolloutError, RunError
+from rlmega.errors import InputError, RolloutError
 from rlmega.rollout.dumps import write_step
 from rlmega.rollout.protocol import Harvest, Order, Rollout, Sampling
 from rlmega.trainer.dealing import deal
 from rlmega.trainer.display import Display
 from rlmega.trainer.folder import run_folder
+from rlmega.trainer.grading import Grading
 from rlmega.trainer.handoff import Handoff
 from rlmega.trainer.judge import Judge
 from rlmega.trainer.meter import Meter
 from rlmega.trainer.metrics import rollout_metrics, validation_metrics
 from rlmega.trainer.objective import skips_equal_scores
 from rlmega.trainer.preflight import Inputs
+
+
+@dataclass
+class _Scored:
+    """The groups of a step or of a validation. Failures have no reward yet."""
+
+    samples: list[Sample]  # this rank's
+    summaries: list[Summary]  # of all ranks' samples
+    generated: list[Summary]  # those, the greedy responses, and whatever dynamic sampling has thrown away
 
 
 class Sampler:
@@ -40,6 +50,8 @@ class Sampler:
         self._handoff, self._judge, self._meter, self._display = handoff, judge, meter, display
         self._mesh = handoff.actor.mesh
         self._stream = PromptStream(inputs.train, config.data, config.trainer.seed)
+        self._grading = Grading(config, display.say)
+        self._penalises = config.reward.on_failure == "lowest" and not config.replays  # a dump holds final rewards
         for warning in recipe_warnings(config):
             display.say(f"warning: {warning}")
 
@@ -51,12 +63,13 @@ class Sampler:
         order = Order(
             step, prompts, settings.samples_per_prompt, sampling, greedy=config.algorithm.advantage == "remax"
         )
-        samples, summaries = self._collect(order)
+        scored = self._collect(order)
         if config.algorithm.refill_rounds and not config.replays:
-            samples, summaries = self._refill(order, samples, summaries)
+            scored = self._refill(order, scored)
+        samples, summaries = self._settle(order, scored)
         if settings.dump:
             self._dump(step, samples)
-        self._check_scores(summaries, f"step {step}")
+        self._check_scores(order, summaries, scored.generated)
         self._meter.add(rollout_metrics(summaries))
 
         mesh, flops, algorithm = self._mesh, self._inputs.policy.family.flops(), config.algorithm
@@ -72,42 +85,56 @@ class Sampler:
             self._config.rollout.max_response_tokens, settings.temperature, settings.top_p, settings.top_k
         )
         order = Order(step, prompts, settings.samples_per_prompt, sampling, validation=True)
-        _, summaries = self._collect(order)
-        self._check_scores(summaries, "validation")
-        self._meter.add(validation_metrics(summaries, prompts, settings.samples_per_prompt))
+        summaries = self._collect(order).summaries
+        self._check_scores(order, summaries, summaries)
+        self._meter.add(validation_metrics(summaries, lowest_score(summaries), settings.samples_per_prompt))
 
-    def _refill(
-        self, first: Order, samples: list[Sample], summaries: list[Summary]
-    ) -> tuple[list[Sample], list[Summary]]:
+    def _settle(self, order: Order, scored: _Scored) -> tuple[list[Sample], list[Summary]]:
+        """This rank's samples and all summaries, once failures have their score. If all have failed, they get none."""
+        if not self._penalises or all(summary.reward is None for summary in scored.summaries):
+            return scored.samples, scored.summaries
+        lowest = lowest_score(scored.generated)
+        samples = [replace(each, reward=lowest) if each.summary().failed_response else each for each in scored.samples]
+        if order.greedy:
+            samples = [replace(each, baseline=lowest) if each.baseline is None else each for each in samples]
+        return samples, penalised(scored.summaries, lowest)
+
+    def _refill(self, first: Order, scored: _Scored) -> _Scored:
         """Dynamic sampling. A new group with signal takes the number of one without, so the step keeps its size."""
-        scores = [summary.reward for summary in summaries if summary.reward is not None]
-        if not scores:  # the run is about to stop
-            return samples, summaries
-        size, limit = len(first.prompts), self._config.algorithm.refill_rounds
-        vacant, tried, rounds = sorted(set(range(size)) - set(groups_with_signal(summaries))), size, 0
-        failed = len(summaries) - len(scores)
+        before = scored.summaries
+        if all(summary.reward is None for summary in before):  # the run is about to stop, or to pass this step over
+            return scored
+        size = len(first.prompts)
+        limit = self._config.algorithm.refill_rounds
+        vacant = sorted(set(range(size)) - set(groups_with_signal(self._as_trained(before, scored))))
+        tried = size
+        rounds = 0
+        failed = sum(bool(summary.error) for summary in before)
         while vacant and rounds < limit:
             rounds += 1
             prompts = self._stream.refill(first.step, rounds, refill_size(len(vacant), size - len(vacant), tried, size))
-            new_samples, new_summaries = self._collect(replace(first, prompts=prompts, round=rounds))
-            place = dict(zip(groups_with_signal(new_summaries), vacant, strict=False))
-            filled, vacant, tried = set(place.values()), vacant[len(place) :], tried + len(prompts)
-            samples = [sample for sample in samples if sample.group not in filled]
-            samples += [replace(new, group=place[new.group]) for new in new_samples if new.group in place]
-            summaries = [summary for summary in summaries if summary.group not in filled]
-            summaries += [new._replace(group=place[new.group]) for new in new_summaries if new.group in place]
-            failed += sum(new.reward is None for new in new_summaries)
+            new = self._collect(replace(first, prompts=prompts, round=rounds))
+            scored.generated += new.generated
+            places = dict(zip(groups_with_signal(self._as_trained(new.summaries, scored)), vacant, strict=False))
+            scored = _with_groups(scored, new, places)
+            vacant = vacant[len(places) :]
+            tried += len(prompts)
+            failed += sum(bool(summary.error) for summary in new.summaries)
         if vacant:
             self._display.say(
                 f"warning: in step {first.step}, {len(vacant)} of {size} groups still have equal scores after "
                 f"{limit} refill(s) (algorithm.refill_rounds)."
             )
+        score = fmean(each.reward for each in self._as_trained(before, scored) if each.reward is not None)
         counts = {"rounds": rounds, "prompts": tried - size, "unfilled": len(vacant), "failed": failed}
-        self._meter.add({f"refill/{name}": n for name, n in counts.items()} | {"refill/score_before": fmean(scores)})
-        return samples, summaries
+        self._meter.add({f"refill/{name}": n for name, n in counts.items()} | {"refill/score_before": score})
+        return scored
 
-    def _collect(self, order: Order) -> tuple[list[Sample], list[Summary]]:
-        """This rank's scored samples, and the summaries of all ranks'."""
+    def _as_trained(self, summaries: list[Summary], step: _Scored) -> list[Summary]:
+        """With the score that failures would get if the step ended here."""
+        return penalised(summaries, lowest_score(step.generated)) if self._penalises else summaries
+
+    def _collect(self, order: Order) -> _Scored:
         harvest = self._harvest(order)
         samples, greedy = harvest.samples, harvest.greedy
         if not order.validation:
@@ -118,9 +145,19 @@ class Sampler:
             with self._meter.phase("reward_model"):
                 both = self._judge.score(samples + greedy, order.prompts)
             samples, greedy = both[: len(samples)], both[len(samples) :]
-        samples = with_baselines(samples, greedy)
+        samples = with_baselines(samples, [each for each in greedy if not (each.error and self._penalises)])
+        summaries = self._gather(samples)
+        generated = summaries + (self._gather(greedy) if order.greedy else [])
+        if not self._config.replays:
+            try:
+                self._grading.check_extras(order, generated)
+            except InputError as error:
+                self._stop(str(error))
+        return _Scored(samples, summaries, generated)
+
+    def _gather(self, samples: list[Sample]) -> list[Summary]:
         parts = self._mesh.world.gather([sample.summary() for sample in samples])
-        return samples, [summary for part in parts for summary in part]
+        return [summary for part in parts for summary in part]
 
     def _harvest(self, order: Order) -> Harvest:
         """Engines that fail are started again."""
@@ -129,30 +166,46 @@ class Sampler:
         restarts = 0
         while True:
             with self._meter.phase("testing" if order.validation else "gen"):
-                harvest = self._rollout.collect(order)
+                with self._mesh.world.together():
+                    harvest = self._rollout.collect(order)
                 failure = next(filter(None, self._mesh.world.gather(harvest.failure)), None)
             if failure is None:
                 return harvest
-            if any(self._mesh.world.gather(harvest.interrupted)) or restarts == self._config.rollout.sglang.restarts:
-                self._handoff.to_trainer()  # the save that follows needs the GPUs
-                raise RolloutError(f"After {restarts} restart(s) (rollout.sglang.restarts): {failure}")
+            if any(self._mesh.world.gather(harvest.interrupted or not harvest.restartable)):
+                self._stop(failure)
+            if restarts == self._config.rollout.sglang.restarts:
+                self._stop(f"After {restarts} restart(s) (rollout.sglang.restarts): {failure}")
             restarts += 1
             self._meter.metrics["rollout/restarts"] += 1
             self._display.say(f"warning: starting the engine again. {failure}")
             self._handoff.recover()
 
-    def _check_scores(self, summaries: list[Summary], when: str) -> None:
-        if errors := Counter(summary.error for summary in summaries if summary.reward is None):
-            cause = f"{errors.most_common(1)[0][0]}. Tracebacks are in {run_folder(self._config) / 'logs'}."
-            if errors.total() == len(summaries):
-                raise RunError(f"In {when}, none of the {len(summaries)} responses could be scored: {cause}")
-            self._display.say(
-                f"warning: in {when}, {errors.total()} of {len(summaries)} responses could not be scored: {cause}"
-            )
+    def _check_scores(self, order: Order, kept: list[Summary], generated: list[Summary]) -> None:
+        cause = self._grading.nothing_scored(order, kept)
+        if cause:
+            self._stop(cause)
+        self._grading.report(order, generated)
+
+    def _stop(self, cause: str) -> NoReturn:
+        """All ranks come here together."""
+        if self._handoff.generating:
+            self._handoff.to_trainer()  # the save that follows needs the GPUs
+        raise RolloutError(cause)
 
     def _dump(self, step: int, samples: list[Sample]) -> None:
         world = self._mesh.world
         parts = world.exchange([samples if rank == 0 else [] for rank in range(world.size)])
-        if world.rank == 0:
-            ordered = sorted((sample for part in parts for sample in part), key=lambda sample: sample.group)
-            write_step(run_folder(self._config) / "rollouts", step, ordered)
+        with world.together("the dump"):
+            if world.rank == 0:
+                ordered = sorted((sample for part in parts for sample in part), key=lambda sample: sample.group)
+                write_step(run_folder(self._config) / "rollouts", step, ordered)
+
+
+def _with_groups(step: _Scored, new: _Scored, places: dict[int, int]) -> _Scored:
+    """The step, with some new groups in the place of its own. `places` gives each of those its number in the step."""
+    replaced = set(places.values())
+    samples = [sample for sample in step.samples if sample.group not in replaced]
+    samples += [replace(each, group=places[each.group]) for each in new.samples if each.group in places]
+    summaries = [summary for summary in step.summaries if summary.group not in replaced]
+    summaries += [each._replace(group=places[each.group]) for each in new.summaries if each.group in places]
+    return _Scored(samples, summaries, step.generated)
