@@ -11,14 +11,16 @@ import shutil
 import signal
 import socket
 import sys
-import tempfile
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
+from rlmega.compat.ray import contained
 from rlmega.errors import InputError, RunError, first_line
 from rlmega.launch import Ending, Placement, Program, Rank, end_ranks, thread_share, watch
+from rlmega.scratch import Scratch
+from rlmega.signals import StopRequest
+from rlmega.streams import Outlet
 
 # Of the user's shell, what reaches the ranks on a cluster. The rest of their environment is their node's.
 _FORWARDED = ("HF_", "WANDB_", "NCCL_", "GLOO_", "NVTE_", "SGLANG_", "TORCH_", "PYTORCH_", "OMP_", "PYTHONPATH")
@@ -42,23 +44,28 @@ def launch_on_ray(program: Program, workers: int, team: int, address: str | None
 
         try:
             hosts = _start(_reserve(workers, team, wait_s), program, team, settings)
+            request = StopRequest()
+
+            def send(number: int) -> None:
+                ray.get([host.send_signal.remote(number) for host in hosts])
+
             try:
-                return watch(lambda: _poll(hosts), lambda: ray.get([host.terminate.remote() for host in hosts]))
+                return watch(lambda: _poll(hosts, request), send, request)
             finally:
                 ray.wait([host.end.remote() for host in hosts], num_returns=len(hosts), timeout=10)
                 with contextlib.suppress(ray.exceptions.RayError):
-                    _poll(hosts)  # rank 0's last output gives the terminal its cursor back
+                    _poll(hosts, request)  # for rank 0's last output
         except ray.exceptions.RayError as error:
             raise RunError(f"Ray lost a worker or its node, so the job has stopped. Ray says: {error}") from None
 
 
 @contextlib.contextmanager
 def _private_ray(workers: int) -> Iterator[None]:
-    with tempfile.TemporaryDirectory(prefix="rlmega-ray-") as home:
+    with Scratch("ray") as home:
         # Without this file Ray asks three clouds' metadata services where it runs, even with usage reports off.
-        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+        (home / "ray_bootstrap_config.yaml").write_text("{}")
         # The token keeps this machine's other users out.
-        os.environ |= {"HOME": home, "RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+        os.environ |= {"HOME": str(home), "RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
         # Nothing goes through the object store, which would reserve 30% of the host's memory.
         with _connected("local", num_cpus=workers, include_dashboard=False, object_store_memory=2**27):
             yield
@@ -82,7 +89,8 @@ def _connected(address: str, **options: Any) -> Iterator[None]:
 
     try:
         try:
-            ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **options)
+            with contained():
+                ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **options)
         except (ConnectionError, ray.exceptions.AuthenticationError) as error:
             raise InputError(
                 f"Cannot join Ray at {address}, which takes a shell on one of its nodes and its token, if it has one. "
@@ -163,15 +171,14 @@ def _by_number(gpu: str) -> tuple[int, str]:
     return len(gpu), gpu
 
 
-def _poll(hosts: Sequence[Any]) -> list[Ending | None]:
+def _poll(hosts: Sequence[Any], request: StopRequest) -> list[Ending | None]:
     import ray
 
     endings: list[Ending | None] = []
-    for found, *outputs in ray.get([host.poll.remote() for host in hosts]):
+    for found, output, errors in ray.get([host.poll.remote() for host in hosts]):
         endings += found
-        for stream, output in zip((sys.stdout, sys.stderr), outputs, strict=True):
-            stream.buffer.write(output)
-            stream.buffer.flush()
+        Outlet(1, lambda: request.ask(signal.SIGPIPE)).write(output)
+        Outlet(2).write(errors)
     return endings
 
 
@@ -179,10 +186,10 @@ class Host:
     """The Ray actor that holds one team's GPUs, and is the parent of its ranks."""
 
     def __init__(self) -> None:
-        self._scratch = tempfile.TemporaryDirectory(prefix="rlmega-")
+        self._scratch = Scratch("host")
         self._ranks: list[Rank] = []
         # Files, unlike pipes, never make a rank wait for the terminal.
-        self._outputs = [Path(self._scratch.name, name).open("a+b") for name in ("stdout", "stderr")]  # noqa: SIM115
+        self._outputs = [(self._scratch.path / name).open("a+b") for name in ("stdout", "stderr")]
 
     def locate(self, folder: str) -> Site:
         import ray
@@ -193,7 +200,7 @@ class Host:
     def open_rendezvous(self, address: str | None) -> tuple[str, dict[str, str]]:
         """Where the ranks meet, and the variables that they need for it. The ranks of a single node need no port."""
         if address is None:
-            return f"file://{self._scratch.name}/rendezvous", {}
+            return f"file://{self._scratch.path}/rendezvous", {}
         from torch.distributed import TCPStore
 
         # Bound here, so that the port cannot be taken in the meantime, and on this one address.
@@ -212,9 +219,9 @@ class Host:
         """How each rank has ended, and what they have printed since the last call."""
         return [rank.poll() for rank in self._ranks], self._outputs[0].read(), self._outputs[1].read()
 
-    def terminate(self) -> None:
+    def send_signal(self, number: int) -> None:
         for rank in self._ranks:
-            rank.send_signal(signal.SIGTERM)
+            rank.send_signal(number)
 
     def end(self) -> None:
         end_ranks(self._ranks)

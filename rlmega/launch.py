@@ -6,8 +6,6 @@ import signal
 import socket
 import subprocess
 import sys
-import tempfile
-import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -15,10 +13,14 @@ from multiprocessing import Pipe
 from typing import Any, NamedTuple
 
 from rlmega.errors import InputError, RunError
+from rlmega.scratch import Scratch, sweep
+from rlmega.signals import STOP_SIGNALS, StopRequest, exit_code, handling
 
-_POLL_S = 0.1
-_UNWIND_S = 3  # for interrupted ranks, before they are killed
-_SAVE_S = 30  # after SIGTERM, from the first rank that ends badly: the others may still be completing a checkpoint
+MAX_NODE_RANKS = 1024
+_POLL_S = 0.05
+_SAVE_S = 30  # after a signal, from the first rank that ends badly: the others may still be completing a checkpoint
+# The signal behind each exit code of a rank that was asked to stop. A negative one came before it had a handler.
+_STOPS = {code: number for number in (*STOP_SIGNALS, signal.SIGPIPE) for code in (exit_code(number), -number)}
 
 
 @dataclass(frozen=True)
@@ -87,31 +89,33 @@ class Rank:
     def send_signal(self, number: int) -> None:
         self._process.send_signal(number)
 
-    def kill(self, deadline: float) -> None:
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(max(0, deadline - time.monotonic()))
+    def kill(self) -> None:
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self._process.pid, signal.SIGKILL)
+
+    def wait(self) -> None:
         self._process.wait()
 
 
 def end_ranks(ranks: Sequence[Rank]) -> None:
-    """With SIGINT, since SIGTERM asks for a checkpoint, which needs every rank alive."""
+    """All at once, so that none sees another die. Their servers and workers end with them."""
     for rank in ranks:
-        rank.send_signal(signal.SIGINT)
-    deadline = time.monotonic() + _UNWIND_S
+        rank.kill()
     for rank in ranks:
-        rank.kill(deadline)
+        rank.wait()
+    sweep()
 
 
-def watch(poll: Callable[[], list[Ending | None]], terminate: Callable[[], Any]) -> int:
-    """Waits until all ranks have ended, or one has failed, and raises that one's error. Passes SIGTERM on."""
-    received, passed_on, deadline = threading.Event(), False, None
-    previous = signal.signal(signal.SIGTERM, lambda *_: received.set())
-    try:
+def watch(poll: Callable[[], list[Ending | None]], send: Callable[[int], Any], request: StopRequest) -> int:
+    """Waits until all ranks have ended, or one has failed, and raises that one's error. Passes a stop signal on."""
+    passed_on = False
+    deadline = None
+    with handling(request.receive):
         while not all(endings := poll()):
-            if received.is_set() and not passed_on:
-                terminate()
+            if request.at_once:
+                return exit_code(signal.SIGINT)
+            if request.signal and not passed_on:
+                send(request.signal if request.signal in STOP_SIGNALS else signal.SIGTERM)
                 passed_on = True
             if any(ending and ending.code for ending in endings):
                 # A rank that died silently may be seen a moment after the peers that tripped over its death.
@@ -119,13 +123,12 @@ def watch(poll: Callable[[], list[Ending | None]], terminate: Callable[[], Any])
                 if time.monotonic() > deadline:
                     break
             time.sleep(_POLL_S)
-    finally:
-        signal.signal(signal.SIGTERM, previous)
 
-    stopped = {128 + signal.SIGTERM, -signal.SIGTERM} if passed_on else {128 + signal.SIGTERM}
-    if failures := [ending for ending in endings if ending and ending.code and ending.code not in stopped]:
+    early = [ending for ending in endings if ending and ending.code]
+    failures = [ending for ending in early if ending.code not in _STOPS]
+    if failures:
         raise _error(min(failures, key=lambda ending: bool(ending.message)))
-    return 128 + signal.SIGTERM if any(ending and ending.code for ending in endings) else 0
+    return exit_code(request.signal or _STOPS[early[0].code]) if early else 0
 
 
 def _error(ending: Ending) -> InputError | RunError:
@@ -149,15 +152,15 @@ def launch_ranks(program: Program, count: int) -> int:
     """Runs the ranks of one node. They meet through a file, so no port is opened for that."""
     ranks: list[Rank] = []
 
-    def terminate() -> None:
+    def send(number: int) -> None:
         for rank in ranks:
-            rank.send_signal(signal.SIGTERM)
+            rank.send_signal(number)
 
-    with tempfile.TemporaryDirectory(prefix="rlmega-") as folder:
+    with Scratch("launch") as folder:
         try:
             for index in range(count):
                 placement = Placement(index, count, index, count, f"file://{folder}/rendezvous")
                 ranks.append(Rank(program, placement, {**thread_share(count), **os.environ}))
-            return watch(lambda: [rank.poll() for rank in ranks], terminate)
+            return watch(lambda: [rank.poll() for rank in ranks], send, StopRequest())
         finally:
             end_ranks(ranks)

@@ -9,6 +9,8 @@ import traceback
 from multiprocessing.connection import Connection
 
 from rlmega.errors import InputError, RlmegaError
+from rlmega.signals import STOP_SIGNALS, leave, unwinding
+from rlmega.streams import flush_output
 from rlmega.versions import check_versions
 
 
@@ -19,7 +21,7 @@ def end_with_parent(lifeline: int, closing: int | None = None) -> None:
         try:
             if closing is not None:
                 os.close(closing)
-            for number in (signal.SIGINT, signal.SIGTERM):
+            for number in STOP_SIGNALS:
                 signal.signal(number, signal.SIG_IGN)
             os.read(lifeline, 1)  # the parent sends nothing more
         finally:
@@ -27,9 +29,6 @@ def end_with_parent(lifeline: int, closing: int | None = None) -> None:
 
 
 def _run(launcher: Connection) -> None:
-    # Ray's workers block SIGINT and a shell's background jobs ignore it. Children inherit both.
-    signal.signal(signal.SIGINT, signal.default_int_handler)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT})
     function, argument = launcher.recv()
     end_with_parent(launcher.fileno())
     try:
@@ -40,13 +39,18 @@ def _run(launcher: Connection) -> None:
         report = 2 if isinstance(error, InputError) else 1, str(error)
     except Exception:
         report = 1, traceback.format_exc().rstrip()
-    sys.stdout.flush()
+    flush_output()
     launcher.send(report)
     threading.Event().wait()  # leaving would fail the other ranks' collectives, and bury this error under theirs
 
 
 if __name__ == "__main__":
-    try:
-        _run(Connection(int(sys.argv[1])))
-    except (KeyboardInterrupt, EOFError):
-        os._exit(128 + signal.SIGINT)  # a normal exit would wait for peers that may be gone
+    # Ray's workers block SIGINT and a shell's background jobs ignore it. Children inherit both.
+    for stop in STOP_SIGNALS:
+        signal.signal(stop, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+    with unwinding():
+        try:
+            _run(Connection(int(sys.argv[1])))
+        except EOFError:  # the launcher has gone
+            leave(signal.SIGINT)

@@ -10,12 +10,16 @@ import tempfile
 import weakref
 from pathlib import Path
 
+SHARED_MEMORY = Path("/dev/shm")
 _PREFIX = "rlmega-"
 
 
 class Scratch:
     """A private folder under `parent`, or TMPDIR. Its owner holds a lock in it, which the system releases however the
-    process ends. Making one deletes the folders that dead owners left there."""
+    process ends. Making one deletes the folders that dead owners left there.
+
+    Files beside it that are called `<its name>.<anything>` go with it, since shared memory cannot be in a folder.
+    """
 
     def __init__(self, purpose: str, parent: Path | None = None) -> None:
         sweep(parent)
@@ -38,14 +42,15 @@ class Scratch:
 
 
 def sweep(parent: Path | None = None) -> None:
-    """Deletes this user's scratch folders on this host whose owner is gone."""
-    for folder in (parent or Path(tempfile.gettempdir())).glob(f"{_PREFIX}*"):
+    """Deletes this user's scratch folders on this host whose owner is gone: in `parent`, or in both usual places."""
+    places = [parent] if parent else [Path(tempfile.gettempdir()), SHARED_MEMORY]
+    for folder in [found for place in places for found in place.glob(f"{_PREFIX}*")]:
         with contextlib.suppress(OSError):  # it has no lock file, or its owner lives, or another sweep came first
             status = folder.lstat()
             if stat.S_ISDIR(status.st_mode) and status.st_uid == os.getuid():
                 with _lock_file(folder).open("r+b") as lock:
                     fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    shutil.rmtree(folder)
+                    _delete(folder)
 
 
 def _lock_file(folder: Path) -> Path:
@@ -57,4 +62,11 @@ def _lock_file(folder: Path) -> Path:
 def _release(folder: Path, lock: int, owner: int) -> None:
     os.close(lock)
     if os.getpid() == owner:  # and not a fork of it
-        shutil.rmtree(folder, ignore_errors=True)
+        _delete(folder)
+
+
+def _delete(folder: Path) -> None:
+    for file in folder.parent.glob(f"{folder.name}.*"):
+        with contextlib.suppress(OSError):
+            file.unlink()
+    shutil.rmtree(folder, ignore_errors=True)

@@ -126,12 +126,13 @@ def join_world(placement: Placement, device: torch.device) -> World:
         loopback = "lo0" if os.uname().sysname == "Darwin" else "lo"
         for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
             os.environ[name] = os.environ.get(name, loopback) if only_assumed else loopback
+    launcher_serves = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    meets_here = not only_assumed or os.environ.get("MASTER_ADDR") in ("localhost", "127.0.0.1")
     store: dist.Store | None = None
     if placement.ranks == 1:
         store = dist.HashStore()
-    elif from_variables and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":  # no launcher serves one
-        if one_node and (not only_assumed or os.environ.get("MASTER_ADDR") in ("localhost", "127.0.0.1")):
-            store = _loopback_store(placement)
+    elif from_variables and one_node and meets_here and not launcher_serves:
+        store = _loopback_store(placement)
     if device.type == "cuda":
         torch.cuda.set_device(device)
     dist.init_process_group(

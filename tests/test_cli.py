@@ -143,9 +143,10 @@ def test_a_reader_that_has_left_ends_a_command_quietly(tmp_path, unbuffered, mor
     assert (result.returncode, result.stderr) == (141, b"")
 
 
-def test_a_broken_socket_is_still_an_error(monkeypatch):
+def test_a_broken_socket_is_still_an_error(monkeypatch, capsys):
     ours, theirs = socket.socketpair()
     theirs.close()
     monkeypatch.setattr("rlmega.cli.ppo.run", lambda _: ours.send(b"weights"))
-    with ours, pytest.raises(BrokenPipeError):
+    with ours, pytest.raises(SystemExit, match="1"):
         main(["ppo", "--config", "quickstart"])
+    assert "BrokenPipeError" in capsys.readouterr().err

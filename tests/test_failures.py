@@ -185,9 +185,10 @@ def test_a_failing_rank_gives_one_root_error(tmp_path, replay, fault, others_han
         assert checkpoints(tmp_path / "run") == ["1"]  # a write that had begun was finished
 
 
-def interrupt_and_hang():
+def interrupt_twice_and_hang():
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
-    signal.signal(signal.SIGINT, lambda *_: None)
+    send(signal.SIGINT)
+    time.sleep(1)
     send(signal.SIGINT)
     hang()
 
@@ -209,10 +210,8 @@ def assert_all_end(pids):
     assert pids and not list(running())
 
 
-@pytest.mark.parametrize(
-    ("fault", "code"), [(partial(send, signal.SIGINT), 130), (interrupt_and_hang, 130), (KILL, -signal.SIGKILL)]
-)
-def test_ctrl_c_and_sigkill_leave_no_process(tmp_path, live, fault, code):
+@pytest.mark.parametrize(("fault", "code"), [(interrupt_twice_and_hang, 130), (KILL, -signal.SIGKILL)])
+def test_a_second_ctrl_c_and_sigkill_leave_no_process(tmp_path, live, fault, code):
     both = partial(each, partial(note_children, tmp_path / "pids"), fault)
     outcome = command(*overrides(tmp_path / "run", live[0] | {"trainer.save_every": 1}), before=at(LEARN, 2, both))
     assert (outcome.code, outcome.err) == (code, "")

@@ -1,6 +1,7 @@
 """The `rlmega` command. Each subcommand imports what it needs only when it runs, so that --help is instant."""
 
 import argparse
+import contextlib
 import importlib
 import os
 import pkgutil
@@ -8,6 +9,7 @@ import select
 import signal
 import sys
 import time
+import traceback
 from collections.abc import Sequence
 from typing import NoReturn
 
@@ -15,6 +17,8 @@ import rlmega
 from rlmega import cli
 from rlmega.errors import InputError, RlmegaError
 from rlmega.launch import Placement
+from rlmega.signals import leave, unwinding
+from rlmega.terminal import printable
 from rlmega.trainer.watch import Aftershock, RankFailure
 
 
@@ -30,34 +34,71 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     finally:
         print(end="", flush=True)  # the help, which exits
     # argparse takes one unbroken run of positionals; this lets overrides stand on both sides of a flag.
-    if rest and (not hasattr(options, "overrides") or any(word.startswith("-") for word in rest)):
-        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    unknown = [word for word in rest if word.startswith("-") or not hasattr(options, "overrides")]
+    if unknown:
+        names = (word.partition("=")[0] for word in unknown)  # a value may be a secret
+        parser.error(printable(f"unrecognized arguments: {' '.join(names)}"))
     if rest:
         options.overrides += rest
     return options
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
-    # Unwinding removes half-written output, and has a launcher pass the signal on to its ranks.
-    handler = signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
+    _open_missing_streams()
+    with unwinding():
+        code = _run(arguments)
+    _discard_unwritable_output()
+    sys.exit(code)
+
+
+def _run(arguments: Sequence[str] | None) -> int:
     try:
         options = _parse(arguments)
-        code = options.run(options)
+        code: int = options.run(options)
         print(end="", flush=True)  # at exit, a closed pipe could no longer be caught
-    except BrokenPipeError:
-        (stdout := select.poll()).register(1, 0)  # reports only a reader that has left, as `head` does
-        if not stdout.poll(0):
-            raise
-        os._exit(128 + signal.SIGPIPE)  # Python's own exit would try the write again
+        return code
     except RlmegaError as error:
         _report(error)
-        code = 2 if isinstance(error, InputError) else 1
-    except KeyboardInterrupt:
-        sys.stdout.flush()
-        os._exit(128 + signal.SIGINT)  # Python's own exit would wait for threads and process groups
-    finally:
-        signal.signal(signal.SIGTERM, handler)
-    sys.exit(code)
+        return 2 if isinstance(error, InputError) else 1
+    except Exception as error:
+        if isinstance(error, BrokenPipeError) and _reader_has_left():
+            leave(signal.SIGPIPE)
+        if isinstance(error, OSError) and error.strerror and not isinstance(error, ConnectionError):
+            _say(f"rlmega: {error.filename}: {error.strerror}." if error.filename else f"rlmega: {error.strerror}.")
+        else:
+            _say(traceback.format_exc().rstrip())
+        return 1
+
+
+def _open_missing_streams() -> None:
+    """After `>&-`, the next file that is opened would become stdout."""
+    for descriptor, name in enumerate(("stdin", "stdout", "stderr")):
+        if getattr(sys, name) is None:
+            os.dup2(os.open(os.devnull, os.O_RDWR), descriptor)
+            os.set_inheritable(descriptor, True)
+            setattr(sys, name, os.fdopen(descriptor, "w" if descriptor else "r"))
+
+
+def _discard_unwritable_output() -> None:
+    """Python's own exit would try the write again, complain, and change the exit code."""
+    for stream in (sys.stdout, sys.stderr):
+        try:
+            stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+def _reader_has_left() -> bool:
+    """As `head` does."""
+    streams = select.poll()
+    streams.register(1, 0)  # with no events asked for, it reports only errors
+    streams.register(2, 0)
+    return bool(streams.poll(0))
+
+
+def _say(text: str) -> None:
+    with contextlib.suppress(OSError):  # the terminal is gone, and the exit code still tells
+        print(printable(text), file=sys.stderr, flush=True)
 
 
 def _report(error: RlmegaError) -> None:
@@ -67,4 +108,4 @@ def _report(error: RlmegaError) -> None:
     if isinstance(error, Aftershock) or (placement.local_rank and not named):
         time.sleep(10)
     rank = f"rank {placement.rank}: " if placement.rank and not named else ""
-    print(f"rlmega: {rank}{error}", file=sys.stderr, flush=True)
+    _say(f"rlmega: {rank}{error}")

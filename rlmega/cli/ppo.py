@@ -5,7 +5,7 @@ import pkgutil
 from typing import Any
 
 from rlmega.errors import InputError
-from rlmega.launch import Placement, Program, launch_ranks
+from rlmega.launch import MAX_NODE_RANKS, Placement, Program, launch_ranks
 
 
 def register(commands: Any) -> None:
@@ -33,6 +33,8 @@ def run(options: argparse.Namespace) -> int:
     ranks = Placement.from_environment().ranks
     if options.nproc < 1 or (options.nproc > 1 and ranks > 1):
         raise InputError("--nproc starts 1 or more ranks by itself. Under torchrun, use its --nproc-per-node.")
+    if options.nproc > MAX_NODE_RANKS:
+        raise InputError(f"--nproc is {options.nproc}, and the limit is {MAX_NODE_RANKS}. Start one rank for each GPU.")
     # The trainer checks these too, but only after its imports and on every rank.
     check_layout(config.parallel, max(options.nproc, ranks))
     if options.trainer == "ppo":

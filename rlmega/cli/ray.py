@@ -4,7 +4,7 @@ import argparse
 import importlib.util
 from typing import Any
 
-from rlmega.launch import Placement, Program
+from rlmega.launch import MAX_NODE_RANKS, Placement, Program
 
 _TRAINERS = ("ppo", "sft")  # modules of rlmega.trainer that have train(config)
 
@@ -28,6 +28,10 @@ def run(options: argparse.Namespace) -> int:
 
     config, workers = load_config(options.config, options.overrides, options.trainer), options.workers
     require(workers >= 1, f"--workers is {workers}; it must be at least 1.")
+    require(
+        options.address is not None or workers <= MAX_NODE_RANKS,
+        f"--workers is {workers}, and the limit on one machine is {MAX_NODE_RANKS}. Give a cluster's --address.",
+    )
     require(options.wait > 0, f"--wait is {options.wait:g}; it must be above 0.")
     require(Placement.from_environment().ranks == 1, "`rlmega ray` starts the ranks itself. Run it without torchrun.")
     check_layout(config.parallel, workers)

@@ -27,7 +27,7 @@ from rlmega.models.bridge import TOWER
 from rlmega.models.gpt import build_chunks, transformer_config
 from rlmega.models.layers import TokenLayout
 from rlmega.models.lora import Adapters
-from rlmega.models.manifest import SHARDS, LoraRecord, read_lora
+from rlmega.models.manifest import SHARDS, read_lora
 from rlmega.models.rope import Rotary
 from rlmega.models.source import ModelSource
 from rlmega.models.tower import ImageBatch, ImageEncoder
@@ -95,7 +95,7 @@ class Engine:
         self._adapters, self._lora = None, None
         if projections:
             self._adapters = Adapters(self.chunks, self._weights.bridge, projections, role.lora, mesh.seed)
-            self._lora = LoraRecord(source.address, source.fingerprint(), role.lora.rank, role.lora.alpha)
+            self._lora = source.as_base(role.lora.rank, role.lora.alpha)
         self._encoder = None
         if (tower := self.chunks[0].visual) is not None:
             self._encoder = ImageEncoder(self.chunks[0], source.image_processor, mesh.device)
@@ -124,17 +124,21 @@ class Engine:
         return self._run(packs, shard.size, temperature, None)
 
     def update(
-        self, shard: Shard, chosen: Sequence[int], loss: Loss, lr: float, temperature: float = 1.0
+        self,
+        shard: Shard,
+        chosen: Sequence[int],
+        loss: Loss,
+        lr: float,
+        temperature: float = 1.0,
+        review: Callable[[Tensor], None] = lambda outputs: None,
     ) -> UpdateResult:
-        """One optimizer step on the sum of `loss` over the `chosen` samples of all replicas."""
+        """One optimizer step on the sum of `loss` over the `chosen` samples of all replicas.
+
+        `review` sees the outputs before the step. If it raises, on every rank, the weights stay as they were.
+        """
         assert self.optimizer, "the reference does not train"
-        self._frozen.restore()
-        for stash in (self._parameters, self._gradients, self._state):
-            stash.restore()
-            stash.changed = True
-        packs = self._packs(shard, chosen)
-        self.optimizer.zero_grad()
-        outputs = self._run(packs, shard.size, temperature, loss)
+        packs, outputs = self._backward(shard, chosen, loss, temperature)
+        review(outputs)
         tokens, targets = sum(item.tokens for item in packs), sum(shard.lengths[index] for index in chosen)
         cost, pairs = self.source.family.flops(), sum(item.pairs for item in packs)
         flops = 3 * cost.of(tokens, pairs, targets)
@@ -145,6 +149,24 @@ class Engine:
         grad_norm = self.optimizer.step(lr)
         self.updates += math.isfinite(grad_norm)
         return UpdateResult(outputs, grad_norm, tokens, flops)
+
+    def gradient_norm(self, shard: Shard, chosen: Sequence[int], loss: Loss) -> float:
+        """That of an update which is not taken."""
+        assert self.optimizer, "the reference does not train"
+        self._backward(shard, chosen, loss, 1.0)
+        return self.optimizer.gradient_norm()
+
+    @torch.no_grad()
+    def largest_weight(self) -> float:
+        """The largest magnitude among the trained weights of all ranks; infinite if one is not finite."""
+        self._parameters.restore()
+        extremes = [torch.zeros((), device=self.mesh.device)]
+        for chunk in self.chunks:
+            for parameter in chunk.parameters():
+                if parameter.requires_grad and parameter.numel():
+                    extremes += parameter.aminmax()
+        largest = float(torch.stack(extremes).abs().max())
+        return max(self.mesh.world.gather(math.inf if math.isnan(largest) else largest))
 
     def snapshot(self) -> Snapshot:
         """A copy, on the host, of this rank's share of the trained weights and the optimizer's state."""
@@ -171,6 +193,18 @@ class Engine:
         self.offload_optimizer()
         self._parameters.offload()
         self._frozen.offload()
+
+    def _backward(
+        self, shard: Shard, chosen: Sequence[int], loss: Loss, temperature: float
+    ) -> tuple[list[Pack], Tensor]:
+        assert self.optimizer
+        self._frozen.restore()
+        for stash in (self._parameters, self._gradients, self._state):
+            stash.restore()
+            stash.changed = True
+        packs = self._packs(shard, chosen)
+        self.optimizer.zero_grad()
+        return packs, self._run(packs, shard.size, temperature, loss)
 
     def _restore_weights(self) -> None:
         self._frozen.restore()

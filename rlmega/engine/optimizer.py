@@ -39,6 +39,7 @@ class Optimizer:
         )
         self.megatron = get_megatron_optimizer(settings, self.models)
         self._clip = role.grad_clip
+        self.steps_begun = 0  # one that fails half-way has changed the weights too
         for adam in self._adams():
             for group in adam.param_groups:
                 # Megatron only marks norms and biases as exempt. Its scheduler, which we don't use, would apply that.
@@ -56,11 +57,16 @@ class Optimizer:
             model.zero_grad_buffer()
 
     @torch.no_grad()
+    def gradient_norm(self) -> float:
+        self.megatron.prepare_grads()
+        return float(self.megatron.get_grad_norm())
+
+    @torch.no_grad()
     def step(self, lr: float) -> float:
         """Returns the gradient norm before clipping. If it is not finite, every rank sees that and none steps."""
-        self.megatron.prepare_grads()
-        norm = float(self.megatron.get_grad_norm())
+        norm = self.gradient_norm()
         if math.isfinite(norm):
+            self.steps_begun += 1
             masters = [master for group in self.megatron.param_groups for master in group["params"]]
             if self._clip and masters:  # under LoRA a stage may have none, and TE's kernel takes no empty list
                 clip_grad_by_total_norm_fp32(masters, self._clip, norm)

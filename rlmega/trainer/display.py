@@ -2,14 +2,19 @@
 
 import contextlib
 import datetime
+import io
 import os
-import sys
+import signal
 from collections import deque
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+
+from rlmega.signals import StopRequest
+from rlmega.streams import Outlet, flush_output, printable_output
+from rlmega.terminal import printable
 
 _COLUMNS = (
     ("loss", "train/loss", ".4f"),
@@ -43,7 +48,7 @@ class Display:
         self._bar = self.progress.add_task("starting", total=steps, completed=done)
 
     def say(self, text: str) -> None:
-        self._console.print(text, markup=False, emoji=False, highlight=False, soft_wrap=True)
+        self._console.print(printable(text), markup=False, emoji=False, highlight=False, soft_wrap=True)
 
     def doing(self, activity: str) -> None:
         self.progress.update(self._bar, description=activity)
@@ -63,21 +68,28 @@ class Display:
 
 
 @contextlib.contextmanager
-def open_display(logs: Path, rank: int, steps: int, done: int = 0) -> Iterator[Display]:
-    """Sends this process's stdout and stderr, and so those of C code and children, to the rank's log."""
+def open_display(logs: Path, rank: int, steps: int, done: int, request: StopRequest) -> Iterator[Display]:
+    """Sends this process's stdout and stderr, and so those of C code and children, to the rank's log.
+
+    A reader of the display that leaves, as `head` does, asks the run to stop. No other failure to write does.
+    """
     log = logs / f"rank_{rank}.log"
-    with open(os.dup(1), "w", errors="replace") as terminal, open(os.dup(2), "w") as errors, log.open("ab") as file:
+    with open(os.dup(1), "w") as stdout, open(os.dup(2), "w") as stderr, log.open("ab") as file:
+        outlet = Outlet(stdout.fileno(), lambda: request.ask(signal.SIGPIPE))
+        terminal = io.TextIOWrapper(io.BufferedWriter(outlet), stdout.encoding, "backslashreplace")
+        console = Console(file=terminal, quiet=rank != 0)
+        display = Display(console, steps, done)
         _point_output(file.fileno(), file.fileno())
         try:
-            display = Display(Console(file=terminal, quiet=rank != 0), steps, done)
-            with contextlib.nullcontext() if display.progress.disable else display.progress:
+            with printable_output(), contextlib.nullcontext() if display.progress.disable else display.progress:
+                console.show_cursor()  # the bar hides it, and a rank that leaves at once could not bring it back
                 yield display
         finally:
-            _point_output(terminal.fileno(), errors.fileno())
+            console.quiet = True
+            _point_output(stdout.fileno(), stderr.fileno())
 
 
 def _point_output(stdout: int, stderr: int) -> None:
-    sys.stdout.flush()
-    sys.stderr.flush()
+    flush_output()
     os.dup2(stdout, 1)
     os.dup2(stderr, 2)

@@ -12,7 +12,7 @@ from rlmega.batch.shard import Shard
 from rlmega.config.budget import STAYS_BELOW
 from rlmega.data.prompts import Prompt
 from rlmega.engine.engine import Engine
-from rlmega.errors import RunError
+from rlmega.errors import RunError, SharedError
 from rlmega.rollout.protocol import Rollout
 from rlmega.trainer.learner import Models
 from rlmega.trainer.meter import Meter
@@ -148,7 +148,7 @@ class Handoff:
         limit = _GAP_LIMIT[self.actor.chunks[0].config.params_dtype]
         for rank, rank_gap in enumerate(self.actor.mesh.world.gather(gap)):
             if not rank_gap <= limit:
-                raise RunError(
+                raise SharedError(
                     f"After the first weight sync, the engine on rank {rank} disagrees with the trainer: their "
                     f"log-probs differ by {rank_gap:.3g} on average, and rounding explains at most {limit}. "
                     "Training on its samples would be wrong. Check rollout.sglang.args and the SGLang version."

@@ -4,7 +4,7 @@ import functools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
 
 import torch
@@ -18,12 +18,11 @@ from rlmega.algorithms.schedule import learning_rate
 from rlmega.batch.shard import Shard
 from rlmega.config import Config
 from rlmega.engine.engine import Engine
+from rlmega.errors import RunError
+from rlmega.trainer.health import Health, check_gap
 from rlmega.trainer.meter import Meter
 from rlmega.trainer.metrics import peak_flops
-from rlmega.trainer.objective import PolicyObjective, needs_old_logprobs
-
-# From a head's outputs and their slots to per-token losses, one of them named "loss", and per-token statistics.
-Objective = Callable[[Tensor, Tensor], tuple[dict[str, Tensor], dict[str, Tensor]]]
+from rlmega.trainer.objective import Objective, PolicyObjective, UpdateLoss, needs_old_logprobs
 
 
 @dataclass
@@ -41,11 +40,14 @@ class Learner:
         self._mesh = models.actor.mesh
         self._advantage, self._loss = find_advantage(config.algorithm), PolicyLoss(config.algorithm)
         self.kl_coef = config.algorithm.kl_reward_coef
+        self.health = Health()
 
     def learn(self, shard: Shard, step: int) -> None:
         algorithm, temperature, phase = self._config.algorithm, self._config.rollout.temperature, self._meter.phase
         actor, critic, reference = self._models.actor, self._models.critic, self._models.reference
         ref_logprobs = old_logprobs = values = None
+        drawn = [value for sample in shard.samples for value in sample.loss_logprobs()]
+        sampled = torch.tensor(drawn, dtype=torch.float32, device=self._mesh.device)
         if reference:
             with phase("ref"):
                 ref_logprobs = reference.forward(shard, temperature)[0]
@@ -53,14 +55,13 @@ class Learner:
         if needs_old_logprobs(algorithm, len(shard.updates)):
             with phase("old_log_prob"):
                 old_logprobs = actor.forward(shard, temperature)[0]
+            self._check_engine_gap(step, sampled, old_logprobs)
         if critic:
             with phase("values"):
                 values = critic.forward(shard)[0]
 
-        episodes = self._episodes(shard, values, old_logprobs, ref_logprobs)
-        # A GPU adds in any order, so an advantage may be 0 on one rank alone. All must skip the same samples.
-        advantages = self._mesh.agree(self._advantage(episodes, algorithm).float().contiguous())
-        sampled = advantages.new_tensor([value for sample in shard.samples for value in sample.loss_logprobs()])
+        episodes, kl_coef = self._episodes(shard, values, old_logprobs, ref_logprobs)
+        advantages = self._advantages(episodes)
 
         if critic and values is not None:
             returns = value_targets(episodes, algorithm)
@@ -75,15 +76,19 @@ class Learner:
         if old_logprobs is None and (actor_step < 1 or not self._mesh.total((~idle).sum())):
             with phase("old_log_prob"):
                 old_logprobs = actor.forward(shard, temperature)[0]
+            self._check_engine_gap(step, sampled, old_logprobs)
+
+        def review(outputs: Tensor) -> None:
+            if old_logprobs is None:  # so this is the step's only update
+                self._check_engine_gap(step, sampled, outputs[0].masked_fill(idle[episodes.sample], math.nan))
+
         if actor_step > 0:
             with phase("update_actor"):
                 follow = functools.partial(
                     objective.follow, lambda chosen: actor.forward(shard.only(chosen), temperature)[0]
                 )
-                logprobs = self._train(actor, shard, actor_step, objective, idle, follow)[0]
-        if old_logprobs is None:
-            old_logprobs = logprobs.masked_fill(idle[episodes.sample], math.nan)
-        self._measure_engine_gap(sampled, old_logprobs)
+                self._train(actor, shard, actor_step, objective, idle, follow, review)
+        self.kl_coef = kl_coef  # only now, since a step that fails is saved as it began
 
     def imitate(self, shard: Shard, step: int) -> None:
         """SFT. It leaves the algorithm at its defaults: one update, a mean over tokens, and a temperature of 1."""
@@ -95,8 +100,26 @@ class Learner:
             self._train(self._models.actor, shard, step, objective)
         self._meter.add({"train/loss": self._meter.metrics.pop("actor/loss")})
 
-    def _episodes(self, shard: Shard, values: Tensor | None, old: Tensor | None, ref: Tensor | None) -> Episodes:
-        """In float64, since whitening and long discounted sums magnify rounding."""
+    def _advantages(self, episodes: Episodes) -> Tensor:
+        """A user's function may fail on some replicas alone, even while the others wait for them in a sum."""
+        mesh = self._mesh
+
+        def total(tensor: Tensor) -> Tensor:
+            mesh.world.check()
+            return mesh.total(tensor)
+
+        with mesh.world.together("algorithm.advantage"):
+            advantages = self._advantage(replace(episodes, total=total), self._config.algorithm)
+            if not isinstance(advantages, Tensor) or advantages.shape != episodes.rewards.shape:
+                raise RunError(f"algorithm.advantage {self._config.algorithm.advantage} must return one value a token.")
+        # A GPU adds in any order, so an advantage may be 0 on one rank alone. All must skip the same samples.
+        return mesh.agree(advantages.float().contiguous())
+
+    def _episodes(
+        self, shard: Shard, values: Tensor | None, old: Tensor | None, ref: Tensor | None
+    ) -> tuple[Episodes, float]:
+        """In float64, since whitening and long discounted sums magnify rounding. Also the next KL coefficient."""
+        kl_coef = self.kl_coef
         device, algorithm = self._mesh.device, self._config.algorithm
         lengths = torch.tensor(shard.lengths, dtype=torch.long, device=device)
         groups = torch.tensor([sample.group for sample in shard.samples], dtype=torch.long, device=device)
@@ -120,8 +143,8 @@ class Learner:
             mean = float(self._mesh.total((episodes.per_sample(kl) / lengths).sum())) / samples
             self._meter.add({"actor/reward_kl_penalty": mean, "actor/reward_kl_penalty_coeff": self.kl_coef})
             if math.isfinite(mean):
-                self.kl_coef = next_kl_coef(self.kl_coef, mean, samples, algorithm)
-        return episodes
+                kl_coef = next_kl_coef(self.kl_coef, mean, samples, algorithm)
+        return episodes, kl_coef
 
     def _value_terms(
         self, old: Tensor, returns: Tensor, outputs: Tensor, slots: Tensor
@@ -137,19 +160,16 @@ class Learner:
         objective: Objective,
         idle: Tensor | None = None,
         moved: Callable[[Sequence[int]], None] = lambda chosen: None,
-    ) -> Tensor:
-        """Runs every epoch and update, logs their means, and returns the outputs of the last.
+        review: Callable[[Tensor], None] = lambda outputs: None,
+    ) -> None:
+        """Runs every epoch and update, and logs their means.
 
         `idle` marks samples that need not run. They still count in the denominators of the loss. `moved` is told
-        the samples of each update but the first, before it runs.
+        the samples of each update but the first, before it runs. `review` sees its outputs before the weights move.
         """
         config, mesh = self._config, self._mesh
         steps = self._steps - (config.trainer.critic_warmup if engine.kind == "actor" else 0)
         lr, weights = learning_rate(engine.role, step, steps), self._token_weights(shard)
-
-        def loss(outputs: Tensor, slots: Tensor) -> Tensor:
-            return (objective(outputs, slots)[0]["loss"] * weights[slots]).sum()
-
         skipped = [False] * len(shard.samples) if idle is None else idle.tolist()
         runs = ~torch.tensor(skipped, dtype=torch.bool).repeat_interleave(torch.tensor(shard.lengths, dtype=torch.long))
         runs = runs.to(mesh.device)
@@ -159,19 +179,21 @@ class Learner:
             chosen, span = [index for index in shard.updates[update] if not skipped[index]], shard.slots(update)
             if history:
                 moved(chosen)
-            result = engine.update(shard, chosen, loss, lr, config.rollout.temperature)
             slots = span.start + runs[span].nonzero()[:, 0]
-            terms = objective(result.outputs[:, slots], slots)
-            for name, value in self._aggregate(*terms, weights[slots], weights[span].sum()).items():
+            loss = UpdateLoss(objective, weights, slots, mesh.world, review)
+            result = engine.update(shard, chosen, loss, lr, config.rollout.temperature, loss.review)
+            for name, value in self._aggregate(*loss.terms, weights[slots], weights[span].sum()).items():
                 history[name].append(value)
             history["grad_norm"].append(result.grad_norm)
             work.append((result.tokens, result.flops))
+            plain_norm = functools.partial(engine.gradient_norm, shard, shard.updates[update], loss.plain)
+            self.health.note_update(engine.kind, result.grad_norm, plain_norm)
 
+        self.health.note_weights(engine.kind, engine.largest_weight())
         metrics = {name: fmean(values) for name, values in history.items()}
         metrics |= {"lr": lr, "skipped_updates": sum(not math.isfinite(norm) for norm in history["grad_norm"])}
         self._meter.add({f"{engine.kind}/{name}": value for name, value in metrics.items()})
         self._measure_work(engine.kind, torch.tensor(work, dtype=torch.float64, device=mesh.device), start)
-        return result.outputs
 
     def _measure_work(self, kind: str, work: Tensor, start: float) -> None:
         """work: [updates, 2], the tokens and the FLOPs that this replica ran."""
@@ -206,8 +228,8 @@ class Learner:
         ]
         return torch.cat(weights).float().to(self._mesh.device)
 
-    def _measure_engine_gap(self, sampled: Tensor, logprobs: Tensor) -> None:
-        """How far the distribution that was sampled from lies from the one that is trained."""
+    def _check_engine_gap(self, step: int, sampled: Tensor, logprobs: Tensor) -> None:
+        """Logs how far the distribution that was sampled from lies from the one that is trained, and limits that."""
         known = ~(sampled.isnan() | logprobs.isnan())
         ours, theirs = logprobs[known], sampled[known]
         gaps = (ours - theirs).abs()
@@ -223,3 +245,6 @@ class Learner:
                     "training/rollout_logprobs_diff_max": float(worst),
                 }
             )
+        if not self._config.replays:  # a dump's log-probs come from other weights
+            gap = max(self._mesh.world.gather(float(of_logs / count) if count else 0.0))
+            check_gap(gap, step, self._models.actor.dtype, self._config.rollout.temperature)

@@ -15,6 +15,10 @@ from rlmega.algorithms.importance import importance_weights
 from rlmega.algorithms.kl import kl_estimate
 from rlmega.algorithms.losses import POLICY_LOSSES
 from rlmega.config.rl import AlgorithmConfig
+from rlmega.world import World
+
+Terms = tuple[dict[str, Tensor], dict[str, Tensor]]  # per-token losses, one of them named "loss", and statistics
+Objective = Callable[[Tensor, Tensor], Terms]  # from a head's outputs and their slots
 
 
 def needs_old_logprobs(config: AlgorithmConfig, updates: int) -> bool:
@@ -83,3 +87,40 @@ class PolicyObjective:
             losses["kl_loss"] = kl_estimate(config.kl_loss_estimator, logprobs, self._ref[slots])
             loss = loss + config.kl_loss_coef * losses["kl_loss"]
         return losses | {"loss": loss}, statistics
+
+
+class UpdateLoss:
+    """An objective as the loss of one update, which runs `slots`.
+
+    A user's loss may raise on one rank, in the middle of a pipeline. The pass then goes on without it, and all ranks
+    raise together before the weights move.
+    """
+
+    def __init__(
+        self, objective: Objective, weights: Tensor, slots: Tensor, world: World, review: Callable[[Tensor], None]
+    ) -> None:
+        self._objective = objective
+        self._weights = weights
+        self._slots = slots
+        self._world = world
+        self._review = review
+        self._error: BaseException | None = None
+        self.terms: Terms = {}, {}  # of all its slots, once reviewed
+
+    def __call__(self, outputs: Tensor, slots: Tensor) -> Tensor:
+        try:
+            return (self._objective(outputs, slots)[0]["loss"] * self._weights[slots]).sum()
+        except (Exception, SystemExit) as error:
+            self._error = self._error or error
+            return outputs.sum() * 0
+
+    def review(self, outputs: Tensor) -> None:
+        with self._world.together("the loss"):
+            if self._error:
+                raise self._error
+            self.terms = self._objective(outputs[:, self._slots], self._slots)
+        self._review(outputs)
+
+    def plain(self, outputs: Tensor, slots: Tensor) -> Tensor:
+        """The mean output, whose gradient depends on no reward and no user's code."""
+        return (outputs[0] * self._weights[slots]).sum()

@@ -27,16 +27,16 @@ def _loop(config: Config, inputs: Inputs, job: "Job") -> None:
 
     handoff.to_rollout()
     if job.begin():  # the step that the run starts from has yet to be validated and logged
-        finish(job.trained)
+        finish(job.start.step)
 
-    for step in job.steps(inputs.steps):
+    for step in job.stops.steps():
         start = meter.clock()
         shard = sampler.generate(step)  # the engine has the GPUs
         handoff.to_trainer()
-        job.safe_point()
+        job.stops.safe_point()
         if shard.updates:  # else every token is masked
             learner.learn(shard, step)
-        job.updated(step, save=due(step, inputs.steps, config.trainer.save_every))  # written in the background
+        job.stops.updated(step)  # a checkpoint is written in the background
         handoff.to_rollout()  # with the new weights
         job.timed(start)
         finish(step)

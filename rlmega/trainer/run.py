@@ -8,6 +8,7 @@ from rlmega.config import Config
 from rlmega.launch import Placement
 from rlmega.plan.launch import gpu_memory, launch_warnings, settle_budgets
 from rlmega.plan.scenario import Cluster, Scenario, Work
+from rlmega.scratch import sweep
 from rlmega.trainer.display import open_display
 from rlmega.trainer.folder import claim_folder, run_folder
 from rlmega.trainer.preflight import Inputs
@@ -22,10 +23,17 @@ _Inputs = TypeVar("_Inputs", bound=Inputs)
 
 def run(config: Config, inputs: _Inputs, placement: Placement, loop: Callable[[Config, _Inputs, "Job"], None]) -> None:
     logs, config = run_folder(config) / "logs", copy.deepcopy(config)  # its budgets will be settled in place
+    sweep()
     with claim_folder(config, placement):
         start = find_start(config, inputs)
-        with Watch(logs, placement) as watch, open_display(logs, placement.rank, inputs.steps, start.step) as display:
+        with (
+            Watch(logs, placement) as watch,
+            open_display(logs, placement.rank, inputs.steps, start.step, watch.request) as display,
+        ):
+            watch.say = display.say
             if start.step > inputs.steps or (start.step == inputs.steps and start.logged):
+                for change in start.changes:
+                    display.say(f"changed  {change}")
                 return display.say(f"This run has finished: see {start.checkpoint}. To go on, raise trainer.steps.")
             scenario = _scenario(config, inputs, placement)
             for warning in (*inputs.warnings, *launch_warnings(scenario)):

@@ -33,15 +33,15 @@ def _loop(config: Config, inputs: SFTInputs, job: "Job") -> None:
         job.log(step)
 
     if job.begin():  # the step that the run starts from has yet to be validated and logged
-        finish(job.trained)
+        finish(job.start.step)
 
-    for step in job.steps(inputs.steps):
+    for step in job.stops.steps():
         start, examples = meter.clock(), stream.batch(step)
         shard = _shard(actor, examples)
         job.learner.imitate(shard, step)
         tokens = sum(len(passage.ids) for example in examples for passage in example)
         meter.add({"perf/total_num_tokens": tokens, "train/loss_tokens": shard.plan[0].loss_tokens})
-        job.updated(step, save=due(step, inputs.steps, config.trainer.save_every))
+        job.stops.updated(step)
         job.timed(start)
         finish(step)
 
@@ -52,8 +52,9 @@ def _shard(actor: "Engine", examples: Sequence[Example]) -> Shard:
     samples = [passage.sample(group) for group, passage in enumerate(passages)]
     summaries, mesh = [sample.summary() for sample in samples], actor.mesh
     shard = Shard(samples, plan_updates(summaries, 1, mesh.replicas, actor.source.family.flops(), False), mesh.replica)
-    for sample in shard.samples:  # only this replica's
-        sample.images = passages[sample.group].images()
+    with mesh.world.together("loading images"):
+        for sample in shard.samples:  # only this replica's
+            sample.images = passages[sample.group].images()
     return shard
 
 

@@ -5,19 +5,21 @@ import os
 import select
 import signal
 import socket
-import sys
 import threading
 import time
 import traceback
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
+from typing import NoReturn
 
 import psutil
 
-from rlmega.errors import RlmegaError, RunError, first_line
+from rlmega import signals
+from rlmega.errors import RlmegaError, RunError, SharedError, first_line
 from rlmega.launch import Placement
+from rlmega.streams import Outlet
+from rlmega.terminal import printable
 
-_CTRL_C_GRACE_S = 5
 _FORWARD = "lower {0}.tokens_per_microbatch, or raise parallel.tp, parallel.pp or parallel.cp"
 _UPDATE = "set {0}.recompute=true, " + _FORWARD
 _OUT_OF_MEMORY = {
@@ -41,7 +43,7 @@ class Aftershock(RunError):
 
 
 class Terminated(SystemExit):
-    """The run stopped in good order on SIGTERM, and has said so."""
+    """The run stopped in good order on a signal, and has said so."""
 
 
 class Watch:
@@ -49,30 +51,39 @@ class Watch:
     does, and ends the rank when waiting is of no use."""
 
     def __init__(self, logs: Path, placement: Placement) -> None:
-        self.phase, self.step = "starting", 0
-        self.can_save = False  # until then SIGTERM ends the rank at once
-        self.terminated = False
-        self._logs, self._placement = logs, placement
+        self.phase = "starting"
+        self.step = 0
+        self.can_save = False  # until then a signal ends the rank at once
+        self.request = signals.StopRequest()
+        self.say: Callable[[str], None] = lambda text: None
+        self._logs = logs
+        self._placement = placement
         self._note = logs / "failure.txt"  # the first rank to fail creates it
-        self._interrupted_at: float | None = None
+        self._farewell = logs / ".left"  # holds the signal on which a rank has left without waiting for the others
         self._neighbours: dict[int, psutil.Process] = {}
         self._failed = False
+
+    @property
+    def terminated(self) -> bool:
+        """Whether this rank has been asked to stop."""
+        return bool(self.request.signal)
 
     def __enter__(self) -> "Watch":
         if self._placement.rank == 0:
             self._note.unlink(missing_ok=True)
+            self._farewell.unlink(missing_ok=True)
         self._stderr = os.dup(2)  # the terminal, before the display takes it
         self._signals, self._wakeup = socket.socketpair()
         self._wakeup.setblocking(False)
-        self._old_wakeup = signal.set_wakeup_fd(self._wakeup.fileno())
-        self._old_handler = signal.signal(signal.SIGTERM, lambda *_: setattr(self, "terminated", True))
+        self._restore = contextlib.ExitStack()
+        self._restore.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(self._wakeup.fileno()))
+        self._restore.enter_context(signals.handling(self.request.ask))
         self._thread = threading.Thread(target=self._watch, args=(os.getppid(),), name="watch", daemon=True)
         self._thread.start()
         return self
 
     def __exit__(self, _kind: object, error: BaseException | None, _trace: object) -> None:
-        signal.signal(signal.SIGTERM, self._old_handler)
-        signal.set_wakeup_fd(self._old_wakeup)
+        self._restore.close()
         self._wakeup.shutdown(socket.SHUT_RDWR)
         self._thread.join()
         self._wakeup.close()
@@ -97,26 +108,32 @@ class Watch:
         try:
             yield
         except Exception as error:
-            if self._interrupted_at:
-                raise KeyboardInterrupt from None
+            self._follow()
             self._failed = True
+            if isinstance(error, RankFailure):
+                self._claim(str(error))
+                raise
             if isinstance(error, RlmegaError):
-                self._claim(f"Rank {self._placement.rank} failed {self._when()}: {error}")
+                who = "The run" if isinstance(error, SharedError) else f"Rank {self._placement.rank}"
+                self._claim(f"{who} failed {self._when()}: {error}")
                 raise
             traceback.print_exc()
             if self._neighbours:
                 time.sleep(0.2)  # a killed process closes its sockets a moment before it is seen to be gone
-            if self._claim(message := self._loss() or self._explain(error)):
+            message = self._loss() or self.explain(error)
+            if self._claim(message):
                 raise RankFailure(message) from error
-            raise Aftershock(self._note.read_text() or message) from error
+            raise Aftershock(self._note.read_text(encoding="utf-8") or message) from error
 
-    def _explain(self, error: Exception) -> str:
+    def explain(self, error: BaseException, doing: str = "") -> str:
+        """Words for an unexpected error of this rank. `doing` is more exact than the phase."""
         rank = self._placement.rank
+        when = self._when(doing)
         where = f"The traceback is in {self._logs / f'rank_{rank}.log'}."
         if type(error).__name__ == "OutOfMemoryError" or "CUDA error: out of memory" in str(error):
             fix = _OUT_OF_MEMORY.get(self.phase, "raise parallel.tp or parallel.pp, or use more GPUs")
-            return f"Rank {rank} ran out of GPU memory {self._when()}. To fit, {fix}. {where}"
-        return f"Rank {rank} failed {self._when()}: {type(error).__name__}: {first_line(error).rstrip('.')}. {where}"
+            return f"Rank {rank} ran out of GPU memory {when}. To fit, {fix}. {where}"
+        return f"Rank {rank} failed {when}: {type(error).__name__}: {first_line(error).rstrip('.')}. {where}"
 
     def _loss(self) -> str | None:
         for rank, process in self._neighbours.items():
@@ -129,35 +146,64 @@ class Watch:
             )
         return None
 
-    def _when(self) -> str:
-        return f"in phase {self.phase} of step {self.step}" if self.step else f"at start-up ({self.phase})"
+    def _when(self, doing: str = "") -> str:
+        if not self.step:
+            return f"at start-up ({doing or self.phase})"
+        return f"in {doing}, in step {self.step}" if doing else f"in phase {self.phase} of step {self.step}"
 
     def _claim(self, message: str) -> bool:
         """True unless another failure is on record."""
         try:
-            with self._note.open("x") as file:
-                file.write(message)
+            with self._note.open("x", encoding="utf-8") as file:
+                file.write(printable(message))
         except OSError as error:
             return not isinstance(error, FileExistsError)
         return True
+
+    def _leave(self, number: int) -> NoReturn:
+        """Ends this rank now. The others find the note, and do not take that for a crash."""
+        with contextlib.suppress(OSError), self._farewell.open("x") as file:
+            file.write(str(int(number)))
+        signals.leave(number)
+
+    def _follow(self) -> None:
+        """Leaves too if another rank has left on a signal."""
+        with contextlib.suppress(OSError):
+            signals.leave(int(self._farewell.read_text() or signal.SIGTERM))
 
     def _watch(self, parent: int) -> None:
         under_torchrun = "TORCHELASTIC_RUN_ID" in os.environ
         while True:
             if select.select([self._signals], [], [], 0.2)[0]:
-                if not (numbers := self._signals.recv(64)):
+                numbers = self._signals.recv(64)
+                if not numbers:
                     return
-                self.terminated |= signal.SIGTERM in numbers
-                if signal.SIGINT in numbers and not self._interrupted_at:
-                    self._interrupted_at = time.monotonic()
-            self.terminated |= under_torchrun and os.getppid() != parent  # killed, it leaves its ranks running
-            if self._interrupted_at:
-                if time.monotonic() - self._interrupted_at > _CTRL_C_GRACE_S:
-                    os._exit(128 + signal.SIGINT)
-            elif self.terminated and not self._failed:
-                # Launchers answer one rank's death with SIGTERM to the rest, which can then reach no safe point.
-                if (loss := self._loss()) and self._claim(loss):
-                    os.write(self._stderr, f"rlmega: {loss}\n".encode())
-                if loss or not self.can_save:
-                    sys.stdout.flush()
-                    os._exit(1 if loss else 128 + signal.SIGTERM)
+                for number in numbers:
+                    self._receive(number, under_torchrun)
+            if under_torchrun and os.getppid() != parent:  # killed, it leaves its ranks running
+                self.request.ask(signal.SIGTERM)
+            if self.request.at_once:
+                self._leave(signal.SIGINT)
+            if self.terminated and not self._failed:
+                self._end_if_nothing_can_be_saved()
+
+    def _receive(self, number: int, under_torchrun: bool) -> None:
+        if number not in signals.STOP_SIGNALS:
+            return
+        if under_torchrun and number == signal.SIGTERM and self.request.signal == signal.SIGINT:
+            number = signal.SIGINT  # that is how torchrun passes on a second Ctrl-C
+        self.request.receive(number)
+        if number == signal.SIGINT and self.can_save and not self.request.at_once:
+            # From a thread of its own, since a terminal can block.
+            threading.Thread(target=self.say, args=("Stopping. A second Ctrl-C leaves at once.",), daemon=True).start()
+
+    def _end_if_nothing_can_be_saved(self) -> None:
+        """Launchers answer one rank's death with SIGTERM to the rest, which can then reach no safe point."""
+        loss = self._loss()
+        if loss:
+            self._follow()
+            if self._claim(loss):
+                Outlet(self._stderr).write(printable(f"rlmega: {loss}\n").encode())
+            os._exit(1)
+        if not self.can_save:
+            self._leave(self.request.signal)
