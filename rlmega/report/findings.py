@@ -17,7 +17,7 @@ _COUNTS = {
     "critic/skipped_updates": ("Skipped critic updates", "The gradient was not finite. Lower critic.lr."),
     "reward/failed": (
         "Responses without a score",
-        "reward.on_failure says how they counted. The tracebacks are in the run's logs/.",
+        "They trained with the lowest score, unless reward.on_failure is drop. The tracebacks are in the run's logs/.",
     ),
     "rollout/restarts": ("Engine restarts", "SGLang's output is in the run's logs/."),
 }
