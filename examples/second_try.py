@@ -8,7 +8,7 @@ from rlmega.rollout.conversation import Conversation
 async def second_try(chat: Conversation) -> float:
     for reward in (1.0, 0.5):
         numbers = re.findall(r"-?\d+", await chat.generate())
-        if numbers[-1:] == [str(chat.row.ground_truth)]:
+        if not chat.truncated and numbers[-1:] == [chat.row.ground_truth]:
             return reward
         if chat.turns == 1:
             chat.add({"role": "user", "content": "That is wrong. Try again."})

@@ -68,7 +68,7 @@ def small(tmp_path_factory):
 
 
 BRITTLE = """
-import collections, sys
+import collections
 calls = collections.Counter()
 
 def score(extra_info, api_key, **_):
@@ -82,7 +82,7 @@ def score(extra_info, api_key, **_):
     if kind == "odd":
         return {"score": [None, float("nan"), -2, 1][calls[kind] % 4], "spread": float("nan"), "size": 3}
     if kind == "val" and calls[kind] % 32 > 2 or kind == "lost":
-        sys.exit("\\x1b]0;title\\a")
+        raise RuntimeError("\\x1b]0;title\\a")
     return {"score": 1, "correct": 1}
 
 def careful(**arguments):
@@ -161,12 +161,12 @@ def work(text):
 
 pools = []
 
-def score(data_source, solution_str, ground_truth, extra_info, truncated, weight):
+def score(data_source, solution_str, ground_truth, extra_info, weight):
     import yaml
     if not pools:
         pools.append(ProcessPoolExecutor(1, multiprocessing.get_context("spawn")))
     value = pools[0].submit(work, solution_str).result()
-    return {"score": weight * value + secrets.BONUS + yaml.BONUS, "cut": truncated}
+    return weight * value + secrets.BONUS + yaml.BONUS
 """
 WAITING = """
 import asyncio, functools
@@ -186,41 +186,55 @@ SKIPPING = """
 import itertools, rlmega
 calls = itertools.count()
 
-def score(**_):
-    return [rlmega.SKIP, 1, 2, 4][next(calls)]
+def score(truncated, **_):
+    return {"score": [rlmega.SKIP, 1, 2, 4][next(calls)], "cut": truncated}
 """
+
+
+def write_scorers(folder):
+    """Files of one name, two of which have a neighbour of one name."""
+    for name, bonus in (("helper", 100), ("math_verify", 1000), ("secrets", 0.5), ("yaml", 0.25)):
+        write(folder / f"spawning/{name}.py", f"BONUS = {bonus}")
+    write(folder / "waiting/helper.py", "BONUS = 7")
+    texts = {"forking": FORKING, "spawning": SPAWNING, "waiting": WAITING, "skipping": SKIPPING}
+    return {name: f"{write(folder / name / 'reward.v2.py', text)}:score" for name, text in texts.items()}
+
+
+def spawned(row):
+    return 2 * (len(row["response"]) + 1100) + 0.75
 
 
 @pytest.fixture(scope="module")
 def mixed(tmp_path_factory, small):
     folder = tmp_path_factory.mktemp("mixed")
-    for name, bonus in (("helper", 100), ("math_verify", 1000), ("secrets", 0.5), ("yaml", 0.25)):
-        write(folder / f"spawning/{name}.py", f"BONUS = {bonus}")
-    write(folder / "waiting/helper.py", "BONUS = 7")
-    texts = {"forking": FORKING, "spawning": SPAWNING, "waiting": WAITING, "skipping": SKIPPING}
-    scorers = {name: f"{write(folder / name / 'reward.v2.py', text)}:score" for name, text in texts.items()}
-    rows = [row for name in (*texts, "waiting") for row in rows_of(name, source=name)]
+    scorers = write_scorers(folder)
+    rows = [row for name in (*scorers, "waiting") for row in rows_of(name, source=name)]
     rows.append(rows_of("")[0] | {"reward_model": {"ground_truth": "12345"}})
-    settings = job(folder, small, rows) | {"reward.by_source": scorers | {"mine": "gsm8k"}, "reward.timeout_s": 20}
+    settings = job(folder, small, rows) | {"reward.by_source": scorers | {"mine": "gsm8k"}}
     return Run(folder / "run", settings | {"reward.kwargs": {"weight": 2, "method": "flexible"}})
 
 
 def test_a_scorer_that_forks_gives_each_sample_its_own_score(tmp_path, small):
-    function = f"{write(tmp_path / 'reward.py', FORKING)}:score"
+    function = write_scorers(tmp_path)["forking"]
     run = Run(tmp_path / "run", job(tmp_path, small, rows_of("a", "b")) | {"reward.function": function})
     assert [row["reward"] for row in run.rows()] == [sum(map(ord, row["response"])) for row in run.rows()]
 
 
-def test_a_scorer_has_its_own_neighbours_and_may_spawn_a_pool(mixed):
-    assert mixed.rewards(1) == [2 * (len(row["response"]) + 1100) + 0.75 for row in mixed.rows(1)]
+def test_a_scorers_neighbours_come_first_and_it_may_spawn_a_pool(tmp_path, small):
+    reward = {"reward.function": write_scorers(tmp_path)["spawning"], "reward.kwargs": {"weight": 2}}
+    run = Run(tmp_path / "run", job(tmp_path, small, rows_of("a")) | reward)
+    assert run.rewards(0) == [spawned(row) for row in run.rows()]
 
 
-def test_an_async_scorer_has_many_responses_at_once(mixed):
-    assert mixed.rewards(2) + mixed.rewards(4) == [7] * 8
+def test_an_async_scorer_has_many_responses_at_once(tmp_path, small):
+    reward = {"reward.function": write_scorers(tmp_path)["waiting"], "reward.timeout_s": 5}
+    assert Run(tmp_path / "run", job(tmp_path, small, rows_of("a"), samples=8) | reward).rewards(0) == [7] * 8
 
 
 def test_each_source_has_its_scorer_and_its_mean(mixed):
     assert mixed.rewards(0) == [sum(map(ord, row["response"])) for row in mixed.rows(0)]
+    assert mixed.rewards(1) == [spawned(row) for row in mixed.rows(1)]
+    assert mixed.rewards(2) + mixed.rewards(4) == [7] * 8
     for source, group in (("forking", 0), ("spawning", 1), ("waiting", 2), ("mine", 5)):
         assert mixed.metrics[f"reward/by_source/{source}/mean"] == fmean(mixed.rewards(group))
     assert mixed.metrics["reward/failed"] == 0 and mixed.metrics["reward/flexible/mean"] == 0
@@ -232,7 +246,7 @@ def test_skip_leaves_a_sample_out_and_is_no_failure(mixed):
 
 
 def test_a_scorer_is_told_of_a_cut_response_and_so_is_the_user(mixed):
-    assert [row["extras"]["cut"] for row in mixed.rows(1)] == [row["truncated"] for row in mixed.rows(1)]
+    assert [row["extras"]["cut"] for row in mixed.rows(3)] == [row["truncated"] for row in mixed.rows(3)]
     cut = sum(row["truncated"] for row in mixed.rows())
     assert f"{cut} of 24 responses were cut at rollout.max_response_tokens (4)" in mixed.said
 
@@ -306,44 +320,46 @@ async def converse(chat):
     if kind == "fork" and (child := os.fork()):
         os.waitpid(child, 0)
     chat.extras |= {"seen": len(info["seen"]), "spread": float("nan"), "note": "text"}
-    return 1
+    return 1 + secrets.BONUS
 
 async def stop_and_block(chat):
     await chat.generate()
     if chat.row.extra_info["kind"] == "second":
         os.kill(os.getpid(), signal.SIGTERM)
         time.sleep(1000)
-    return len(failed)
+    return 1
 """
-TROUBLE = ("exit", "exit in a task", "cancel", "block", "spin", "thread", "stubborn")
 
 
-@pytest.fixture(scope="module")
-def conversations(tmp_path_factory, small):
-    folder = tmp_path_factory.mktemp("conversations")
+def conversing(folder, model, kinds, function="converse", samples=2):
     write(folder / "secrets.py", "BONUS = 0")
-    function = write(folder / "rollout.py", ROLLOUT.replace("    return 1\n", "    return 1 + secrets.BONUS\n"))
-    settings = job(folder, small, rows_of(*TROUBLE, "silent", "fork"), samples=2)
-    return Run(folder / "run", settings | {"rollout.function": f"{function}:converse", "rollout.function_timeout_s": 2})
+    reference = f"{write(folder / 'rollout.py', ROLLOUT)}:{function}"
+    return job(folder, model, rows_of(*kinds), samples) | {"rollout.function": reference}
 
 
-def test_whatever_a_rollout_function_does_costs_one_sample(conversations):
-    assert [conversations.rewards(group) for group in range(9)] == [[0, 1]] * len(TROUBLE) + [[None, 1], [1, 1]]
-    assert "2 x the rollout function failed: SystemExit: 0" in conversations.said
-    assert "no answer in 2 s (rollout.function_timeout_s)" in conversations.said
+def test_a_rollout_function_that_exits_or_forks_costs_one_sample(tmp_path, small):
+    run = Run(tmp_path / "run", conversing(tmp_path, small, ["exit", "exit in a task", "cancel", "silent", "fork"]))
+    assert [run.rewards(group) for group in range(5)] == [[0, 1], [0, 1], [0, 1], [None, 1], [1, 1]]
+    assert "2 x the rollout function failed: SystemExit: 0" in run.said
+
+
+def test_a_rollout_function_that_never_returns_costs_one_sample(tmp_path, small):
+    settings = conversing(tmp_path, small, ["block", "spin", "thread", "stubborn"])
+    run = Run(tmp_path / "run", settings | {"rollout.function_timeout_s": 2})
+    assert [run.rewards(group) for group in range(4)] == [[0, 1]] * 4
+    assert "no answer in 2 s (rollout.function_timeout_s)" in run.said
 
 
 def test_each_conversation_has_a_fresh_row_and_a_nan_among_its_extras_is_said(tmp_path, small):
-    function = f"{write(tmp_path / 'rollout.py', ROLLOUT)}:converse"
-    run = Run(tmp_path / "run", job(tmp_path, small, rows_of("fine")) | {"rollout.function": function})
+    run = Run(tmp_path / "run", conversing(tmp_path, small, ["fine"], samples=4))
     assert [(row["reward"], row["extras"]) for row in run.rows()] == [(1, {"seen": 1})] * 4
     assert "not finite (NaN or infinite): spread" in run.said
 
 
 def test_sigterm_saves_while_a_rollout_function_blocks(tmp_path, small):
-    settings = job(tmp_path, small, rows_of("first", "second")) | {"data.prompts_per_step": 1, "trainer.steps": 2}
-    settings |= {"rollout.function": f"{write(tmp_path / 'rollout.py', ROLLOUT)}:stop_and_block"}
-    outcome = command(*overrides(tmp_path / "run", settings | {"trainer.save_every": 50}), timeout=60)
+    settings = conversing(tmp_path, small, ["first", "second"], "stop_and_block")
+    settings |= {"data.prompts_per_step": 1, "trainer.steps": 2, "trainer.save_every": 50}
+    outcome = command(*overrides(tmp_path / "run", settings), timeout=60)
     assert outcome.code == 143 and checkpoints(tmp_path / "run") == ["1"], outcome
 
 

@@ -9,6 +9,7 @@ from rlmega.config.checks import require
 from rlmega.config.schema import Config
 from rlmega.data.rows import Row, as_messages
 from rlmega.errors import InputError, first_line
+from rlmega.models.positions import positions
 from rlmega.trainer.origins import open_model
 
 
@@ -20,6 +21,7 @@ class Classifier:
         source = open_model(config, "reward.model.path")
         self.source = source
         source.check_supported(settings.max_tokens)
+        self.max_tokens = min(settings.max_tokens, positions(source.family.hf))
         require(
             not source.saved and "score.weight" in source.tensors,
             f"reward.model.path: {source.name} is not a Hugging Face sequence classifier: it has no score.weight.",

@@ -43,7 +43,7 @@ class Template:
         asked = str(said[-1].get("content") or "").strip() if said else ""
         if isinstance(messages, str) and (tag + after).rstrip() in asked:  # a prompt that no template has wrapped
             return bool(re.search(r"assistant\W*$", before[-40:], re.IGNORECASE))
-        return all(part in before for part in asked.split("<image>"))
+        return asked not in after and all(part in before for part in asked.split("<image>"))
 
     def between_turns(
         self, last: int, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any] | None = None

@@ -31,11 +31,12 @@ class Judge:
 
     def score(self, samples: Sequence[Sample], prompts: Sequence[Prompt]) -> list[Sample]:
         """This rank's samples, with the model's score added to the reward that they have."""
-        mesh, limit = self._engine.mesh, self._settings.max_tokens
+        mesh, limit = self._engine.mesh, self._classifier.max_tokens
         # Only now, since the actor's may have been `auto` while the models loaded.
         budget = max(self._actor.tokens_per_microbatch, least_budget(limit, mesh.parallel.tp, cp=1))
         self._engine.role.tokens_per_microbatch = budget
         named = {index * mesh.world.size + mesh.world.rank: sample for index, sample in enumerate(samples)}
+        bound = "reward.model.max_tokens" if limit == self._settings.max_tokens else "all the positions that it has"
         asked = []
         causes = {}  # of the samples that the model gives no score
         for name, sample in named.items():
@@ -47,7 +48,7 @@ class Judge:
                 causes[name] = str(error).removeprefix(f"{prompts[sample.group].row.place}: ")
                 continue
             if len(ids) > limit:
-                causes[name] = f"the reward model reads at most {limit} tokens (reward.model.max_tokens)"
+                causes[name] = f"the reward model reads at most {limit} tokens ({bound})"
             else:  # with a response of one token, the only target lies at the last token of the text
                 asked.append(Sample(name, ids, [0], 0.0))
         summaries = [item for part in mesh.world.gather([each.summary() for each in asked]) for item in part]
