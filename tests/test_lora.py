@@ -123,8 +123,7 @@ def test_only_adapters_are_saved_and_they_resume_under_another_layout(tmp_path, 
         assert {key.rpartition("output_layer.")[2] for key in keys if ".lora_" not in key} == others
     assert_same_metrics(run_job(copy_without(run, tmp_path / "run", 4), settings, 2, offload_as_on_a_gpu), expected)
     copy = copy_without(run, tmp_path / "changed", 4)
-    (copy / "run.json").unlink()
-    with pytest.raises(InputError, match="cannot change its rank or its targets"):
+    with pytest.raises(InputError, match=r"actor\.lora\.exclude was .* cannot change"):
         run_job(copy, settings | {"actor.lora.exclude": ["k_proj"]})
 
 

@@ -4,6 +4,7 @@ transformers 5 takes only the vocabulary from tokenizer.json, and builds the res
 Published models often name a class that splits text in another way, so the file is loaded as it is.
 """
 
+import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,6 @@ _IMPLIED = {
 }
 _WORDS = ("the", "answer", "is", "a", "b", "1", "2", "=")
 _SPACES = " Ġ▁"  # plain, byte-level and SentencePiece's
-_SAMPLE = " We've 12345 cafe\u0301s,  HelloWorld 数学!\n\n\tx = [1, 2]"
 
 
 def has_tokenizer(folder: Path) -> bool:
@@ -51,12 +51,8 @@ def corrected_settings(folder: Path) -> dict[str, Any]:
     if not (folder / TOKENIZER).is_file() or _has_own_code(folder):
         return {}
     try:
-        own = Tokenizer.from_file(str(folder / TOKENIZER))
-        own.no_padding()
-        own.no_truncation()
-        text = _SAMPLE + "".join(token.content + "a" for token in own.get_added_tokens_decoder().values())
-        built = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-        agrees = built.encode(text, add_special_tokens=False, verbose=False) == own.encode(text, None, False, False).ids
+        built = AutoTokenizer.from_pretrained(folder, trust_remote_code=False).backend_tokenizer
+        agrees = _pipeline(built) == _pipeline(Tokenizer.from_file(str(folder / TOKENIZER)))
     except Exception:  # the tokenizers library raises bare Exceptions
         agrees = False
     return {} if agrees else {"tokenizer_class": "PreTrainedTokenizerFast"} | _implied_tokens(folder)
@@ -73,6 +69,19 @@ def first_conflict(ours: Any, theirs: Any) -> str | None:
             other = repr(their_tokens[index]) if index in their_tokens else "unused"
             return f"id {index} is {token!r} to the actor and {other} to the critic"
     return None
+
+
+def _pipeline(backend: Any) -> list[Any]:
+    """The settings that decide a text's ids and their decoding. Two pipelines may differ on rare text alone."""
+
+    def relevant(part: dict[str, Any]) -> dict[str, Any]:
+        return {name: value for name, value in part.items() if name != "trim_offsets"}
+
+    whole = json.loads(backend.to_str(), object_hook=relevant)
+    model = [whole["model"].get(name) for name in ("type", "byte_fallback", "ignore_merges")]
+    decoder = whole["decoder"] or {}
+    decoding = "bytes" if decoder.get("type") == "ByteLevel" else decoder  # whose options have no effect
+    return [whole["normalizer"], whole["pre_tokenizer"], model, decoding]
 
 
 def _has_own_code(folder: Path) -> bool:
