@@ -7,7 +7,6 @@ import json
 import os
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from enum import IntEnum
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,17 +24,10 @@ from rlmega.trainer.sft_preflight import SFTInputs
 Identity = dict[str, Any]
 
 
-class Weight(IntEnum):
-    """What a difference means for resuming."""
-
-    FREE = 0  # it is said
-    BINDING = 1  # it needs trainer.accept_changes
-    FIXED = 2  # the checkpoint cannot be trained on with it
-
-
 class Difference(NamedTuple):
     text: str
-    weight: Weight
+    binds: bool = False  # whether resuming with it needs trainer.accept_changes
+    lasting: str = ""  # what it changes, if no checkpoint can be trained on with it
 
 
 # Keys, by prefix, that decide what is learned. The rest only say where, how fast and for how long.
@@ -48,14 +40,13 @@ _BINDING = (
 )
 # Exceptions, by suffix.
 _FREE = (".path", ".tokens_per_microbatch", ".recompute", ".share_prompts", ".layers", ".transformer_overrides")
-_FIXED = (".lora.rank", ".lora.targets", ".lora.exclude")
 CONTENTS = {
-    "trainer": Difference("the trainer (ppo or sft)", Weight.FIXED),
-    "model_sha256": Difference("the model (model.path)", Weight.FIXED),
-    "critic_sha256": Difference("the critic's starting model (critic.path)", Weight.FIXED),
-    "reward_sha256": Difference("the reward model (reward.model.path)", Weight.BINDING),
-    "data_sha256": Difference("the training data or its chat template", Weight.BINDING),
-    "validation": Difference("the validation data or its sampling", Weight.FREE),
+    "trainer": Difference("the trainer (ppo or sft)", True, "its trainer"),
+    "model_sha256": Difference("the model (model.path)", True, "the model that it started from"),
+    "critic_sha256": Difference("the critic's starting model (critic.path)", True, "the model that it started from"),
+    "reward_sha256": Difference("the reward model (reward.model.path)", True),
+    "data_sha256": Difference("the training data or its chat template", True),
+    "validation": Difference("the validation data or its sampling"),
 }
 
 
@@ -88,28 +79,24 @@ def differences(old: Identity, new: Identity, config: Config, inputs: Inputs) ->
             continue
         was = before[name]
         if name in HOLDERS:
-            weight = _weight(name, was, inputs)
-            yield from (Difference(text, weight) for text in _entry_changes(name, comparable(was), value))
+            yield from (_difference(text, name, was, inputs) for text in _entry_changes(name, comparable(was), value))
         elif _respelled(name, value, was, old, new) != was:
-            yield Difference(f"{name} was {json.dumps(was)} and is {json.dumps(value)}", _weight(name, was, inputs))
+            yield _difference(f"{name} was {json.dumps(was)} and is {json.dumps(value)}", name, was, inputs)
     for file, code in new["plugins"].items():
         earlier = [code for path, code in old.get("plugins", {}).items() if _same_place(path, file, old)]
         if earlier and code not in earlier:
             keys = [name for name in PLUGIN_KEYS if file in map(plugin_file, texts(new["config"][name]))]
-            text = f"{file} ({', '.join(keys)}) was edited, or a file beside it that it imports"
-            yield Difference(text, Weight.FREE)
+            yield Difference(f"{file} ({', '.join(keys)}) was edited, or a file beside it that it imports")
 
 
-def _weight(name: str, was: Any, inputs: Inputs) -> Weight:
+def _difference(text: str, name: str, was: Any, inputs: Inputs) -> Difference:
     if name.endswith(".freeze_vision_tower"):
         source = inputs.critic if name.startswith("critic.") else inputs.policy
-        if not (source and source.family.tower):
-            return Weight.FREE
-        return Weight.FIXED if was else Weight.BINDING  # a frozen tower has no optimizer state to resume
-    if name.endswith(_FIXED):
-        return Weight.FIXED
-    binds = name in PLUGIN_KEYS or (name.startswith(_BINDING) and not name.endswith(_FREE))
-    return Weight.BINDING if binds else Weight.FREE
+        sees = bool(source and source.family.tower)
+        return Difference(text, sees, "a frozen tower, which has no optimizer state" if sees and was else "")
+    if name.endswith((".lora.rank", ".lora.targets", ".lora.exclude")):
+        return Difference(text, True, "its rank or its targets")
+    return Difference(text, name in PLUGIN_KEYS or (name.startswith(_BINDING) and not name.endswith(_FREE)))
 
 
 def _respelled(name: str, value: Any, was: Any, old: Identity, new: Identity) -> Any:

@@ -1,5 +1,6 @@
 """Decides, before any model loads, whether a run starts, resumes, or must not touch its folder."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ from rlmega.config.paths import RUN_FILE, read_identity
 from rlmega.errors import InputError
 from rlmega.models.manifest import check_files, read_manifest, step_folders
 from rlmega.trainer.folder import read_metrics, run_folder
-from rlmega.trainer.identity import Difference, Identity, Weight, differences, identify
+from rlmega.trainer.identity import Difference, Identity, differences, identify
 from rlmega.trainer.preflight import Inputs
 
 _ACCEPT = "trainer.accept_changes=true"
@@ -68,7 +69,7 @@ def _start_over(config: Config, inputs: Inputs, identity: Identity) -> Start:
     elsewhere = "Choose another trainer.output_dir, or delete that folder."
     require(bool(old) and old["config"].get("trainer.save_every") is not None, f"{refusal} {elsewhere}")
     found = list(differences(old, identity, config, inputs))
-    binding = _listed(found, Weight.BINDING)
+    binding = _binding(found)
     require(
         not binding or config.trainer.accept_changes,
         f"{refusal} What differs: {binding}. {elsewhere} To start that run over with these changes, add {_ACCEPT}.",
@@ -93,22 +94,22 @@ def _check_models(config: Config, inputs: Inputs, start: Start) -> None:
 def _check_changes(config: Config, inputs: Inputs, start: Start, found: list[Difference]) -> None:
     """`found` is against the checkpoint. run.json holds what the last start accepted, which may not be saved yet."""
     folder = run_folder(config)
-    binding = _listed(found, Weight.BINDING)
+    binding = _binding(found)
     refusal = f"{folder} holds a different run, saved at step {start.step}. What differs: {binding}."
-    fixed = _listed(found, Weight.FIXED)
+    fixed = " or ".join(dict.fromkeys(difference.lasting for difference in found if difference.lasting))
     require(
         not fixed,
-        f"{refusal} A run cannot change {'that' if fixed == binding else f'this: {fixed}'}. Choose another "
+        f"{refusal} A run cannot change {fixed}. Choose another "
         f"trainer.output_dir. To start from that run's weights, give {start.checkpoint} as model.path.",
     )
     if not binding or config.trainer.accept_changes:
         return
     last = read_identity(folder / RUN_FILE)
     require(
-        bool(last) and not _listed(list(differences(last, start.identity, config, inputs)), Weight.BINDING),
+        bool(last) and not _binding(differences(last, start.identity, config, inputs)),
         f"{refusal} To continue that run with these changes, add {_ACCEPT}. Or choose another trainer.output_dir.",
     )
 
 
-def _listed(found: list[Difference], least: Weight) -> str:
-    return "; ".join(difference.text for difference in found if difference.weight >= least)
+def _binding(found: Iterable[Difference]) -> str:
+    return "; ".join(difference.text for difference in found if difference.binds)
