@@ -1,20 +1,24 @@
 """Training against a real SGLang server on the CPU. `make test` installs it in an environment of its own."""
 
 import asyncio
+import fnmatch
 import functools
 import itertools
 import json
 import os
 import shutil
 import signal
+import subprocess
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import pytest
 from ranks import run_job
-from saving import SCORER
+from saving import SCORER, command, overrides
 from tiny import FAMILIES, prompt_rows, read_jsonl, write_jsonl, write_model
 
+from rlmega.config.sglang_flags import RESERVED, why_reserved
 from rlmega.errors import RolloutError, RunError
 
 PYTHON = Path(os.environ.get("RLMEGA_TEST_SGLANG_PYTHON") or Path(__file__).parents[1] / ".venv-sglang/bin/python")
@@ -66,9 +70,10 @@ def watch_the_server():
         assert {socket.laddr.ip for socket in sockets if socket.status == "LISTEN"} == {"127.0.0.1"}
         key = self._server.headers["Authorization"].split()[1]
         assert key not in " ".join(leader.cmdline()) and key not in self._server.log.read_text()
-        stranger = http.client.HTTPConnection("127.0.0.1", self._server.port)
-        stranger.request("POST", "/flush_cache")
-        assert stranger.getresponse().status in (401, 403)
+        for method, route in [("POST", "flush_cache"), ("GET", "health_generate"), ("GET", "health"), ("OPTIONS", "")]:
+            stranger = http.client.HTTPConnection("127.0.0.1", self._server.port)
+            stranger.request(method, f"/{route}")
+            assert stranger.getresponse().status == 401, route
 
     SGLangRollout.wake_cache = wake_and_look
 
@@ -81,6 +86,7 @@ def test_two_engines_follow_the_trainer_through_large_steps(tmp_path, settings, 
         "model.path": model,
         "rollout.temperature": 0.7,
         "rollout.bucket_mib": 1,
+        "rollout.sglang.args.log_level": "info",  # at which it prints all its flags
         "algorithm.kl_loss_coef": 0.001,
         "data.val_files": write_jsonl(tmp_path / "val.jsonl", prompt_rows(3)),
         "data.train_files": write_jsonl(tmp_path / "same.jsonl", prompt_rows(1) * 2),
@@ -117,6 +123,51 @@ def test_a_first_sync_that_went_wrong_stops_the_run(tmp_path, settings):
 def test_a_server_that_cannot_start_is_quoted(tmp_path, settings):
     with pytest.raises(RunError, match=r"(?s)SGLang did not start and exited.*--no-such-flag"):
         run_job(tmp_path / "run", settings | {"rollout.sglang.args.no_such_flag": 1})
+
+
+def note_the_servers_files_and_die(notes):
+    from rlmega.rollout.sglang import SGLangRollout
+
+    def note_and_die(self):
+        leader = psutil.Process(self._server._process.pid)
+        family = [leader, *leader.children(recursive=True)]
+        mapped = {region.path for process in family for region in process.memory_maps()}
+        sockets = {socket.laddr for process in family for socket in process.net_connections("unix")}
+        files = {path for path in mapped if path.startswith("/dev/shm/") and "/torch_" not in path} | sockets
+        notes.write_text(json.dumps(list(filter(os.path.exists, files))))
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    if os.environ["RANK"] == "0":
+        mock.patch.object(SGLangRollout, "wake_cache", note_and_die).start()
+
+
+def test_a_killed_runs_files_go_at_the_next_start_and_a_small_cache_is_refused(tmp_path, settings):
+    notes = tmp_path / "files.json"
+    arguments = overrides(tmp_path / "run", settings)
+    command(*arguments, "rollout.tp=2", ranks=2, before=functools.partial(note_the_servers_files_and_die, notes))
+    files = json.loads(notes.read_text())
+    assert len(files) > 3
+
+    outcome = command(*arguments, "rollout.max_response_tokens=400", "rollout.sglang.args.max_total_tokens=256")
+    assert outcome.code == 1 and "KV cache holds 256 tokens" in outcome.err and "max_total_tokens" in outcome.err
+    assert list(filter(os.path.exists, files)) == []
+
+
+def test_every_reserved_flag_is_one_of_sglangs_and_takes_no_other_with_it():
+    script = """
+import argparse
+from sglang.srt.server_args import ServerArgs
+ServerArgs.add_cli_args(parser := argparse.ArgumentParser())
+print(*{" ".join(sorted(action.option_strings)) for action in parser._actions}, sep="\\n")
+"""
+    environment = os.environ | {"SGLANG_HOST_IP": "127.0.0.1", "SGLANG_USE_CPU_ENGINE": "1"}
+    lines = subprocess.check_output([PYTHON, "-P", "-c", script], text=True, env=environment).splitlines()
+    aliases = [[word[2:].replace("-", "_") for word in line.split()] for line in lines if line.startswith("--")]
+    flags = list(itertools.chain(*aliases))
+    named = [fnmatch.filter(flags, pattern) for patterns in RESERVED.values() for pattern in patterns.split()]
+    assert all(named)
+    assert set(filter(why_reserved, flags)) == set(itertools.chain(*named))
+    assert all(len(set(map(why_reserved, names))) == 1 for names in aliases)
 
 
 def break_the_server(plan):

@@ -1,17 +1,19 @@
 """The SGLang server's entry point. It runs under the server's own interpreter, so it imports nothing of rlmega.
 
-The flags come as one JSON line on stdin, which keeps the key out of the process list. The pipe then stays open for as
-long as the trainer lives, however it dies, and its closing ends the server's whole process group.
+The key and the flags come as one JSON line on stdin, and so stay out of the process list. The pipe then stays open for
+as long as the trainer lives, however it dies, and its closing ends the server's whole process group.
 
 The server's child processes run this file's top level too, so the patches below reach its schedulers.
 """
 
+import hmac
 import importlib.util
 import json
 import os
 import runpy
 import signal
 import sys
+import tempfile
 import time
 from typing import Any
 
@@ -25,6 +27,47 @@ def end_with_trainer() -> None:
             os.read(0, 1)
         finally:
             os.killpg(group, signal.SIGKILL)
+
+
+def require_key(key: str) -> None:
+    """On every request. SGLang's own check lets /health_generate and websockets through, and logs the key."""
+    wanted = f"Bearer {key}".encode()
+
+    def guard(app: Any) -> Any:
+        async def admit(scope: dict[str, Any], receive: Any, send: Any) -> None:
+            given = dict(scope.get("headers", ())).get(b"authorization", b"")
+            if scope["type"] == "lifespan" or hmac.compare_digest(given, wanted):
+                await app(scope, receive, send)
+            elif scope["type"] == "http":
+                await send({"type": "http.response.start", "status": 401, "headers": []})
+                await send({"type": "http.response.body"})
+            else:
+                await send({"type": "websocket.close"})
+
+        return admit
+
+    importlib.import_module("sglang.srt.entrypoints.http_server").app.add_middleware(guard)
+
+
+def keep_files_in(scratch: str) -> None:
+    """A killed SGLang leaves its sockets and its shared memory behind, under names that do not say whose they are.
+    A segment cannot lie in a folder, so it takes the folder's name."""
+    segments: Any = importlib.import_module("sglang.srt.utils.stale_shm_cleanup")
+    segments._SGL_SHM_PREFIX = f"{os.path.basename(scratch)}.sgl"
+    loads: Any = importlib.import_module("sglang.srt.managers.load_snapshot")
+    loads.shm_path_for = lambda _: f"{scratch}/loads"
+    ports = importlib.import_module("sglang.srt.server_args").PortArgs
+    name_sockets = ports.init_new
+
+    def name_sockets_in_scratch(*arguments: Any, **options: Any) -> Any:
+        usual = tempfile.tempdir  # which is also where compiled kernels are kept for the next start
+        tempfile.tempdir = scratch
+        try:
+            return name_sockets(*arguments, **options)
+        finally:
+            tempfile.tempdir = usual
+
+    ports.init_new = staticmethod(name_sockets_in_scratch)
 
 
 def finish_work_before_releasing() -> None:
@@ -62,10 +105,15 @@ def measure_memory_after_the_trainer() -> None:
 sys.modules["megatron"] = None  # type: ignore[assignment]
 
 if __name__ == "__main__":
-    sys.argv[1:] = json.loads(sys.stdin.readline())
+    request = json.loads(sys.stdin.readline())
+    sys.argv[1:] = request["arguments"]
     end_with_trainer()
+    require_key(request["key"])
+    keep_files_in(os.environ["RLMEGA_SCRATCH"])
     runpy.run_module("sglang.launch_server", run_name="__main__")
 elif __name__ == "__mp_main__":
     measure_memory_after_the_trainer()
     if importlib.util.find_spec("torch_memory_saver"):
         finish_work_before_releasing()
+    if "RLMEGA_SCRATCH" in os.environ:
+        keep_files_in(os.environ["RLMEGA_SCRATCH"])

@@ -99,7 +99,6 @@ class SGLangRollout(LiveRollout):
         self._set_awake({"weights"})
 
     def load_weights(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
-        self._call("begin_weight_update", if_present=True)  # SGLang 1.0 wants it, and 0.5 lacks it
         for bucket in in_buckets(tensors, self._bucket_bytes):
             if any(self._team.gather(self._failure)):  # torch would hold a bucket that nobody opens for ever
                 continue
@@ -113,7 +112,6 @@ class SGLangRollout(LiveRollout):
             )
             self._team.barrier()
             del flat, bucket
-        self._call("end_weight_update", if_present=True)
 
     def wake_cache(self) -> None:
         self._set_awake(set(_MEMORY))
@@ -184,6 +182,8 @@ class SGLangRollout(LiveRollout):
         entries, reason = meta["output_token_logprobs"], meta["finish_reason"]
         if reason["type"] == "abort" or not entries or any(entry[0] is None for entry in entries):
             raise self._server.failure(f"gave up on a request, or sampled from logits that are not finite ({reason})")
+        if reason["type"] == "length" and len(entries) < sampling.max_tokens:
+            raise self._server.failure(f"cut a response at {len(entries)} tokens of the {sampling.max_tokens} allowed")
         return Completion([entry[1] for entry in entries], [entry[0] for entry in entries])
 
     @contextlib.asynccontextmanager

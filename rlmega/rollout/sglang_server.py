@@ -11,7 +11,6 @@ import signal
 import socket
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Mapping
 from pathlib import Path
@@ -20,6 +19,8 @@ from typing import Any
 from rlmega.config.checks import require
 from rlmega.config.rl import SGLangConfig
 from rlmega.errors import RolloutError
+from rlmega.scratch import SHARED_MEMORY, Scratch
+from rlmega.versions import check_version
 
 CONNECTIONS = 2048  # requests in flight at one server
 # With torchrun's variables the server would try to join the trainer's job, and hang.
@@ -30,6 +31,12 @@ _HINTS = {  # by what its log says
     "out of memory": " It ran out of GPU memory: lower rollout.memory_fraction, or raise rollout.tp.",
     "not enough memory": " The model leaves it no room for a KV cache: raise rollout.memory_fraction or rollout.tp.",
 }
+# It prints nothing for a checkout on PYTHONPATH, which has no version on record.
+_FIND_SGLANG = """
+import importlib.metadata, importlib.util
+assert importlib.util.find_spec("sglang")
+print(*[found.version for found in importlib.metadata.distributions(name="sglang")][:1])
+"""
 
 
 class Server:
@@ -41,23 +48,22 @@ class Server:
         self.timeout_s, self.log, self.port = config.timeout_s, log, _free_port(engine)
         key = secrets.token_hex(24)
         self.headers = {"Authorization": f"Bearer {key}", "Content-Type": "application/json"}
-        self._scratch = tempfile.TemporaryDirectory(prefix="rlmega-sglang-")
-        self._gate = Path(self._scratch.name) / "go"
+        self._context = flags["context_length"]
+        self._scratch = Scratch("sglang", SHARED_MEMORY)
+        self._gate = self._scratch.path / "go"
         inherited = {k: v for k, v in os.environ.items() if not k.startswith(_LAUNCHER_PREFIXES + ALLOCATOR_SETTINGS)}
         private = {
             "SGLANG_HOST_IP": "127.0.0.1",  # or it probes an outside address to learn its own
             "GLOO_SOCKET_IFNAME": "lo",
             "NCCL_SOCKET_IFNAME": "lo",
             # Its default rendezvous is a TCP store, which listens on every interface.
-            "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{self._scratch.name}/rendezvous",
+            "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{self._scratch.path}/rendezvous",
             "SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION": "0",  # generating while asleep kills it
             "RLMEGA_GATE": str(self._gate),
+            "RLMEGA_SCRATCH": str(self._scratch.path),
         }
-        # The same key guards the other routes too, because /server_info gives the admin key away. So does the log,
-        # at level info.
-        own = {key.replace("-", "_"): value for key, value in config.args.items()}
-        flags = {"log_level": "warning", "host": "127.0.0.1", **flags, **own}
-        flags |= {"port": self.port, "admin_api_key": key, "api_key": key}
+        own = {name.replace("-", "_"): value for name, value in config.args.items()}
+        flags = {"log_level": "warning", **flags, **own, "host": "127.0.0.1", "port": self.port}
         with log.open("ab") as output:
             self._quote_from = output.tell()  # what comes before says nothing of a later failure
             self._process = subprocess.Popen(
@@ -69,7 +75,7 @@ class Server:
                 start_new_session=True,
             )
         assert self._process.stdin
-        self._process.stdin.write(json.dumps(_arguments(flags)).encode() + b"\n")
+        self._process.stdin.write(json.dumps({"key": key, "arguments": _arguments(flags)}).encode() + b"\n")
         self._process.stdin.flush()
 
     @property
@@ -83,19 +89,18 @@ class Server:
             with contextlib.suppress(OSError, http.client.HTTPException):
                 if self._request("GET", "health", None, timeout=5)[0] == 200:
                     self._quote_from = self.log.stat().st_size
-                    return
+                    return self._check_cache()
             time.sleep(0.2)
         raise self.failure(
             f"did not start in {self.timeout_s:g} s (rollout.sglang.timeout_s)" if self.running else "did not start"
         )
 
-    def call(self, route: str, *, if_present: bool = False, **body: Any) -> Any:
-        """With `if_present`, a route that this version of SGLang lacks is no error."""
+    def call(self, route: str, method: str = "POST", **body: Any) -> Any:
         try:
-            status, text = self._request("POST", route, json.dumps(body), self.timeout_s)
+            status, text = self._request(method, route, json.dumps(body), self.timeout_s)
         except (OSError, http.client.HTTPException) as error:
             raise self.failure(f"did not answer /{route} ({type(error).__name__})") from None
-        if status != 200 and not (if_present and status == 404):
+        if status != 200:
             raise self.failure(f"refused /{route} with HTTP {status}: {text[:300]}")
         return json.loads(text) if text.startswith("{") else None
 
@@ -118,6 +123,18 @@ class Server:
             self._process.stdin.close()
             self._scratch.cleanup()
 
+    def _check_cache(self) -> None:
+        """SGLang shortens, without a word, a response that its KV cache could not hold."""
+        info = self.call("server_info", "GET")
+        needed = self._context + 2 * (info["page_size"] - 1)  # it rounds a prompt up to a page, and keeps one spare
+        if info["max_total_num_tokens"] < needed:
+            capped = info["max_total_tokens"] is not None and info["max_total_tokens"] < needed
+            fix = "rollout.sglang.args.max_total_tokens" if capped else "rollout.memory_fraction or rollout.tp"
+            raise RolloutError(
+                f"SGLang's KV cache holds {info['max_total_num_tokens']} tokens, and a sample of "
+                f"data.max_prompt_tokens + rollout.max_response_tokens needs {needed}. Lower those, or raise {fix}."
+            )
+
     def _request(self, method: str, route: str, body: str | None, timeout: float) -> tuple[int, str]:
         with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=timeout)) as connection:
             connection.request(method, f"/{route}", body, self.headers)
@@ -131,17 +148,19 @@ def interpreter(config: SGLangConfig) -> str | None:
 
 
 def check_installed(config: SGLangConfig) -> None:
+    """Raises InputError unless the server's interpreter has a version of SGLang that the tests run."""
     program = interpreter(config)
     require(
         program is not None,
         f"rollout.sglang.python: {config.python} is not a program. Give an environment's bin/python.",
     )
-    look = "import importlib.util as u; raise SystemExit(u.find_spec('sglang') is None)"
+    found = subprocess.run([str(program), "-P", "-c", _FIND_SGLANG], capture_output=True, text=True)
     require(
-        subprocess.run([str(program), "-P", "-c", look], capture_output=True).returncode == 0,
+        found.returncode == 0,
         f"SGLang is not installed for {program}. Install the `sglang` extra, point rollout.sglang.python at an "
         "environment that has it, or set rollout.backend=embedded.",
     )
+    check_version("sglang", found.stdout.strip(), str(program))
 
 
 def _arguments(flags: Mapping[str, Any]) -> list[str]:
