@@ -15,6 +15,7 @@ from omegaconf.errors import GrammarParseError, MissingMandatoryValue, OmegaConf
 
 from rlmega.config.checks import check_config
 from rlmega.config.limits import MOST_DEPTH, check_brackets, check_interpolation, check_nesting, within_limits
+from rlmega.config.paths import anchored
 from rlmega.config.rl import GROUP_BASELINES, GROUP_SIZE
 from rlmega.config.schema import Config, leaves
 from rlmega.config.sft import SFT_DEFAULTS
@@ -37,7 +38,8 @@ def load_config(
     `for_sft` is the advice when ppo is given SFT's keys."""
     path = _find(str(source))
     with within_limits():
-        settings = [*(SFT_DEFAULTS.items() if trainer == "sft" else ()), *_flatten(_compose(path), "", str(path))]
+        settings: list[tuple[str, Any]] = list(SFT_DEFAULTS.items()) if trainer == "sft" else []
+        settings += anchored(path, list(_flatten(_compose(path), "", str(path))))
         for override in overrides:
             name, value = _parse(override)
             settings += _flatten({name: value}, "", "the command line")
