@@ -162,7 +162,11 @@ print(*{" ".join(sorted(action.option_strings)) for action in parser._actions}, 
 """
     environment = os.environ | {"SGLANG_HOST_IP": "127.0.0.1", "SGLANG_USE_CPU_ENGINE": "1"}
     lines = subprocess.check_output([PYTHON, "-P", "-c", script], text=True, env=environment).splitlines()
-    aliases = [[word[2:].replace("-", "_") for word in line.split() if word[:2] == "--"] for line in lines if line.startswith("--")]
+    aliases = [
+        [word[2:].replace("-", "_") for word in line.split() if word[:2] == "--"]
+        for line in lines
+        if line.startswith("--")
+    ]
     flags = list(itertools.chain(*aliases))
     named = [fnmatch.filter(flags, pattern) for patterns in RESERVED.values() for pattern in patterns.split()]
     assert all(named)

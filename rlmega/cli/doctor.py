@@ -5,6 +5,7 @@ from collections import Counter
 from typing import Any
 
 from rlmega.errors import InputError
+from rlmega.terminal import printable
 
 
 def register(commands: Any) -> None:
@@ -24,7 +25,7 @@ def run(options: argparse.Namespace) -> int:
     counts: Counter[str] = Counter()
     for level, topic, text, fix in examine(options.config, options.overrides, options.trainer):
         counts[level] += 1
-        print(f"{level if level == 'ok' else level.upper():8} {topic:16} {text}", flush=True)
+        print(printable(f"{level if level == 'ok' else level.upper():8} {topic:16} {text}"), flush=True)
         if fix:
             print(f"{'':25} Fix: {fix}")
     print(f"\n{counts['problem']} problem(s), {counts['warning']} warning(s).")

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
 _ABOUT = "Estimate a job's memory and rank the layouts that fit, from the model's config alone. Exits with 1 if the "
 _ABOUT += "job does not fit as configured."
 _MOST_GPUS = 2**16
+from rlmega.terminal import printable
 
 
 def register(commands: Any) -> None:
@@ -34,7 +35,7 @@ def run(options: argparse.Namespace) -> int:
     from rlmega.plan.text import describe
 
     text, fits = describe(open_scenario(config, options.trainer, cluster))
-    print(text)
+    print(printable(text))
     return 0 if fits else 1
 
 

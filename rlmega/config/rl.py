@@ -103,9 +103,9 @@ class RewardConfig:
         "A response that cannot be scored gets 0, or the step's lowest score if that is less; or it leaves its group.",
         choices=("lowest", "drop"),
     )
-    kwargs: dict[str, Any] = key({}, "More keyword arguments for the function or the built-in scorer.")
+    kwargs: dict[str, Any] = key({}, "More keyword arguments, for the scorers that name them.")
     timeout_s: float = key(30.0, "Time limit for scoring one response.", above=0, most=10**6)
-    workers: int = key(4, "Scoring processes for each rollout engine.", least=1, most=1024)
+    workers: int = key(4, "Processes for each scorer, on each rollout engine.", least=1, most=1024)
     concurrency: int = key(
         64, "Responses that each of those processes scores at once with an `async` scorer.", least=1, most=4096
     )
