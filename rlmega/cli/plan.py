@@ -11,7 +11,6 @@ if TYPE_CHECKING:
 _ABOUT = "Estimate a job's memory and rank the layouts that fit, from the model's config alone. Exits with 1 if the "
 _ABOUT += "job does not fit as configured."
 _MOST_GPUS = 2**16
-from rlmega.terminal import printable
 
 
 def register(commands: Any) -> None:
