@@ -13,7 +13,7 @@ from peft import LoraConfig, get_peft_model
 from safetensors.torch import save_file
 from saving import assert_identical, command, generated, hf_tensors, merge, overrides, replayed
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
-from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
+from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast, dynamic_module_utils
 
 from rlmega.models.source import ModelSource
 
@@ -117,14 +117,14 @@ def test_a_byte_level_tokenizer_that_is_called_llamas_keeps_its_own_ids(tmp_path
 
 
 def test_a_merged_tokenizer_splits_even_rare_text_as_its_file_does(tmp_path, model):
-    """As SmolLM2's, this one cuts digits off first, and is called GPT-2's, which does not."""
+    """Like SmolLM2's, this one is called GPT-2's and has a step that GPT-2's lacks."""
     own = Tokenizer.from_file(str(model / "tokenizer.json"))
-    own.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Digits(individual_digits=True), own.pre_tokenizer])
+    own.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Split("q", "isolated"), own.pre_tokenizer])
     own.save(str(model / "tokenizer.json"))
     edit(model / "tokenizer_config.json", tokenizer_class="GPT2Tokenizer")
     assert command("convert", "--hf_model_path", model, "--output_path", tmp_path / "converted").code == 0
     merged = AutoTokenizer.from_pretrained(merge(tmp_path / "converted", tmp_path / "merged"))
-    assert merged.encode("ab 12") == own.encode("ab 12").ids
+    assert merged.encode("aqua") == own.encode("aqua").ids
 
 
 def special_id_after_a_gap(model):
@@ -155,6 +155,31 @@ def saved_again_without_its_spaces(model):
 def test_a_tokenizer_that_cannot_give_the_models_ids_is_refused(tmp_path, model, spoil):
     words = spoil(model)
     assert_refused(train(tmp_path / "run", generated(tmp_path, model) | {"trainer.steps": 1}), "model.path", words)
+
+
+OWN_CODE = """
+from transformers import PreTrainedTokenizerFast
+
+class Shouting(PreTrainedTokenizerFast):
+    def _encode_plus(self, text, *arguments, **options):
+        return super()._encode_plus(text.upper(), *arguments, **options)
+"""
+
+
+def test_a_tokenizers_own_code_runs_only_when_trusted(tmp_path, model):
+    (model / "shouting.py").write_text(OWN_CODE)
+    edit(model / "tokenizer_config.json", auto_map={"AutoTokenizer": [None, "shouting.Shouting"]})
+    with mock.patch.object(dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules")):
+        for trusted, text in ((False, "a b"), (True, "A B")):
+            assert ModelSource(str(model)).tokenizer(trusted).encode("a b") == tiny.tokenizer().encode(text)
+
+
+def test_a_vocabulary_and_merges_serve_without_tokenizer_json(model):
+    Tokenizer.from_file(str(model / "tokenizer.json")).model.save(str(model))
+    (model / "tokenizer.json").unlink()
+    edit(model / "tokenizer_config.json", tokenizer_class="GPT2Tokenizer")
+    found = ModelSource(str(model)).tokenizer(trust_remote_code=False)
+    assert found.encode("<s>the sum", add_special_tokens=False) == tiny.tokenizer().encode("the sum")
 
 
 PIECES = decoders.Sequence([decoders.Replace("▁", " "), decoders.Fuse(), decoders.Strip(" ", 1)])
