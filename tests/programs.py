@@ -26,16 +26,18 @@ def describe(_):
     _arrive()
 
 
-def save_on_sigterm(_):
+def save_on_signal(_):
     received = []
-    signal.signal(signal.SIGTERM, lambda *_: received.append(True))
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, lambda number, _: received.append(number))
     subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)"])
     rank = _arrive()
     while not received:
         time.sleep(0.05)
-    time.sleep(4 * rank)  # longer than an interrupted rank is given
+    Path(f"{rank}.saving").touch()
+    time.sleep(float(os.environ.get("SAVE_S", 2)) * rank)  # longer than the other ranks of a failed job are given
     print(f"saved {rank}")
-    sys.exit(128 + signal.SIGTERM)
+    sys.exit(128 + received[0])
 
 
 def _fail(how):

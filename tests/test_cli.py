@@ -75,6 +75,7 @@ def refusal(capsys, *arguments):
         ("data.max_prompt_tokens=40", "train.jsonl, line 4: the prompt has"),
         ("model.path=./gone", "is not a folder"),
         ("model.path=.", "has no config.json"),
+        ("--nproc=1000000000", "the limit is 1024"),
         ("parallel.tp=2", "try parallel.tp=1"),
         ("reward.function=gone.py:score", "gone.py does not exist"),
         ("rollout.backend=sglang", "SGLang is not installed"),

@@ -16,7 +16,8 @@ from pathlib import Path
 import psutil
 import pytest
 from ranks import run_job
-from tiny import read_jsonl, uneven_steps, write_steps
+from saving import checkpoints
+from tiny import read_jsonl, uneven_steps, write_jsonl, write_steps
 
 from rlmega.cli.main import main
 from rlmega.config import load_config
@@ -230,7 +231,7 @@ def test_ranks_go_node_by_node_and_see_their_nodes_gpus(tmp_path, start, cluster
 
 
 def test_a_cluster_ends_the_ranks_of_a_killed_launcher(tmp_path, start, cluster):
-    command = start(PROGRAMS, "ray", "save_on_sigterm", 2, 1, cluster)
+    command = start(PROGRAMS, "ray", "save_on_signal", 2, 1, cluster)
     command.until_ranks_run(2)
     command.seen |= {psutil.Process(int(json.loads(file.read_text())["pid"])) for file in tmp_path.glob("*.json")}
     command.process.kill()
@@ -239,7 +240,7 @@ def test_a_cluster_ends_the_ranks_of_a_killed_launcher(tmp_path, start, cluster)
 
 def test_a_local_ray_has_its_own_home_and_the_ranks_keep_the_users(tmp_path, start):
     (home := tmp_path / "home").mkdir()
-    command = start(PROGRAMS, "ray", "save_on_sigterm", 2, HOME=str(home))
+    command = start(PROGRAMS, "ray", "save_on_signal", 2, HOME=str(home))
     command.until_ranks_run(2)
     (raylet,) = [process.environ() for process in command.alive() if process.name() == "raylet"]
     assert Path(raylet["HOME"], "ray_bootstrap_config.yaml").exists() and raylet["RAY_USAGE_STATS_ENABLED"] == "0"
@@ -251,23 +252,113 @@ def test_a_local_ray_has_its_own_home_and_the_ranks_keep_the_users(tmp_path, sta
     assert not list(home.iterdir())
 
 
-@pytest.mark.parametrize("launcher", ["nproc", "ray"])
-def test_sigterm_reaches_the_ranks_and_they_are_waited_for(start, launcher):
-    command = start(PROGRAMS, launcher, "save_on_sigterm", 2)
-    command.until_ranks_run(2)
-    command.process.terminate()
-    assert command.finish() == (143, "saved 0\nsaved 1\n", "")
-
-
 @pytest.mark.parametrize(
-    ("launcher", "number", "code"),
-    [("nproc", signal.SIGINT, 130), ("ray", signal.SIGINT, 130), ("nproc", signal.SIGKILL, -9)],
+    ("launcher", "number"),
+    [("nproc", signal.SIGTERM), ("nproc", signal.SIGINT), ("ray", signal.SIGTERM), ("ray", signal.SIGINT)],
 )
-def test_ctrl_c_and_sigkill_leave_nothing_behind(start, launcher, number, code):
-    command = start(PROGRAMS, launcher, "save_on_sigterm", 2)
+def test_a_signal_reaches_the_ranks_and_they_are_waited_for(start, launcher, number):
+    command = start(PROGRAMS, launcher, "save_on_signal", 2)
     command.until_ranks_run(2)
     os.killpg(command.process.pid, number)  # a terminal signals the whole group
-    assert command.finish(timeout=60) == (code, "", "")
+    assert command.finish() == (128 + number, "saved 0\nsaved 1\n", "")
+
+
+def test_a_second_ctrl_c_leaves_nothing_behind(tmp_path, start):
+    command = start(PROGRAMS, "nproc", "save_on_signal", 2, SAVE_S="600")
+    command.until_ranks_run(2)
+    os.killpg(command.process.pid, signal.SIGINT)
+    command.until((tmp_path / "1.saving").exists, 30)
+    time.sleep(0.5)
+    os.killpg(command.process.pid, signal.SIGINT)
+    code, output, errors = command.finish(timeout=60)
+    assert (code, errors) == (130, "") and "saved 1" not in output
+
+
+def test_a_killed_launcher_leaves_no_process_and_its_folder_goes_with_the_next_start(tmp_path, start):
+    (temporary := tmp_path / "tmp").mkdir()
+    command = start(PROGRAMS, "nproc", "save_on_signal", 2, TMPDIR=str(temporary))
+    command.until_ranks_run(2)
+    command.process.kill()
+    assert command.finish(timeout=60) == (-9, "", "") and list(temporary.iterdir())
+    assert start(PROGRAMS, "nproc", "describe", 2, TMPDIR=str(temporary)).finish()[0] == 0
+    assert not list(temporary.iterdir())
+
+
+# Runs a command in a terminal, as a login shell would, and hangs that up when its own stdin gives a line.
+TERMINAL = """
+import os, pty, select, signal, sys
+pid, terminal = pty.fork()
+if pid == 0:
+    os.execv(sys.executable, [sys.executable, *sys.argv[1:]])
+while 0 not in select.select([0, terminal], [], [])[0]:
+    os.read(terminal, 4096)
+os.close(terminal)
+os.killpg(pid, signal.SIGHUP)
+sys.exit(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+"""
+
+
+@pytest.fixture
+def endless(tmp_path, llama):
+    """The arguments of an SFT job that only a signal ends."""
+    rows = write_jsonl(tmp_path / "rows.jsonl", [{"prompt": "What is 1?", "response": "1"}] * 2)
+    settings = {"model.path": llama, "data.train_files": rows, "data.prompts_per_step": 2, "trainer.steps": 10**6}
+    settings |= {"trainer.save_every": 0, "trainer.loggers": [], "trainer.output_dir": "run"}
+    (tmp_path / "job.yaml").write_text(json.dumps(settings, default=str))
+    return ["sft", "--config", "job.yaml"]
+
+
+def until_it_trains(command):
+    metrics = command.folder / "run/metrics.jsonl"
+    command.until(lambda: (metrics.exists() and metrics.read_text()) or command.process.poll() is not None)
+    assert command.process.poll() is None, command.process.stderr.read()
+
+
+def assert_last_step_is_saved(run):
+    (saved,) = checkpoints(run)
+    assert int(saved) >= read_jsonl(run / "metrics.jsonl")[-1]["step"] and not (run / "logs/failure.txt").exists()
+
+
+@pytest.mark.parametrize("launcher", ["nproc", "ray"])
+def test_a_dropped_terminal_saves(tmp_path, start, endless, launcher):
+    arguments = [*endless, "--nproc=2"] if launcher == "nproc" else ["ray", *endless, "--workers=1"]
+    with tempfile.TemporaryDirectory() as temporary:  # the paths of Ray's sockets must be short
+        secret = "reward.kwargs.api_key=hunter2-hunter2"
+        command = start("-c", TERMINAL, "-m", "rlmega", *arguments, secret, TMPDIR=temporary, TERM="xterm")
+        until_it_trains(command)
+        listening = {found.laddr.ip for found in sockets(command.alive()) if found.status == psutil.CONN_LISTEN}
+        assert {ip.removeprefix("::ffff:") for ip in listening} == {"127.0.0.1"}
+        print(file=command.process.stdin, flush=True)
+        assert command.finish()[0] == 129
+        assert not list(Path(temporary).glob("rlmega-*"))
+        assert not [file for file in Path(temporary).rglob("*") if file.is_file() and b"hunter2" in file.read_bytes()]
+    assert_last_step_is_saved(tmp_path / "run")
+
+
+def test_ctrl_c_under_torchrun_saves_and_the_ranks_open_no_port_to_the_network(tmp_path, start, endless):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    torchrun = ["-c", TORCHRUN_ON_LOOPBACK, port, "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    command = start(*torchrun, f"--master-port={port}", "-m", "rlmega", *endless)
+    until_it_trains(command)
+    assert {found.laddr.ip for found in sockets(command.alive()) if found.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
+    os.killpg(command.process.pid, signal.SIGINT)
+    assert "Stopped by Ctrl-C" in command.finish()[1]
+    assert_last_step_is_saved(tmp_path / "run")
+
+
+def test_sigterm_while_ray_starts_is_no_crash(start, endless):
+    command = start("-m", "rlmega", "ray", *endless, "--workers=1")
+    command.until(lambda: any(process.name() == "raylet" for process in command.alive()))
+    command.process.terminate()
+    assert command.process.wait(120) == 143
+
+
+def test_a_cluster_is_not_told_the_command_line(tmp_path, start, cluster):
+    assert start(PROGRAMS, "ray", "describe", 1, 1, cluster, "api_key=hunter2").finish()[0] == 0
+    ask = "import ray, sys; ray.init(sys.argv[1]); print([job['Entrypoint'] for job in ray._private.state.jobs()])"
+    code, output, errors = start("-c", ask, cluster, RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0").finish()
+    assert code == 0 and "hunter2" not in output and "rlmega ray" in output, errors
 
 
 @pytest.mark.parametrize(
@@ -290,6 +381,7 @@ def test_one_failure_ends_all_ranks_with_one_error(start, launcher, program, err
     [
         ("--workers=2 actor.lrr=1", "Did you mean actor.lr?"),
         ("--workers=0", "at least 1"),
+        ("--workers=1000000000", "the limit on one machine is 1024"),
         ("--workers=3 parallel.tp=2", "multiple of 2 ranks"),
         ("--workers=3 rollout.tp=2", "multiple of rollout.tp (2)"),
         ("--workers=2 --address=local", "Give the HOST:PORT"),

@@ -32,7 +32,7 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     try:
         options, rest = parser.parse_known_args(arguments)
     finally:
-        print(end="", flush=True)  # the help, which exits
+        sys.stdout.flush()  # the help, which exits
     # argparse takes one unbroken run of positionals; this lets overrides stand on both sides of a flag.
     unknown = [word for word in rest if word.startswith("-") or not hasattr(options, "overrides")]
     if unknown:
@@ -55,7 +55,7 @@ def _run(arguments: Sequence[str] | None) -> int:
     try:
         options = _parse(arguments)
         code: int = options.run(options)
-        print(end="", flush=True)  # at exit, a closed pipe could no longer be caught
+        sys.stdout.flush()  # at exit, a closed pipe could no longer be caught
         return code
     except RlmegaError as error:
         _report(error)
