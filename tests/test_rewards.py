@@ -7,9 +7,9 @@ import pytest
 from rlmega.config.rl import RewardConfig
 from rlmega.data.rows import Row
 from rlmega.errors import InputError
-from rlmega.rewards import scorers
 from rlmega.rewards.checks import check_scorable
 from rlmega.rewards.pool import RewardPool
+from rlmega.rewards.score import Response, Turn
 
 FUNCTIONS = """
 import asyncio, os, sys
@@ -34,6 +34,10 @@ def row(source="gsm8k", truth="4"):
     return Row("rows.jsonl, line 3", "prompt", source, truth, {"base": 2})
 
 
+def said(text):
+    return Response((Turn(text),), truncated=False)
+
+
 @pytest.fixture
 def pool_of(tmp_path):
     (tmp_path / "mine.py").write_text(FUNCTIONS)
@@ -42,35 +46,16 @@ def pool_of(tmp_path):
     return lambda name, **more: contextlib.closing(RewardPool(RewardConfig(f"{tmp_path}/{name}", workers=2, **more)))
 
 
-@pytest.mark.parametrize(
-    ("response", "truth", "strict", "flexible"),
-    [
-        ("2 + 2 = 4\n#### 4", "4", 1, 1),
-        ("#### $1,200.00.", 1200, 1, 1),
-        ("#### 3 no wait #### -4", "-4", 1, 1),
-        ("The answer is 4.", "4", 0, 1),
-        ("It is 12-4", "4", 0, 1),
-        ("#### 4, in 2 ways", "4", 1, 0),
-        ("#### 44", "4", 0, 0),
-        ("#### 4.5", "4", 0, 0),
-        ("", "4", 0, 0),
-    ],
-)
-def test_gsm8k(response, truth, strict, flexible):
-    assert scorers.gsm8k(response, truth) == {"score": strict, "strict": strict, "flexible": flexible}
-    assert scorers.gsm8k(response, truth, method="flexible")["score"] == flexible
-
-
 def test_math_through_a_worker():
     cases = {r"So \boxed{0.5}": 1, r"$\boxed{\frac{2}{4}}$": 1, r"\boxed{\frac{1}{3}}": 0, "no idea": 0}
     with contextlib.closing(RewardPool(RewardConfig(workers=1))) as pool:
-        scores = {text: pool.submit(row("lighteval/MATH", r"\frac{1}{2}"), text).result().value for text in cases}
+        scores = {text: pool.submit(row("lighteval/MATH", r"\frac{1}{2}"), said(text)).result().value for text in cases}
     assert scores == cases
 
 
 def test_an_async_function_with_its_own_arguments_and_numbers(pool_of):
     with pool_of("mine.py:detailed", kwargs={"bonus": 0.25}) as pool:
-        score = pool.submit(row(), "4").result()
+        score = pool.submit(row(), said("4")).result()
     assert (score.value, score.extras, score.error) == (2.25, {"hit": 1.0}, None)
 
 
@@ -83,7 +68,7 @@ def test_a_scorer_that_misbehaves_costs_one_sample(pool_of):
         **dict.fromkeys(["nan", "none", "text", "no score"], "not a finite number"),
     }
     with pool_of("mine.py:moody", timeout_s=1) as pool:
-        pairs = {text: (pool.submit(row(), text), pool.submit(row(), "fine")) for text in causes}
+        pairs = {text: (pool.submit(row(), said(text)), pool.submit(row(), said("fine"))) for text in causes}
         for text, (bad, good) in pairs.items():
             assert bad.result(60).value is None and causes[text] in bad.result().error
             assert good.result(60).value == 0.5

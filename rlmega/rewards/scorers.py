@@ -1,97 +1,132 @@
-"""The built-in scorers, chosen by a row's data_source."""
+"""The built-in scorers, and which scorer a row gets. All of them score the one answer that answer.py finds."""
 
-import itertools
 import re
 from collections.abc import Callable
-from decimal import Decimal, InvalidOperation
+from decimal import Decimal
+from fractions import Fraction
 from typing import Any
 
 from rlmega.config.rl import RewardConfig
 from rlmega.errors import InputError, did_you_mean
+from rlmega.rewards.answer import final_answer
+from rlmega.rewards.equality import rational, same_number, same_value
+from rlmega.rewards.values import LONGEST, value_of
 
-_NUMBER = r"(?:(?<![\w)])-)?(?:\d+(?:,\d{3})*(?:\.\d+)?|\.\d+)"
+GSM8K_METHODS = ("strict", "flexible")
 
 
-def gsm8k(solution_str: str, ground_truth: Any, method: str = "strict", **_: Any) -> dict[str, float]:
-    """`strict` reads the number after the last ####, `flexible` the last number anywhere. Both are logged."""
+def gsm8k(
+    solution_str: str,
+    ground_truth: Any,
+    truncated: bool = False,
+    reasoning_open: bool = False,
+    method: str = "strict",
+    **_: Any,
+) -> dict[str, float]:
+    """1 for the right number. `strict` also wants it after a #### mark. Both verdicts are logged."""
     truth = number(ground_truth)
-    marked, anywhere = (re.findall(pattern, solution_str) for pattern in (rf"####\s*\$?({_NUMBER})", _NUMBER))
-    verdicts = {
-        name: float(bool(found) and number(found[-1]) == truth)
-        for name, found in (("strict", marked), ("flexible", anywhere))
-    }
-    if method not in verdicts:
-        raise ValueError(f"method must be strict or flexible, not {method!r}")
+    answer = final_answer(solution_str, truncated, reasoning_open)
+    right = same_number(truth, answer.value)
+    verdicts = {"strict": float(right and same_number(truth, answer.after_hashes)), "flexible": float(right)}
     return {"score": verdicts[method], **verdicts}
 
 
-def math(solution_str: str, ground_truth: Any, **_: Any) -> float:
-    """1 if math-verify finds the response's answer equal to the ground truth, which is LaTeX."""
-    from math_verify import parse, verify
-
-    if isinstance(ground_truth, float):  # LaTeX would read the e of 1e-05 as Euler's number
-        ground_truth = f"{number(ground_truth):f}"
-    # Its own time limits are off: they score a slow answer 0, where the worker pool reports a failure.
-    truth = parse(f"\\boxed{{{str(ground_truth).strip().strip('$')}}}", parsing_timeout=None)
-    if not truth:
-        raise ValueError(f"math-verify cannot read the ground truth {ground_truth!r}")
-    return float(verify(truth, parse(solution_str, parsing_timeout=None), timeout_seconds=None))
+def math(
+    solution_str: str, ground_truth: Any, truncated: bool = False, reasoning_open: bool = False, **_: Any
+) -> float:
+    """1 if the answer is the same mathematics as the ground truth, which is LaTeX."""
+    return float(same_value(expression(ground_truth), final_answer(solution_str, truncated, reasoning_open).value))
 
 
-def geo3k(solution_str: str, ground_truth: Any, **_: Any) -> dict[str, float]:
-    """0.9 if the last box holds the answer, and 0.1 for reasoning between <think> tags before a box."""
-    solution_str = solution_str.replace("°", "^\\circ")  # math-verify reads only LaTeX's degrees
-    before, opening, rest = solution_str.rpartition("\\boxed{")
-    depths = itertools.accumulate((letter == "{") - (letter == "}") for letter in rest)
-    end = next((place for place, depth in enumerate(depths) if depth < 0), None) if opening else None
-    correct = 0.0 if end is None else math(f"\\boxed{{{rest[:end]}}}", ground_truth)
-    tidy = float(end is not None and before.lstrip().startswith("<think>") and "</think>" in before)
+def geo3k(
+    solution_str: str, ground_truth: Any, truncated: bool = False, reasoning_open: bool = False, **_: Any
+) -> dict[str, float]:
+    """0.9 for the right answer in a response with a box, and 0.1 for reasoning between <think> tags before the box."""
+    answer = final_answer(solution_str, truncated, reasoning_open)
+    correct = float(answer.boxed and same_value(expression(ground_truth), answer.value))
+    tidy = float(answer.boxed and (reasoning_open or solution_str.lstrip().startswith("<think>")))
     return {"score": 0.9 * correct + 0.1 * tidy, "correct": correct, "format": tidy}
 
 
-def sums(solution_str: str, ground_truth: Any, **_: Any) -> dict[str, float]:
-    """1 for the right number alone, and half marks if it is the last number among other words."""
-    found = re.findall(_NUMBER, solution_str)
-    correct = bool(found) and number(found[-1]) == number(ground_truth)
-    brief = bool(found) and solution_str.strip().removesuffix(".") == found[-1]
+def sums(
+    solution_str: str, ground_truth: Any, truncated: bool = False, reasoning_open: bool = False, **_: Any
+) -> dict[str, float]:
+    """1 for the right number alone, and half marks for the right answer among other words."""
+    answer = final_answer(solution_str, truncated, reasoning_open)
+    correct = same_number(number(ground_truth), answer.value)
+    brief = re.fullmatch(r"-?\d+(,\d{3})*(\.\d+)?\.?", answer.text.strip()) is not None
     return {"score": correct * (1.0 if brief else 0.5), "correct": correct, "brief": brief}
 
 
-def sorting(solution_str: str, ground_truth: Any, truncated: bool = False, **_: Any) -> dict[str, float]:
+def sorting(
+    solution_str: str, ground_truth: Any, truncated: bool = False, reasoning_open: bool = False, **_: Any
+) -> dict[str, float]:
     """Half for the exact answer, and half for the share of digits that are in place."""
-    wanted = re.findall(r"\d", str(ground_truth))
-    given = [] if truncated else re.findall(r"\d", solution_str)
-    in_place = sum(a == b for a, b in zip(given, wanted, strict=False)) / max(len(given), len(wanted))
+    wanted = digits(ground_truth)
+    given = re.findall(r"\d", final_answer(solution_str, truncated, reasoning_open).value or "")
+    if len(given) >= 2 * len(wanted):  # several tries
+        given = []
+    in_place = sum(one == other for one, other in zip(given, wanted, strict=False)) / max(len(given), len(wanted))
     correct = float(given == wanted)
     return {"score": (correct + in_place) / 2, "correct": correct}
 
 
-def number(text: Any) -> Decimal:
-    try:
-        if (value := Decimal(str(text).replace(",", ""))).is_finite():
-            return value
-    except InvalidOperation:
-        pass
-    raise ValueError(f"{text!r:.80} is not a number")
+def number(ground_truth: Any) -> Fraction:
+    """The ground truth of `gsm8k` and `sums`. Like the two below, it raises ValueError with the fix."""
+    text = _as_text(ground_truth).strip()
+    if re.fullmatch(r"-?(0,\d+|[\d.]+,(\d{1,2}|\d{4,}))", text):
+        raise ValueError("has a comma that does not mark thousands. Give one number, with a point before decimals")
+    value = rational(text.replace(",", "")) if len(text) <= LONGEST else None
+    if value is None:
+        raise ValueError("is not a number. Give the final number alone")
+    return value
 
 
-_MATH_SOURCES = ("math", "math_dapo", "lighteval/MATH", "DigitalLearningGmbH/MATH-lighteval", "HuggingFaceH4/MATH-500")
-SCORERS: dict[str, Callable[..., Any]] = {
-    "openai/gsm8k": gsm8k,
-    "gsm8k": gsm8k,
-    "hiyouga/geometry3k": geo3k,
-    "geo3k": geo3k,
-    "sums": sums,
-    "sorting": sorting,
-}
-SCORERS.update(dict.fromkeys(_MATH_SOURCES, math))
+def expression(ground_truth: Any) -> str:
+    """The ground truth of `math` and `geo3k`. Of a worked solution with a box, it is the final answer."""
+    text = _as_text(ground_truth)
+    if r"\boxed" in text or "####" in text:
+        value = final_answer(text).value
+    else:
+        value = value_of(text) if len(text) <= LONGEST else None
+    if value is None:
+        raise ValueError(f"is no final answer. Give that alone, in at most {LONGEST:,} characters")
+    return value
 
 
-def by_data_source(data_source: str, **arguments: Any) -> Any:
-    return SCORERS[data_source](**arguments)
+def digits(ground_truth: Any) -> list[str]:
+    """The ground truth of `sorting`."""
+    if not re.fullmatch(r"\d( ?\d)*", str(ground_truth).strip()):
+        raise ValueError("is not a row of digits. Write it as in '2 4 7 9'")
+    return re.findall(r"\d", str(ground_truth))
+
+
+def _as_text(ground_truth: Any) -> str:
+    """A float without its exponent, since LaTeX would read the e of 1e-05 as Euler's number."""
+    return f"{Decimal(repr(ground_truth)):f}" if isinstance(ground_truth, float) else str(ground_truth)
 
 
 BUILT_IN: dict[str, Callable[..., Any]] = {scorer.__name__: scorer for scorer in (gsm8k, math, geo3k, sums, sorting)}
+TRUTH_READERS: dict[str, Callable[[Any], Any]] = {
+    "gsm8k": number,
+    "math": expression,
+    "geo3k": expression,
+    "sums": number,
+    "sorting": digits,
+}
+
+_SOURCES = {
+    **{name: name for name in BUILT_IN},
+    "openai/gsm8k": "gsm8k",
+    "hiyouga/geometry3k": "geo3k",
+    "lighteval/MATH": "math",
+    "DigitalLearningGmbH/MATH-lighteval": "math",
+    "HuggingFaceH4/MATH-500": "math",
+    "math_dapo": "math",
+    "math_dapo_reasoning": "math",
+}
+# As in verl, and also under the names that those sets have on the hub, such as Maxwell-Jia/AIME_2024.
+_MATH_FAMILIES = re.compile(r"aime.*|(?i:([\w.-]+/)?(aime([\W\d_].*)?|numina(_|math).*|dapo-math.*|math[-_]?500))")
 
 
 def scorer_for(data_source: str, config: RewardConfig) -> str:
@@ -100,6 +135,11 @@ def scorer_for(data_source: str, config: RewardConfig) -> str:
         return str(config.by_source[data_source])
     if config.function:
         return config.function
-    if data_source in SCORERS:
-        return SCORERS[data_source].__name__
-    raise InputError(f"no built-in scorer has the data_source {data_source!r}.{did_you_mean(data_source, SCORERS)}")
+    if data_source in _SOURCES:
+        return _SOURCES[data_source]
+    if _MATH_FAMILIES.fullmatch(data_source):
+        return "math"
+    raise InputError(
+        f"no built-in scorer has the data_source {data_source!r:.80}.{did_you_mean(data_source, _SOURCES)} Give it "
+        f"one in reward.by_source ({', '.join(BUILT_IN)}, or file.py:name), or set reward.function=file.py:name."
+    )
