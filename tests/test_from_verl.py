@@ -275,11 +275,12 @@ def test_a_plain_regex_for_lora_leaves_out_what_it_matches(convert, pattern):
         "trainer.v1.sampler.custom_sampler.path=mine.py",
         "reward_model.reward_loop_module_path=mine.py",
         "data.enable_thinking_key=think",
+        f"+{ACTOR}.megatron.override_transformer_config.moe_enable_deepep=True",
         "actor_rollout_ref.model.exclude_modules=.*.[0-3].mlp.*",
     ],
 )
 def test_what_changes_the_result_is_not_called_unneeded(convert, argument):
-    assert argument in section(convert(f"{PPO} '{argument}'")[1], "UNSUPPORTED")
+    assert argument.lstrip("+") in section(convert(f"{PPO} '{argument}'")[1], "UNSUPPORTED")
 
 
 def test_one_of_several_commands_is_picked(convert):
@@ -308,6 +309,43 @@ def test_secrets_are_not_copied(convert, monkeypatch):
     assert "hunter2" not in text and "env_vars.K" in text
 
 
+def test_a_secret_of_the_reward_function_is_left_open(convert):
+    function = "custom_reward_function"
+    code, text = convert(f"{PPO} {function}.path=a.py +{function}.reward_kwargs={{api_key:hunter2,max_tokens:3}}")
+    assert code == 1 and "hunter2" not in text and "{api_key: ???, max_tokens: 3}" in text
+
+
+@pytest.mark.parametrize("word", ['"[0.8,0.95]"', "'\"[0.8,0.95]\"'", "\"'[0.8, 0.95]'\"", r"\[0.8,0.95\]"])
+def test_a_quoted_list_is_one_value(convert, word):
+    for script in (f"{PPO} {ACTOR}.optim.betas={word}", f'A=({ACTOR}.optim.betas={word}); {PPO} "${{A[@]}}"'):
+        assert convert(script)[0] == 0
+        assert (loaded()["actor.adam_beta1"], loaded()["actor.adam_beta2"]) == (0.8, 0.95)
+
+
+@pytest.mark.parametrize(
+    ("more", "scale"),
+    [
+        ("data.train_files=/data/dapo-math-17k.parquet", 0.5),
+        ("data.train_files=/data/train.parquet", 0.5),
+        ("data.train_files=/dapo/runs/gsm8k/train.parquet", 1),
+        ("data.train_files=/data/dapo-math-17k.parquet custom_reward_function.path=mine.py", 1),
+    ],
+)
+def test_penalties_keep_their_balance_with_the_score(convert, more, scale):
+    overlong = "+reward_model.reward_kwargs.overlong_buffer_cfg={enable:true,len:64,penalty_factor:3}"
+    kl = "algorithm.use_kl_in_reward=True algorithm.kl_ctrl.kl_coef=0.5"
+    assert convert(f"{PPO} reward_model.reward_manager=dapo '{overlong}' {kl} {more}")[0] == 0
+    assert (loaded()["algorithm.overlong_penalty"], loaded()["algorithm.kl_reward_coef"]) == (3 * scale, scale / 2)
+
+
+def test_groups_keep_the_size_that_verl_gives_them(convert):
+    code, text = convert(f"{PPO} algorithm.adv_estimator=grpo")
+    assert code == 1 and "has no baseline" in text and loaded()["rollout.samples_per_prompt"] == 1
+
+
+LONG = "x=a; for i in " + "1 " * 16 + "; do x=$x$x; done"
+
+
 @pytest.mark.parametrize(
     "script, message",
     [
@@ -317,6 +355,14 @@ def test_secrets_are_not_copied(convert, monkeypatch):
         (PPO.encode("utf-16"), "not UTF-8"),
         ("f() { f; }; f", "nests"),
         ("x=a; while true; do x=$x$x; done", "grows past"),
+        (f"{LONG}; y=${{x//a/$x}}", "grows past"),
+        (f"{LONG}; while true; do A+=($x); A+=($x); done", "grow past"),
+        (f"{PPO} model.path='{'${a}' * 999}' a='{'${b}' * 999}' b='{'${c}' * 999}' c={'x' * 999}", "grow past"),
+        (f"{PPO} distillation.enabled=True", "makes this script a distillation"),
+        (f"{PPO} trainer.val_only=True", "validation without training"),
+        (f"python -m verl.trainer.main_generation_server {ROLLOUT}.n=2", "neither PPO, GRPO nor SFT"),
+        ("python -m verl.trainer.main_eval data.path=a", "neither PPO, GRPO nor SFT"),
+        (f"python -m recipe.gkd.main_gkd {ROLLOUT}.n=2", "neither PPO, GRPO nor SFT"),
     ],
 )
 def test_a_script_that_cannot_be_read_is_refused(convert, script, message):

@@ -68,9 +68,9 @@ def _resolve(settings: Sequence[tuple[str, Any]]) -> Config:
     try:
         config = cast(Config, OmegaConf.to_object(typed))
     except MissingMandatoryValue as error:
+        why = ", as rlmega writes it in place of a secret" if error.full_key.startswith(HOLDERS) else ""
         raise InputError(
-            f"{error.full_key} is {WITHHELD}, as a run's config.yaml has it in place of a secret. "
-            f"Give it again, as {error.full_key}=..."
+            f"{error.full_key} has no usable value: it is {WITHHELD}{why}. Give it, as in {error.full_key}=..."
         ) from None
     except OmegaConfBaseException as error:
         raise InputError(f"{error.full_key} has no usable value: {first_line(error):.200}.") from None

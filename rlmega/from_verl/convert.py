@@ -72,6 +72,21 @@ def advantage(name: str, critic: bool | None) -> str | None:
     return choice(_ADVANTAGES, ", or your own file.py:name")(name)
 
 
+def reward_scale(function: Any, reward_model: Any, manager: Any, files: Any) -> float:
+    """Our scores' range as a share of verl's, whose math_dapo scorer gives +1 and -1 where ours gives 1 and 0."""
+    if function or reward_model:
+        return 1.0
+    names = " ".join("/".join(str(file).split("/")[-2:]) for file in listed(files)).lower()
+    if re.search(r"dapo|aime", names):
+        return 0.5
+    scored_from_zero = re.search(r"gsm8k|geo(metry)?3k|numina|lighteval|math-?500|\bmath/", names)
+    return 0.5 if manager == "dapo" and not scored_from_zero else 1.0
+
+
+def overlong_penalty(factor: float | None, *scorer: Any) -> float:
+    return (1.0 if factor is None else factor) * reward_scale(*scorer)
+
+
 def refills(enabled: bool | None, most: int | None) -> int | None:
     if enabled and (most or 0) <= 0:
         raise Differs("the rounds of a step have a limit", 10)

@@ -70,6 +70,7 @@ DEFAULTS: dict[str, Any] = {
     "critic.optim.lr": 1e-5,
     "critic.ppo_max_token_len_per_gpu": 32768,
     "critic.use_dynamic_bsz": "${actor_rollout_ref.actor.use_dynamic_bsz}",
+    "rollout.n": 1,
     "rollout.tensor_model_parallel_size": 2,
     "rollout.multi_turn.max_tool_response_length": 256,
     "algorithm.adv_estimator": "gae",
@@ -136,6 +137,9 @@ SAME_AS = {
     "critic.optim.lr_decay_steps": "trainer.total_training_steps",
 }
 
+# Keys that, once they are on, make a script another job than one that rlmega runs.
+OTHER_JOBS = {"distillation.enabled": "a distillation", "trainer.val_only": "a validation without training"}
+
 
 class Lack(NamedTuple):
     """Something that rlmega does not do. A key that is null, empty or one of `harmless` does not ask for it."""
@@ -147,7 +151,6 @@ class Lack(NamedTuple):
 
 UNSUPPORTED = [
     Lack("trainer.val_before_train", "a run with validation files always validates first", (True,)),
-    Lack("trainer.val_only", "there is no run that only validates"),
     Lack("trainer.resume_mode", "a run always resumes from its own folder; choose a new one to start over", ("auto",)),
     Lack("*.dist_checkpointing_path", "the weights come from model.path, so that folder must hold them too"),
     Lack(
@@ -166,7 +169,8 @@ UNSUPPORTED = [
     Lack("data.reward_fn_key", "the column must be called data_source", ("data_source",)),
     Lack("data.image_key", "the column must be called images", ("images",)),
     Lack("data.tools_key", "the column must be called tools", ("tools",)),
-    Lack("data.enable_thinking_*", "data.chat_template_kwargs.enable_thinking is one value for all rows", ("none",)),
+    Lack("data.enable_thinking_key", "the column must be called enable_thinking", ("enable_thinking",)),
+    Lack("data.enable_thinking_default", "set data.chat_template_kwargs.enable_thinking", ("none",)),
     Lack("*.optim.optimizer", "the optimizer is AdamW", ("adam", "AdamW")),
     Lack("*.optim.lr_warmup_init", "the warm-up starts from 0"),
     Lack("*.optim.num_cycles", "the cosine falls once", (0.5,)),
@@ -214,7 +218,7 @@ UNSUPPORTED = [
         "*.max_parallel_calls *.tool_response_truncate_side",
         "every call of a turn runs, and results are cut as tools.md says",
     ),
-    Lack("distillation.enabled", "distillation is not supported"),
+    Lack("*.moe_enable_deepep", "tokens reach their experts by all-to-all, without DeepEP"),
     Lack("*profiler.enable global_profiler.steps trainer.profile_steps", "there is no profiler; see timing_s/*"),
 ]
 
@@ -228,7 +232,7 @@ UNNEEDED = {
     ),
     "*.use_fused_kernels *.fused_kernel_options.* *.use_liger *.use_torch_compile *.entropy_from_logits_* "
     "*.entropy_checkpointing *.calculate_entropy *.tiled_mlp.* *_fusion *.attention_backend *.attn_implementation "
-    "*.moe_grouped_gemm *.moe_token_dispatcher_type *.moe_enable_deepep *.moe_shared_expert_overlap "
+    "*.moe_grouped_gemm *.moe_token_dispatcher_type *.moe_shared_expert_overlap "
     "*.moe_router_dtype *.persist_layer_norm *.use_flash_attn": "rlmega chooses its own kernels",
     "*.log_prob_* *.forward_micro_batch_size* *.forward_max_token_len_per_gpu data.val_batch_size": (
         "every pass uses the role's tokens_per_microbatch"
@@ -255,7 +259,8 @@ UNNEEDED = {
     "reward.overlong.log *profiler.* rollout.trace.* rollout.prometheus.*": "a setting of verl's logging",
     "trainer.max_critic_ckpt_to_keep": "the critic is kept with the actor",
     "*.optim.muon_* *.optim.lr_wsd_* *.mtp.* *.qat.* actor.tau_* actor.policy_loss.* algorithm.pf_ppo.* "
-    "skip.* distillation.* reward.sandbox_fusion.* rollout.disaggregation.* trainer.v1.* *.rollout_rs_threshold": (
+    "trainer.val_only skip.* distillation.* "
+    "reward.sandbox_fusion.* rollout.disaggregation.* trainer.v1.* *.rollout_rs_threshold": (
         "tunes a feature that is off, or that is listed as unsupported"
     ),
 }

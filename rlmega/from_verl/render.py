@@ -18,8 +18,8 @@ from rlmega.errors import InputError
 from rlmega.from_verl.convert import MISSING
 from rlmega.from_verl.script import Setting, Unknown
 from rlmega.from_verl.translate import Line, Translation
+from rlmega.secrets import is_secret
 
-_SECRET = re.compile(r"api_?key|secret|password|(?<![a-z])token$", re.IGNORECASE)
 _SECTIONS = list(dict.fromkeys(name.partition(".")[0] for name, _, _ in leaves(Config())))
 
 
@@ -49,7 +49,8 @@ def problem(result: Translation, text: str) -> str | None:
         (path := Path(folder, "config.yaml")).write_text(text, encoding="utf-8")
         try:
             config = load_config(path, trainer=result.trainer)
-            check_recipe(config)
+            if result.trainer == "ppo":
+                check_recipe(config)
             if result.nodes and result.gpus:
                 check_layout(config.parallel, result.nodes * result.gpus)
         except InputError as error:
@@ -105,7 +106,7 @@ def _yaml(value: Any) -> str:
 def _shown(setting: Setting) -> str:
     if isinstance(setting.value, Unknown):
         return f"{setting.key}={MISSING}"
-    hidden = _SECRET.search(setting.key) or ".env_vars." in setting.key
+    hidden = is_secret(setting.key.rpartition(".")[2], setting.value) or ".env_vars." in setting.key
     return f"{setting.key}={'(not shown)' if hidden else 'null' if setting.value is None else setting.value}"
 
 

@@ -135,6 +135,8 @@ def _role(role: str) -> Iterator[Rule]:
 
 
 _THRESHOLD, _FUNCTION = "algorithm.rollout_correction.rollout_is_threshold", "reward.custom_reward_function"
+SCORER_KEYS = f"{_FUNCTION}.path reward.reward_model.enable reward.reward_manager.name data.train_files"
+_HALVED = "Halved where verl's scorer gives +1 and -1"
 _RL = [
     Rule("data.max_prompt_tokens", "data.max_prompt_length"),
     Rule("data.prompt_key", "data.prompt_key"),
@@ -213,7 +215,9 @@ _RL = [
     Rule(
         "algorithm.kl_reward_coef",
         "algorithm.use_kl_in_reward algorithm.kl_ctrl.kl_coef",
-        lambda _, coef: coef,
+        lambda _, coef, *scorer: coef * to.reward_scale(*scorer),
+        _HALVED,
+        also=SCORER_KEYS,
         when="kl_reward",
     ),
     Rule("algorithm.kl_reward_estimator", "algorithm.kl_penalty", to.choice(to.ESTIMATORS), when="kl_reward"),
@@ -230,7 +234,14 @@ _RL = [
     ),
     Rule("algorithm.epochs", "actor.ppo_epochs"),
     Rule("algorithm.overlong_buffer", "reward.overlong.enable reward.overlong.len", lambda _, n: n, when="overlong"),
-    Rule("algorithm.overlong_penalty", "reward.overlong.penalty_factor", when="overlong"),
+    Rule(
+        "algorithm.overlong_penalty",
+        "reward.overlong.penalty_factor",
+        to.overlong_penalty,
+        _HALVED,
+        also=SCORER_KEYS,
+        when="overlong",
+    ),
     Rule(
         "algorithm.refill_rounds",
         "algorithm.filter_groups.enable algorithm.filter_groups.max_num_gen_batches",

@@ -14,11 +14,13 @@ from rlmega.from_verl.shell import Command, Shell
 from rlmega.from_verl.words import GAP, Scope
 
 _LARGEST = 2**20  # bytes
-_ENTRY = re.compile(r"(?:[\w./-]*[./])?(main_ppo\w*|main_dapo|\w*sft_trainer\w*)(?:\.py)?")
+_ENTRY = re.compile(r"(?:[\w./-]*[./])?(main_(?:ppo\w*|dapo|generation\w*|eval)|\w*sft_trainer\w*)(?:\.py)?")
+_OTHER_JOB = re.compile(r"(?<![a-z])(generat(e|ion)|eval|distill(ation)?|gkd|opd|dpo|spin|sppo|prime)(?![a-z])")
 _OVERRIDE = re.compile(r"(~|\+{0,2})([A-Za-z_][\w.@/-]*)(?:=(.*))?", re.DOTALL)
 _KNOWN_ENTRIES = ("main_ppo", "main_ppo_v0", "main_dapo", "sft_trainer", "sft_trainer_ray", "fsdp_sft_trainer")
 _KNOWN_CONFIGS = ("ppo_trainer", "ppo_megatron_trainer", "dapo_trainer", "dapo_megatron_trainer", "sft_trainer_engine")
 _NO_LAUNCHERS = ("pkill", "pgrep", "grep", "cp", "mv", "rm", "mkdir", "touch", "tee", "tail", "cat", "sed", "ls")
+_LISTS = ("betas", "_files", "logger", "_modules", "_contents")  # by the end of their keys
 _NAMES = ("trainer.project_name", "trainer.experiment_name")
 
 
@@ -66,6 +68,11 @@ def read_script(path: Path, arguments: Sequence[str], environment: Mapping[str, 
 
     command, place = list(launches.items())[number - 1]
     module = command.words[place]
+    other_job = _OTHER_JOB.search(".".join(re.split(r"[./]", module.removesuffix(".py"))[-2:]))
+    if other_job:
+        raise InputError(
+            f"{path} starts {_shown(module)}, which is neither PPO, GRPO nor SFT. rlmega has no config for that job."
+        )
     script = Script(entry[1] if (entry := _ENTRY.fullmatch(module)) else "", doubts=list(shell.doubts))
     if script.entry not in _KNOWN_ENTRIES or not re.search(r"verl|^recipe[./]dapo", module):
         script.doubts.append(f"{_shown(module)} is not verl's own trainer. Its code and its defaults are not read.")
@@ -159,7 +166,11 @@ def _value(script: Script, key: str, text: str, scope: Scope) -> Any:
         (parsed,) = OverridesParser.create().parse_overrides([f"key={text}"])
     except HydraException:  # a path with characters that Hydra's grammar reserves is still a path
         return Unknown(f"Hydra cannot read {text}") if text.startswith(("[", "{", "'", '"')) else text
-    return Unknown(f"{text} is a sweep over several values") if parsed.is_sweep_override() else parsed.value()
+    if parsed.is_sweep_override():
+        return Unknown(f"{text} is a sweep over several values")
+    value = parsed.value()
+    is_quoted_list = isinstance(value, str) and value != text and value.startswith("[") and key.endswith(_LISTS)
+    return _value(script, key, value, scope) if is_quoted_list else value
 
 
 def _flatten(key: str, value: Any) -> Iterator[Setting]:

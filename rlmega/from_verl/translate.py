@@ -8,15 +8,19 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Any
 
+from rlmega.config.rl import GROUP_BASELINES, GROUP_SIZE
 from rlmega.config.schema import Config, leaves
 from rlmega.config.sft import SFT_DEFAULTS
+from rlmega.errors import InputError
 from rlmega.from_verl import keys
-from rlmega.from_verl.convert import MISSING, Differs, Null
-from rlmega.from_verl.rules import RULES, SWITCHES, Rule
+from rlmega.from_verl.convert import MISSING, Differs, Null, reward_scale
+from rlmega.from_verl.rules import RULES, SCORER_KEYS, SWITCHES, Rule
 from rlmega.from_verl.script import Script, Setting, Unknown
+from rlmega.secrets import HOLDERS, comparable
 
 _INTERPOLATION = re.compile(r"(\\*)\$\{([^{}]*)\}?")
 _READ = {key for rule in RULES for key in rule.theirs.split()}
+_MOST_TEXT = 2**20  # characters that all ${other.key} together may bring in
 _LAUNCH = ("trainer.nnodes", "trainer.n_gpus_per_node")
 
 
@@ -52,6 +56,7 @@ class _Settings:
     def __init__(self, script: Script, result: Translation) -> None:
         self._spellings = keys.SPELLINGS if result.trainer == "ppo" else keys.SFT_SPELLINGS + keys.SPELLINGS
         self.given: dict[str, Setting] = {}
+        self._interpolated = 0
         for setting in script.settings:
             if earlier := self.given.get(key := self._spelled(setting.key)):
                 result.unneeded["a later argument replaces it"].append(earlier)
@@ -96,7 +101,11 @@ class _Settings:
             key = self._spelled(reference.strip())
             if key not in self.given and key not in self._defaults and key not in _READ:
                 raise _Gap(trail[-1], f"${{{reference}}} is worked out only when verl runs")
-            return self.get(key, trail)
+            found = self.get(key, trail)
+            self._interpolated += len(str(found)) + 1
+            if self._interpolated > _MOST_TEXT:
+                raise InputError(f"The ${{...}} in {trail[0]} grow past {_MOST_TEXT:,} characters. Write them out.")
+            return found
 
         def replace(match: re.Match[str]) -> str:
             half = "\\" * (len(match[1]) // 2)
@@ -119,7 +128,10 @@ class _Settings:
 def translate(script: Script) -> Translation:
     result = Translation("sft" if "sft" in script.entry else "ppo", doubts=script.doubts, remarks=script.remarks)
     settings = _Settings(script, result)
+    _refuse_other_job(settings)
     ours = {name: value for name, _, value in leaves(Config())} | (SFT_DEFAULTS if result.trainer == "sft" else {})
+    if result.trainer == "ppo" and str(settings.maybe("algorithm.adv_estimator")).startswith(GROUP_BASELINES):
+        ours["rollout.samples_per_prompt"] = GROUP_SIZE
     used = {*_LAUNCH}
     idle: dict[str, str] = {}  # verl's keys that a rule read to no effect, and why
     gaps: dict[str, dict[str, None]] = defaultdict(dict)  # verl's keys, by why they are not known
@@ -143,6 +155,8 @@ def translate(script: Script) -> Translation:
             value = MISSING
             result.doubts.append(f"{rule.ours} cannot be worked out: check the type of {rule.theirs} {rule.also}")
 
+        if rule.ours in HOLDERS and isinstance(value, dict):
+            value = comparable(value)  # with ??? for each secret
         if value is None or value == {}:
             idle |= {key: "it leaves our default as it is" for key in given if key not in idle}
         elif given or value != ours.get(rule.ours):
@@ -166,6 +180,12 @@ def translate(script: Script) -> Translation:
     result.doubts += [f"Not known, since {why}: {', '.join(names)}." for why, names in gaps.items()]
     result.remarks += _remarks(settings, result)
     return result
+
+
+def _refuse_other_job(settings: _Settings) -> None:
+    for key, job in keys.OTHER_JOBS.items():
+        if settings.maybe(key) not in (None, False):
+            raise InputError(f"{settings.given[key].key} makes this script {job}, and rlmega has no config for that.")
 
 
 def _idle(rule: Rule, settings: _Settings, given: list[str]) -> str | None:
@@ -217,7 +237,20 @@ def _remarks(settings: _Settings, result: Translation) -> Iterator[str]:
         and result.trainer == "ppo"
     ):
         yield "critic.model.path is not set, so the critic starts from the actor's model."
+    yield from _reward_remarks(settings, result)
     if result.trainer == "ppo" and "reward.workers" not in result.lines:
         yield "Each engine has its own reward.workers, in place of verl's 8 for the whole job."
     if result.trainer == "ppo" and "trainer.validate_every" not in result.lines:
         yield "A run also validates after its last step."
+
+
+def _reward_remarks(settings: _Settings, result: Translation) -> Iterator[str]:
+    """The data is not opened, so its scorer is told from the names of its files."""
+    added = [key for key in ("algorithm.overlong_buffer", "algorithm.kl_reward_coef") if key in result.lines]
+    scale = reward_scale(*map(settings.maybe, SCORER_KEYS.split()))
+    if added and not {"reward.function", "reward.model.path"} & result.lines.keys():
+        halved = "are halved. Double them for other data" if scale < 1 else "stay. Halve them for such data"
+        yield (
+            "verl scores the data sources math_dapo, math and aime* with +1 and -1, and rlmega with 1 and 0. Going by "
+            f"the script's files and its reward manager, the penalties in the reward {halved}."
+        )

@@ -17,6 +17,8 @@ _BARE = re.compile(r"\$([A-Za-z_]\w*|[\d@*#?$!-])")
 _PATTERN = re.compile(r"\*|\{\w+(\.\.|,)\w")  # for files, or in braces
 _NO_PATTERN = re.compile(r"""\$\{.*?}|\$\(.*\)|\$\*|".*?"|'.*?'""", re.DOTALL)
 _LONGEST = 100_000  # characters of one word: a loop can double a variable
+_MOST_TEXT = 2**23  # characters of all words together: a loop can also copy one
+_LONGEST_CAUSE = 1000
 _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
@@ -52,9 +54,11 @@ class Scope:
         self.inherited: dict[str, None] = {}  # the names that were read from the environment
         self.missing: dict[str, None] = {}  # and those that were looked for there in vain
         self.causes: list[str] = []
+        self._expanded = 0
 
     def gap(self, cause: str, unset: bool = False) -> str:
-        self.causes.append(cause)
+        self.causes.append(cause[:_LONGEST_CAUSE])
+        self._spend(len(self.causes[-1]))
         return f"\0{'u' if unset else 'x'}{len(self.causes) - 1}\0"
 
     def why(self, text: str) -> str:
@@ -109,10 +113,22 @@ class Scope:
             return None
 
     def _bounded(self, word: str) -> list[Piece]:
-        pieces = list(self._pieces(word, quoted=False))
-        if sum(len(piece[0]) if piece else 1 for piece in pieces) > _LONGEST:
-            raise InputError(f"a word grows past {_LONGEST:,} characters")
-        return pieces
+        return self._collect(self._pieces(word, quoted=False))
+
+    def _collect(self, pieces: Iterator[Piece]) -> list[Piece]:
+        collected = []
+        size = 0
+        for piece in pieces:
+            collected.append(piece)
+            size += len(piece[0]) if piece else 1
+            _check_length(size)
+        self._spend(size)
+        return collected
+
+    def _spend(self, characters: int) -> None:
+        self._expanded += characters
+        if self._expanded > _MOST_TEXT:
+            raise InputError(f"the script's words grow past {_MOST_TEXT:,} characters in all")
 
     def _pieces(self, word: str, quoted: bool, literal: bool = True) -> Iterator[Piece]:
         """Without `literal`, plain text may be split, as it is in an unquoted `${name:-a b}`."""
@@ -179,7 +195,7 @@ class Scope:
 
     def _default(self, name: str, word: str, quoted: bool, assign: bool) -> Iterator[Piece]:
         first_new = len(self.causes)
-        pieces = list(self._pieces(word, quoted, literal=False)) or [("", quoted)]
+        pieces = self._collect(self._pieces(word, quoted, literal=False)) or [("", quoted)]
         if name not in self.variables and not name.isdecimal():
             self.causes[first_new:] = [f"{cause} (or set {name})" for cause in self.causes[first_new:]]
         if assign:
@@ -207,8 +223,15 @@ class Scope:
         if "\0" in old + new or (action[0] == "/" and re.search(r"^[#%]|[*?[]|^$", old)):
             return None
         if action[0] == "/":
+            repeats = sum(item.count(old) for item in items) if action == "//" else len(items)
+            _check_length(repeats * len(new))
             return [item.replace(old, new, -1 if action == "//" else 1) for item in items]
         return [_trim(item, action, old) for item in items]
+
+
+def _check_length(characters: int) -> None:
+    if characters > _LONGEST:
+        raise InputError(f"a word grows past {_LONGEST:,} characters")
 
 
 def _trim(text: str, action: str, pattern: str) -> str:
