@@ -18,7 +18,7 @@ class Scratch:
     """A private folder under `parent`, or TMPDIR. Its owner holds a lock in it, which the system releases however the
     process ends. Making one deletes the folders that dead owners left there.
 
-    Files beside it that are called `<its name>.<anything>` go with it, since shared memory cannot be in a folder.
+    Files beside it with `<its name>.` in their own go with it, since shared memory cannot be in a folder.
     """
 
     def __init__(self, purpose: str, parent: Path | None = None) -> None:
@@ -66,7 +66,7 @@ def _release(folder: Path, lock: int, owner: int) -> None:
 
 
 def _delete(folder: Path) -> None:
-    for file in folder.parent.glob(f"{folder.name}.*"):
+    for file in folder.parent.glob(f"*{folder.name}.*"):
         with contextlib.suppress(OSError):
             file.unlink()
     shutil.rmtree(folder, ignore_errors=True)

@@ -134,6 +134,10 @@ def note_the_servers_files_and_die(notes):
         mapped = {region.path for process in family for region in process.memory_maps()}
         sockets = {socket.laddr for process in family for socket in process.net_connections("unix")}
         files = {path for path in mapped if path.startswith("/dev/shm/") and "/torch_" not in path} | sockets
+        # A semaphore is mapped under a name that it then loses.
+        maps = "".join(Path(f"/proc/{process.pid}/maps").read_text() for process in family)
+        inodes = {int(line.split()[4]) for line in maps.splitlines() if "/dev/shm/sem." in line}
+        files |= {str(file) for file in Path("/dev/shm").glob("sem.*") if file.stat().st_ino in inodes}
         notes.write_text(json.dumps(list(filter(os.path.exists, files))))
         os.kill(os.getpid(), signal.SIGKILL)
 
@@ -146,7 +150,7 @@ def test_a_killed_runs_files_go_at_the_next_start_and_a_small_cache_is_refused(t
     arguments = overrides(tmp_path / "run", settings)
     command(*arguments, "rollout.tp=2", ranks=2, before=functools.partial(note_the_servers_files_and_die, notes))
     files = json.loads(notes.read_text())
-    assert len(files) > 3
+    assert len(files) > 3 and any("/sem." in file for file in files)
 
     outcome = command(*arguments, "rollout.max_response_tokens=400", "rollout.sglang.args.max_total_tokens=256")
     assert outcome.code == 1 and "KV cache holds 256 tokens" in outcome.err and "max_total_tokens" in outcome.err

@@ -4,6 +4,8 @@ import argparse
 import math
 from typing import TYPE_CHECKING, Any
 
+from rlmega.terminal import printable
+
 if TYPE_CHECKING:
     from rlmega.config import Config
     from rlmega.plan.scenario import Cluster

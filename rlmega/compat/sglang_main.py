@@ -9,6 +9,7 @@ The server's child processes run this file's top level too, so the patches below
 import hmac
 import importlib.util
 import json
+import multiprocessing
 import os
 import runpy
 import signal
@@ -51,7 +52,9 @@ def require_key(key: str) -> None:
 
 def keep_files_in(scratch: str) -> None:
     """A killed SGLang leaves its sockets and its shared memory behind, under names that do not say whose they are.
-    A segment cannot lie in a folder, so it takes the folder's name."""
+    A segment or a semaphore cannot lie in a folder, so it takes the folder's name."""
+    process: Any = multiprocessing.current_process()
+    process._config["semprefix"] = f"/{os.path.basename(scratch)}.mp"
     segments: Any = importlib.import_module("sglang.srt.utils.stale_shm_cleanup")
     segments._SGL_SHM_PREFIX = f"{os.path.basename(scratch)}.sgl"
     loads: Any = importlib.import_module("sglang.srt.managers.load_snapshot")
