@@ -17,12 +17,12 @@ from rlmega.errors import InputError
 
 
 def contents(*files):
-    rows = load_rows([str(file) for file in files], "prompt")
+    rows = load_rows([str(file) for file in files], DataConfig())
     return [(row.prompt, row.data_source, row.ground_truth, row.extra_info) for row in rows]
 
 
 def encode(tmp_path, rows, tokenizer=None, **settings):
-    loaded = load_rows([str(write_jsonl(tmp_path / "rows.jsonl", rows))], "prompt")
+    loaded = load_rows([str(write_jsonl(tmp_path / "rows.jsonl", rows))], DataConfig())
     return encode_prompts(loaded, tokenizer or tiny.tokenizer(), DataConfig(**settings), 1003)[0]
 
 

@@ -19,8 +19,9 @@ from tiny import write_jsonl
 from rlmega.config import Config
 from rlmega.config.rl import RewardConfig
 from rlmega.config.schema import DataConfig
-from rlmega.data import files, store
-from rlmega.data.conversations import Encoder, load_conversations
+from rlmega.data import files, limits, store
+from rlmega.data.conversations import load_conversations
+from rlmega.data.encoder import Encoder
 from rlmega.data.prompts import encode_prompts
 from rlmega.data.rows import load_rows
 from rlmega.errors import InputError
@@ -87,7 +88,7 @@ SAVED = {
 
 @pytest.mark.parametrize("name", SAVED)
 def test_a_file_as_people_save_it_gives_the_clean_rows(tmp_path, name):
-    rows = load_rows(save(tmp_path, name, SAVED[name]), "prompt")
+    rows = load_rows(save(tmp_path, name, SAVED[name]), DataConfig())
     found = [(row.prompt, row.data_source, {"ground_truth": row.ground_truth}, row.extra_info) for row in rows]
     assert found == [tuple(row.values()) for row in ROWS]
 
@@ -99,7 +100,7 @@ def test_sft_rows_in_a_csv_file(tmp_path, spell):
     rows = [{"messages": asked + answer}, {"prompt": asked, "response": answer}, {"prompt": asked, "response": "7"}]
     file = save(tmp_path, "a.csv", as_csv(as_text([empty | row | {"tools": tools} for row in rows], spell)))
     file += save(tmp_path, "b.jsonl", json.dumps({"prompt": asked, "response": 7, "tools": tools}))
-    found = [(row.messages, row.taught, row.tools) for row in load_conversations(file, Config())]
+    found = [(row.messages, row.taught, row.variables["tools"]) for row in load_conversations(file, Config())]
     assert found == [(asked + answer, [2], tools)] * 4
 
 
@@ -107,14 +108,14 @@ def test_text_that_only_resembles_messages_stays_text(tmp_path):
     chat = '[{"role": "user", "content": "hi"}]'
     texts = ["[1, 2]", '[{"role": "manager"}]', f"{chat} Sum that up.", "{'a': 1}"]
     file = save(tmp_path, "a.parquet", [{"prompt": text, "response": chat} for text in texts])
-    assert [row.prompt for row in load_rows(file, "prompt")] == texts
+    assert [row.prompt for row in load_rows(file, DataConfig())] == texts
     assert load_conversations(file, Config())[0].messages[1] == {"role": "assistant", "content": chat}
 
 
 def test_spaces_and_line_ends_in_csv_cells(tmp_path):
     file = save(tmp_path, "a.csv", 'data_source,prompt\r\nx," a\r\nb"\r\nx, c\r\n')
     file += save(tmp_path, "b.csv", 'data_source, prompt\nx, "d, e"\n')
-    assert [row.prompt for row in load_rows(file, "prompt")] == [" a\nb", " c", "d, e"]
+    assert [row.prompt for row in load_rows(file, DataConfig())] == [" a\nb", " c", "d, e"]
 
 
 VALUES = st.recursive(
@@ -158,13 +159,13 @@ BAD = [
 @pytest.mark.parametrize(("name", "data", "message"), BAD, ids=[message for *_, message in BAD])
 def test_a_file_that_cannot_be_read_says_why(tmp_path, name, data, message):
     with pytest.raises(InputError, match=f"{name}.*{re.escape(message)}"):
-        check_scorable(load_rows(save(tmp_path, name, data), "prompt"), RewardConfig())
+        check_scorable(load_rows(save(tmp_path, name, data), DataConfig()), RewardConfig())
 
 
 @pytest.mark.parametrize(("truth", "text"), [(42, "42"), (42.0, "42"), (0, "0"), (1e-5, "0.00001")])
 def test_a_numeric_ground_truth_scores_as_its_text_does(tmp_path, truth, text):
     file = save(tmp_path, "a.parquet", [ROWS[0] | {"reward_model": {"ground_truth": truth}}])
-    check_scorable(rows := load_rows(file, "prompt"), RewardConfig())
+    check_scorable(rows := load_rows(file, DataConfig()), RewardConfig())
     for answer, score in ((text, 1), ("5", 0)):
         assert scorers.gsm8k(f"#### {answer}", rows[0].ground_truth)["score"] == score
         assert scorers.math(f"\\boxed{{{answer}}}", rows[0].ground_truth) == score
@@ -184,11 +185,11 @@ OVER = [
 @pytest.mark.parametrize(("name", "data", "place"), OVER, ids=[name for name, *_ in OVER])
 def test_a_row_over_the_limit_is_refused(tmp_path, monkeypatch, name, data, place):
     file = save(tmp_path, name, data)
-    assert max(len(row.prompt) for row in load_rows(file, "prompt")) == 1500
-    monkeypatch.setattr(files, "ROW_LIMIT", 1000)
+    assert max(len(row.prompt) for row in load_rows(file, DataConfig())) == 1500
+    monkeypatch.setattr(limits, "ROW_LIMIT", 1000)
     monkeypatch.setattr(files, "_CHUNK", 100)
     with pytest.raises(InputError, match=f"{name}, {place} is over .* the limit for one row"):
-        load_rows(file, "prompt")
+        load_rows(file, DataConfig())
 
 
 def test_text_that_cannot_fit_never_reaches_the_tokenizer(tmp_path, monkeypatch):
@@ -198,19 +199,19 @@ def test_text_that_cannot_fit_never_reaches_the_tokenizer(tmp_path, monkeypatch)
     densest = tiny.END * 400  # the longest token: many characters, and still within the limit
     rows = [{"prompt": text, "response": "b"} for text in (densest, "huge" * 10_000)]
     file = [str(write_jsonl(tmp_path / "a.jsonl", rows))]
-    prompts, lengths = encode_prompts(load_rows(file, "prompt"), tokenizer, DataConfig(overlong="drop"), 1003)
+    prompts, lengths = encode_prompts(load_rows(file, DataConfig()), tokenizer, DataConfig(overlong="drop"), 1003)
     assert [prompt.row.prompt for prompt in prompts] == [densest] and lengths.dropped == 1
     with pytest.raises(InputError, match=r"line 2 has 40,0\d\d characters, and sft.max_tokens is 1024"):
         list(map(Encoder(tokenizer, (1,), 1003, Config()).encode, load_conversations(file, Config())))
-    assert len(seen) == 2 and "huge" not in str(seen)
+    assert tiny.END * 400 in str(seen) and "huge" not in str(seen)
 
 
 def test_rows_stay_on_disk_and_outlive_their_file(tmp_path):
     rows = [{"prompt": f"row {index}", "extra_info": {"blob": bytes([index]) * 2**18}} for index in range(200)]
     file, tokenizer = save(tmp_path, "a.parquet", rows), tiny.tokenizer()
-    encode_prompts(load_rows(["builtin:sums/test"], "prompt"), tokenizer, DataConfig(), 1003)  # its imports
+    encode_prompts(load_rows(["builtin:sums/test"], DataConfig()), tokenizer, DataConfig(), 1003)  # its imports
     tracemalloc.start()
-    prompts, _ = encode_prompts(load_rows(file, "prompt"), tokenizer, DataConfig(), 1003)
+    prompts, _ = encode_prompts(load_rows(file, DataConfig()), tokenizer, DataConfig(), 1003)
     held, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert held < 2**20 and peak < 25 * 2**20  # of 50 MiB
@@ -221,15 +222,15 @@ def test_rows_stay_on_disk_and_outlive_their_file(tmp_path):
 
 def test_the_working_copy_has_no_name_and_running_out_of_room_names_the_fix(tmp_path, monkeypatch):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-    rows = load_rows(["builtin:sums/test"], "prompt")
+    rows = load_rows(["builtin:sums/test"], DataConfig())
     assert len(rows) == 48 and not list(tmp_path.iterdir())
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
     with pytest.raises(InputError, match=f"{tmp_path}: File too large. Set TMPDIR"):
-        resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))  # a short write, then an error, as on a full disk
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1000, before[1]))  # a short write, then an error, as on a full disk
         try:
-            load_rows(["builtin:sums/test"], "prompt")
+            load_rows(["builtin:sums/test"], DataConfig())
         finally:
-            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+            resource.setrlimit(resource.RLIMIT_FSIZE, before)
 
 
 def test_a_slow_file_shows_progress_on_the_first_rank_alone(tmp_path, monkeypatch, capsys):
@@ -237,5 +238,5 @@ def test_a_slow_file_shows_progress_on_the_first_rank_alone(tmp_path, monkeypatc
     for every, rank, lines in ((5, "0", []), (0, "1", []), (0, "0", [1, 2, 3])):
         monkeypatch.setattr(store, "PROGRESS_EVERY_S", every)
         monkeypatch.setenv("RANK", rank)
-        load_rows(file, "prompt")
+        load_rows(file, DataConfig())
         assert capsys.readouterr().err.splitlines() == [f"reading {file[0]}: {done} of 3 rows" for done in lines]

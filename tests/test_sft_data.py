@@ -9,7 +9,8 @@ import tiny
 from tiny import write_jsonl
 
 from rlmega.config import load_config
-from rlmega.data.conversations import Encoder, load_conversations
+from rlmega.data.conversations import load_conversations
+from rlmega.data.encoder import Encoder
 from rlmega.errors import InputError
 from rlmega.launch import Placement
 from rlmega.trainer.sft_preflight import preflight
@@ -115,7 +116,7 @@ def test_nested_columns_of_a_parquet_file(tmp_path):
             "Name a key inside it, such as response.text.",
         ),
         ({"messages": "hello"}, ": 'messages' must be a list of messages"),
-        ({"messages": [{"from": "human", "value": "a"}]}, ": message 1 must be"),
+        ({"messages": [{"speaker": "human", "text": "a"}]}, ": message 1 must be"),
         ({"messages": chat("a")}, ' has no message of the role "assistant"'),
         ({"messages": chat("a", "b")[1:]}, " starts with the assistant's message"),
         (GOOD | {"response": "\ud83d"}, " has half a character"),
@@ -130,7 +131,7 @@ def test_a_bad_row_is_named(tmp_path, llama, row, message):
 
 def test_a_template_whose_generation_prompt_no_turn_follows(tmp_path):
     with pytest.raises(InputError, match="does not write message 2 after its own generation prompt"):
-        encode(tmp_path, tiny.TEMPLATE.replace("assistant:", "assistant:<think>"), GOOD)
+        encode(tmp_path, tiny.TEMPLATE.replace("assistant:", "bot:"), GOOD)
 
 
 @pytest.mark.parametrize(

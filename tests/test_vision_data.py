@@ -72,6 +72,8 @@ def test_every_form_of_an_image_gives_the_same_pixels(tmp_path, model):
     forms.append((tmp_path / "a, b.png").as_uri())
     forms += [{"bytes": None, "path": "a, b.png"}, f"data:image/png;base64,{base64.b64encode(PNG).decode()}"]
     rows = [question("<image>", [form]) for form in forms] + [question("<image>", "a, b.png")]
+    parts = [{"type": "image", "image": "a, b.png"}, {"type": "image_url", "image_url": {"url": forms[-1]}}]
+    rows += [question([part], None) for part in parts] + [question([{"type": "image"}], ["a, b.png"])]
     (tmp_path / "rows.csv").write_text(
         "prompt,images,data_source,reward_model.ground_truth\n<image>,\"['a, b.png']\",geo3k,7\n"
     )
@@ -129,7 +131,9 @@ def test_a_bad_row_is_named(tmp_path, model, text, images, message):
         (question("<image>", [{"image": "a.png", "max_pixels": 3136}]), "image 1 has its own max_pixels"),
         (question("<image>", [base64.b64encode(PNG).decode()]), "If that is base64, put data:"),
         (question("<video>", None) | {"videos": ["a.mp4"]}, "video is not supported"),
-        (question([{"type": "image"}, {"type": "text", "text": "?"}], ["a.png"]), "Join its parts, with <image>"),
+        (question([{"type": "video", "video": "a.mp4"}], None), "has a part of the type 'video'"),
+        (question([{"type": "image"}, {"type": "text", "text": "?"}], None), "image 1 must be a file's path"),
+        (question([{"type": "image", "image": "a.png", "max_pixels": 3136}], None), "has its own max_pixels"),
     ],
 )
 def test_other_tools_forms_are_not_misread(tmp_path, model, row, message):
@@ -139,13 +143,14 @@ def test_other_tools_forms_are_not_misread(tmp_path, model, row, message):
 
 
 @pytest.mark.parametrize("trainer", ["ppo", "sft"])
-@pytest.mark.parametrize(("column", "text"), [("images", "<image>?"), ("image", "?")])
+@pytest.mark.parametrize(("column", "text"), [("images", "<image>?"), ("image", "?"), ("picture", "?")])
 def test_pictures_in_another_column_are_not_passed_over_in_silence(tmp_path, model, trainer, column, text):
     (tmp_path / "a.png").write_bytes(PNG)
     file = write_jsonl(tmp_path / "rows.jsonl", [question(text, None) | {column: "a.png", "response": "7"}])
     settings = {"model.path": str(model), "data.train_files": str(file), "data.prompts_per_step": 1}
     outcome = command("data", "check", "--trainer", trainer, "--config", write_jsonl(tmp_path / "c.yaml", [settings]))
-    assert outcome.code == 0 and ("no training row has any" in outcome.out) == (column == "image"), outcome
+    assert outcome.code == 0 and ("no training row has any" in outcome.out) == (column == "picture"), outcome
+    assert ("<|vision_end|>?" in outcome.out) == (column != "picture")
 
 
 def test_what_cannot_see_is_refused(tmp_path, model, qwen2):

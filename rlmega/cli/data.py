@@ -5,6 +5,8 @@ import importlib
 from pathlib import Path
 from typing import Any
 
+from rlmega.terminal import printable
+
 
 def register(commands: Any) -> None:
     parser = commands.add_parser("data", help="check or prepare data", description="Check or prepare data.")
@@ -41,5 +43,5 @@ def _check(options: argparse.Namespace) -> int:
 def _prepare(options: argparse.Namespace) -> int:
     prepare = importlib.import_module(f"rlmega.data.{options.data_set}").prepare
     for path, rows in prepare(options.output_dir.expanduser(), options.local_dir).items():
-        print(f"wrote {rows} rows to {path}")
+        print(printable(f"wrote {rows} rows to {path}"))
     return 0

@@ -1,7 +1,7 @@
-"""SFT rows: a prompt with its response, or a conversation. They are checked without a model, and encoded once."""
+"""SFT rows: a prompt with its response, or a conversation. They are checked without a model."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,21 +10,26 @@ from rlmega.batch.sample import Image, Sample
 from rlmega.config import Config
 from rlmega.config.checks import require
 from rlmega.config.sft import SFTConfig
-from rlmega.data.cells import unpack, unpack_messages
+from rlmega.data.cells import unpack
+from rlmega.data.columns import Columns
 from rlmega.data.files import load
-from rlmega.data.images import ImageLayout, Slot, Source, load_images, parse_images, refuse_images
-from rlmega.data.lengths import Lengths
-from rlmega.data.prompts import check_vocabulary, encodable, read_template
-from rlmega.data.rows import parse_message
-from rlmega.errors import InputError, first_line
+from rlmega.data.images import Slot, Source, load_images
+from rlmega.data.messages import Message, check_asks, loss_flag, parse_messages
+from rlmega.data.rows import as_messages, text_or_messages
+from rlmega.data.spreadsheets import Expected
+from rlmega.data.task import TaskReader
+from rlmega.errors import InputError
+
+_DEFAULTS = SFTConfig()
+_WEIGHTS = ("weight", "sample_weight", "loss_weight", "loss_mask", "step_loss_mask")  # of a whole row
 
 
 @dataclass
 class Conversation:
     place: str
-    messages: list[dict[str, Any]]
+    messages: list[Message]
     taught: list[int]  # the messages that carry loss
-    tools: list[Any] | None = None
+    variables: dict[str, Any] = field(default_factory=dict)  # its own for the chat template, such as `tools`
     plain: bool = False  # a prompt and a response that are both text, and so need no chat template
     images: tuple[Source, ...] = ()
 
@@ -53,168 +58,102 @@ Example = list[Passage]  # a row: one passage, or several where the template rew
 
 
 def load_conversations(files: Sequence[str], config: Config) -> Sequence[Conversation]:
-    return load(files, lambda place, raw: _parse(place, raw, config.data.prompt_key, config.sft))
+    expected = Expected([config.data.prompt_key, config.sft.messages_key], config.sft.response_key)
+    return load(files, lambda columns: _parse(columns, config.data.prompt_key, config.sft), expected)
 
 
-def _parse(place: str, raw: dict[str, Any], prompt_key: str, keys: SFTConfig) -> Conversation:
-    prompt, response, whole = (_look_up(place, raw, key) for key in (prompt_key, keys.response_key, keys.messages_key))
-    tools = unpack(place, "tools", raw.get("tools")) or None
-    if not isinstance(tools, list | None):
-        raise InputError(f"{place}: tools must be a list of schemas, not {tools!r:.80}.")
-    if response is None:
-        if whole is None or keys.response_key != SFTConfig().response_key:  # a column that was asked for must exist
-            raise InputError(
-                f"{place} has no {keys.response_key!r}. It has: {', '.join(_columns(raw))}. Name the response's "
-                "column in sft.response_key, or leave that unset and name a conversation's in sft.messages_key."
-            )
-        messages = _messages(place, keys.messages_key, unpack(place, keys.messages_key, whole), None)
-        start = 0
-    else:
-        if prompt is None:
-            raise InputError(
-                f"{place} has no {prompt_key!r}. It has: {', '.join(_columns(raw))}. "
-                "Add the column, or name another in data.prompt_key."
-            )
-        prompt = unpack_messages(place, prompt_key, prompt)
-        response = unpack_messages(place, keys.response_key, response, "assistant")
-        response = str(response) if type(response) is int else response  # a float has many spellings
-        messages = _messages(place, prompt_key, prompt, "user")
-        start = len(messages)
-        messages += _messages(place, keys.response_key, response, "assistant")
+def _parse(columns: Columns, prompt_key: str, keys: SFTConfig) -> Conversation:
+    place = columns.place
+    prompt, response = _prompt_and_response(columns, prompt_key, keys)
+    reader = TaskReader(columns, [prompt_key if response else keys.messages_key, keys.response_key])
+    answer = [{"role": "assistant", "content": response}] if isinstance(response, str) else reader.messages(response)
+    task = reader.read(prompt, answer)
+    messages = task.messages
+    taught = _taught(place, messages, len(messages) - len(answer) if answer else 0)
+    check_asks(place, messages[: taught[0]])
+    _refuse_weights(columns)
 
-    taught = [index for index in range(start, len(messages)) if messages[index]["role"] == "assistant"]
-    require(bool(taught), f'{place} has no message of the role "assistant" to learn from. Add one, or remove the row.')
-    require(taught[0] > 0, f"{place} starts with the assistant's message. Put a prompt before it.")
-    images = parse_images(place, raw.get("images"), messages)
-    return Conversation(place, messages, taught, tools, isinstance(prompt, str) and isinstance(response, str), images)
+    reasoning = columns.filled("reasoning_content")
+    if reasoning is not None and keys.response_key != "reasoning_content":
+        require(isinstance(reasoning, str), f"{place}: reasoning_content must be text.")
+        own = messages[taught[-1]].setdefault("reasoning_content", reasoning)
+        require(own == reasoning, f"{place} has one reasoning_content as a column, another in its message. Keep one.")
+    plain = task.is_text and isinstance(response, str) and reasoning is None
+    return Conversation(place, messages, taught, task.variables, plain, task.images)
 
 
-def _look_up(place: str, value: Any, key: str) -> Any:
-    if key in value:  # a column's own name may hold a dot
-        return value[key]
-    outer, dot, inner = key.partition(".")
-    value = unpack(place, outer, value.get(outer)) if dot else None
-    return _look_up(place, value, inner) if isinstance(value, dict) else None
-
-
-def _columns(row: dict[str, Any], prefix: str = "") -> Iterator[str]:
-    for name, value in row.items():
-        if isinstance(value, dict):
-            yield from _columns(value, f"{prefix}{name}.")
-        elif value is not None:
-            yield prefix + name
-
-
-def _messages(place: str, key: str, value: Any, role: str | None) -> list[dict[str, Any]]:
-    """`role` is who speaks if the value is text."""
-    if role and isinstance(value, str) and value.strip():
-        return [{"role": role, "content": value}]
-    if not isinstance(value, list) or not value:
-        hint = f" Name a key inside it, such as {key}.{next(iter(value))}." if value and isinstance(value, dict) else ""
-        wanted = "some text or a list of messages" if role else "a list of messages"
-        raise InputError(f"{place}: {key!r} must be {wanted}, not {value!r:.80}.{hint}")
-    return [parse_message(place, number, message) for number, message in enumerate(value, 1)]
-
-
-class Encoder:
-    """A turn carries loss from where the template's generation prompt ends to the token that stops generation."""
-
-    def __init__(
-        self,
-        tokenizer: Any,
-        stop_ids: Sequence[int],
-        vocabulary: int,
-        config: Config,
-        layout: ImageLayout | None = None,
-    ) -> None:
-        require(bool(stop_ids), "model.path: the model has no end-of-sequence token. Set eos_token_id in its config.")
-        require(tokenizer.is_fast, "model.path: SFT needs a tokenizer.json, for the tokens' offsets. Save one there.")
-        self._tokenizer, self._stop_ids, self._vocabulary, self._config = tokenizer, stop_ids, vocabulary, config
-        self._layout = layout
-        self.lengths = Lengths(tokenizer, "sft.max_tokens", config.sft.max_tokens, config.data.overlong)
-        self._eos = stop_ids[0] if tokenizer.eos_token_id is None else tokenizer.eos_token_id
-        self._template = read_template(config.data.chat_template) if config.data.chat_template else None
-
-    def encode(self, row: Conversation) -> Example | None:
-        """None for an overlong row, if the config says to drop those."""
-        if self._layout:
-            row = replace(row, messages=self._layout.mark(row.place, row.messages, len(row.images)))
-        else:
-            refuse_images(row.place, row.images)
-        templated = self._template or self._tokenizer.chat_template
-        texts = self._texts(row) if templated else [(str(message.get("content")), []) for message in row.messages]
-        if not self.lengths.may_fit(longest := max((text for text, _ in texts), key=len)):
-            self.lengths.refuse(row.place, longest)
-            return None
-        example = [self._passage(row, text, spans) for text, spans in texts] if templated else [self._plain(row)]
-        if self._layout:
-            slots = self._layout.measure(row.place, row.images)
-            example = [self._widen(row, passage, self._layout, slots) for passage in example]
-        check_vocabulary(row.place, max(passage.ids.max() for passage in example), self._vocabulary)
-        return example if self.lengths.admit(row.place, max(len(passage.ids) for passage in example)) else None
-
-    @staticmethod
-    def _widen(row: Conversation, passage: Passage, layout: ImageLayout, slots: Sequence[Slot]) -> Passage:
-        first = int(passage.mask.argmax())
-        require(
-            not slots or int(np.sum(passage.ids[:first] == layout.reserved[0])) >= len(slots),
-            f"{row.place} has an image after the assistant has begun, and SFT takes images only before that. "
-            "Give the earlier turns as the prompt, and the last as the response.",
+def _prompt_and_response(columns: Columns, prompt_key: str, keys: SFTConfig) -> tuple[str | list[Any], str | list[Any]]:
+    """A whole conversation is a prompt with no response. A column that a key was set to name must exist."""
+    has_response = columns.get(keys.response_key) is not None
+    has_prompt = columns.get(prompt_key) is not None
+    has_whole = columns.get(keys.messages_key) is not None and keys.response_key == _DEFAULTS.response_key
+    if has_whole and (not has_response or keys.messages_key != _DEFAULTS.messages_key):
+        return _whole(columns, keys.messages_key), []
+    if not has_response:
+        raise columns.missing(
+            keys.response_key,
+            "Name the response's column in sft.response_key, or leave that unset and name a conversation's in "
+            "sft.messages_key.",
         )
-        repeats, slots = layout.widen(row.place, passage.ids.tolist(), slots)
-        return Passage(passage.ids.repeat(repeats), passage.mask.repeat(repeats), slots, row.images, row.place)
+    response = text_or_messages(columns, keys.response_key, answer=True)
+    if has_whole and columns.filled(keys.messages_key) and prompt_key != keys.messages_key:
+        prompt = text_or_messages(columns, prompt_key) if has_prompt else None
+        return _reconcile(columns.place, prompt, response, _whole(columns, keys.messages_key))
+    if not has_prompt:
+        raise columns.missing(prompt_key, "Add the column, or name another in data.prompt_key.")
+    return text_or_messages(columns, prompt_key), response
 
-    def _texts(self, row: Conversation) -> list[tuple[str, list[range]]]:
-        """Texts, each with the characters that carry loss.
 
-        Every turn follows the very text that the model would be given to write it. Where the template rewrites earlier
-        turns, as Qwen3's drops their reasoning, that takes a new text.
-        """
-        texts: list[tuple[str, list[range]]] = []
-        for index in row.taught:
-            before, after = self._render(row, index, True), self._render(row, index + 1, False).rstrip()
-            require(
-                len(after) > len(before) and after.startswith(before),
-                f"{row.place}: the chat template does not write message {index + 1} after its own generation prompt, "
-                "so the assistant's part cannot be found. Give one that does in data.chat_template.",
+def _reconcile(
+    place: str, prompt: str | list[Any] | None, response: str | list[Any], whole: list[Any]
+) -> tuple[str | list[Any], str | list[Any]]:
+    """For a row with both a response and a conversation. Whichever holds all of the other is taken."""
+
+    def texts(value: str | list[Any]) -> list[str]:
+        return [message.get("content", "").strip() for message in parse_messages(place, as_messages(value), [])]
+
+    said = texts(whole)
+    pair = texts(prompt or []) + texts(response)
+    if prompt and said in (pair, texts(prompt)):
+        return prompt, response
+    if set(pair) <= set(said):
+        return whole, []
+    require(
+        set(texts(prompt or [])) <= set(said) and parse_messages(place, whole, [])[-1]["role"] != "assistant",
+        f"{place} has a response and also a conversation, and they differ. Remove or rename one of those columns.",
+    )
+    return whole, response
+
+
+def _whole(columns: Columns, key: str) -> list[Any]:
+    value = unpack(columns.place, key, columns.get(key))
+    if not isinstance(value, list) or not value:
+        raise InputError(f"{columns.place}: {key!r} must be a list of messages, not {value!r:.80}.")
+    return value
+
+
+def _taught(place: str, messages: list[Message], start: int) -> list[int]:
+    """The assistant's messages from `start` on, unless a message's own mark says otherwise."""
+    taught = []
+    for index, message in enumerate(messages):
+        if message["role"] == "assistant":
+            flag = loss_flag(f"{place}: message {index + 1}", message)
+            if flag or (flag is None and index >= start):
+                taught.append(index)
+    require(
+        bool(taught),
+        f'{place} has no message of the role "assistant" to learn from, or marks them all as carrying no loss. '
+        "Add one, or remove the row.",
+    )
+    require(taught[0] > 0, f"{place} starts with the assistant's message. Put a prompt before it.")
+    return taught
+
+
+def _refuse_weights(columns: Columns) -> None:
+    for name in _WEIGHTS:
+        weight = columns.filled(name)
+        if weight is not None and weight not in (1, "1", "1.0"):
+            raise InputError(
+                f"{columns.place} has the column {name}, {weight!r:.80}, and SFT weighs every row alike. "
+                'Mark a message that carries no loss with "weight": 0, or rename the column.'
             )
-            spans = texts.pop()[1] if texts and before.startswith(texts[-1][0]) else []
-            texts.append((after, [*spans, range(len(before), len(after))]))
-            if not self.lengths.may_fit(after):  # the row is lost, and each further turn would render all of this again
-                break
-        return texts
-
-    def _render(self, row: Conversation, count: int, ask: bool) -> str:
-        variables = self._config.data.chat_template_kwargs | ({"tools": row.tools} if row.tools else {})
-        try:
-            return self._tokenizer.apply_chat_template(
-                row.messages[:count],
-                chat_template=self._template,
-                add_generation_prompt=ask,
-                tokenize=False,
-                **variables,
-            )
-        except Exception as error:  # a template can raise anything
-            raise InputError(f"{row.place}: the chat template fails on this row: {first_line(error)}") from None
-
-    def _passage(self, row: Conversation, text: str, spans: list[range]) -> Passage:
-        # A template writes its own BOS, so the tokenizer must not add another.
-        tokens = self._tokenize(row, text, add_special_tokens=False, return_offsets_mapping=True)
-        starts, ends = np.array(tokens["offset_mapping"]).T
-        mask = np.any([(ends > span.start) & (starts < span.stop) for span in spans], axis=0)
-        return self._finish(row, tokens["input_ids"], mask.tolist())
-
-    def _plain(self, row: Conversation) -> Passage:
-        require(row.plain, f"{row.place} holds messages, but the model has no chat template. Set data.chat_template.")
-        prompt = self._tokenize(row, row.messages[0]["content"])["input_ids"]
-        response = self._tokenize(row, row.messages[1]["content"], add_special_tokens=False)["input_ids"]
-        return self._finish(row, prompt + response, [False] * len(prompt) + [True] * len(response))
-
-    def _tokenize(self, row: Conversation, text: str, **options: bool) -> Any:
-        return self._tokenizer(encodable(text, row.place), verbose=False, **options)
-
-    def _finish(self, row: Conversation, ids: list[int], mask: list[bool]) -> Passage:
-        require(not mask[0], f"{row.place}: the prompt comes out with no tokens. Check the chat template.")
-        if ids[-1] not in self._stop_ids:  # else the model would never learn to stop
-            ids, mask = [*ids, self._eos], [*mask, True]
-        return Passage(np.array(ids, np.int32), np.array(mask))

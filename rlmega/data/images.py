@@ -22,6 +22,7 @@ PLACEHOLDER = "<image>"
 FORMATS = ("PNG", "JPEG", "WEBP", "BMP", "GIF", "TIFF")
 PIXEL_LIMIT = 80_000_000  # before resizing; a small file can unpack to any size
 _OWN_SIZES = ("min_pixels", "max_pixels", "resized_height", "resized_width")  # which qwen-vl-utils honours
+_HOLDERS = ("bytes", "path", "image", "image_url", "url")
 Source = bytes | str  # a file's content, or its path
 
 
@@ -37,7 +38,7 @@ class Slot(NamedTuple):
 
 
 def parse_images(place: str, value: Any, messages: Sequence[dict[str, Any]]) -> tuple[Source, ...]:
-    """From the `images` column. There must be a placeholder for each."""
+    """From a column, or from the messages' parts. There must be a placeholder for each."""
     if not (value := unpack(place, "images", value)):
         return ()
     items = value if isinstance(value, list) else [value]
@@ -45,11 +46,18 @@ def parse_images(place: str, value: Any, messages: Sequence[dict[str, Any]]) -> 
     return tuple(_source(f"{place}, image {number}", place, item) for number, item in enumerate(items, 1))
 
 
+def refuse_own_size(name: str, image: dict[str, Any]) -> None:
+    for key in _OWN_SIZES:
+        if image.get(key) is not None:
+            raise InputError(f"{name} has its own {key}. Resize the file, or set data.max_image_pixels for all.")
+
+
 def _source(name: str, place: str, item: Any) -> Source:
     if isinstance(item, dict):  # the datasets library writes bytes and a path, either of which may be null
-        if sizes := [key for key in _OWN_SIZES if item.get(key) is not None]:
-            raise InputError(f"{name} has its own {sizes[0]}. Resize the file, or set data.max_image_pixels for all.")
-        item = item.get("bytes") or item.get("path") or item.get("image") or item
+        refuse_own_size(name, item)
+        for key in _HOLDERS:
+            if item.get(key):
+                return _source(name, place, item[key])
     if isinstance(item, bytes):
         return item
     if not isinstance(item, str) or item.startswith(("http://", "https://")):
@@ -94,7 +102,7 @@ class ImageLayout:
 
     def warnings(self) -> list[str]:
         """Once the training rows are marked. Not an error, since such a model may be trained on text alone."""
-        unused = 'warning: the model reads images, and no training row has any. Only a column called "images" is read.'
+        unused = 'warning: the model reads images, and no training row has any. Put them in a column called "images".'
         return [] if self._used else [unused]
 
     def mark(self, place: str, messages: Sequence[dict[str, Any]], images: int) -> list[dict[str, Any]]:

@@ -18,6 +18,11 @@ class Lengths:
         self.reasons: list[str] = []  # for the first few that were dropped
         self._characters = limit * max(map(len, tokenizer.get_vocab()))
 
+    @property
+    def longest(self) -> int:
+        """Of the rows that were kept."""
+        return max((tokens for tokens in self.tokens if tokens <= self.limit), default=0)
+
     def may_fit(self, text: str) -> bool:
         """False if even the vocabulary's longest token could not spell it within the limit: no need to tokenise."""
         return len(text) <= self._characters

@@ -11,10 +11,12 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from rlmega.config.schema import DataConfig
+from rlmega.data.chat import ChatTemplate, rendering
 from rlmega.data.images import ImageLayout, Slot, refuse_images
 from rlmega.data.lengths import Lengths
 from rlmega.data.rows import Row, as_messages
 from rlmega.data.store import Lazy, progress, store
+from rlmega.data.turns import ask
 from rlmega.errors import InputError, first_line
 
 T = TypeVar("T")
@@ -32,7 +34,8 @@ def encode_prompts(
     rows: Sequence[Row], tokenizer: Any, config: DataConfig, vocabulary: int, layout: ImageLayout | None = None
 ) -> tuple[Sequence[Prompt], Lengths]:
     """Leaves out overlong prompts if the config says to drop them. Each is read from disk when it is looked up."""
-    render, templated = chat_renderer(tokenizer, config), bool(config.chat_template or tokenizer.chat_template)
+    template = open_template(tokenizer, config)
+    templated = template.exists
     lengths = Lengths(tokenizer, "data.max_prompt_tokens", config.max_prompt_tokens, config.overlong, ": the prompt")
 
     def texts() -> Iterator[tuple[int, str, str]]:
@@ -42,7 +45,7 @@ def encode_prompts(
                 row = replace(row, prompt=marked[0]["content"] if isinstance(row.prompt, str) else marked)
             else:
                 refuse_images(row.place, row.images)
-            yield index, row.place, _render(row, render) if templated else _plain(row)
+            yield index, row.place, _render(row, template) if templated else _plain(row, tokenizer)
 
     def measure(index: int) -> list[Slot]:
         assert layout
@@ -95,25 +98,37 @@ def check_vocabulary(place: str, token: int, vocabulary: int) -> None:
         )
 
 
-def chat_renderer(tokenizer: Any, config: DataConfig) -> Callable[[list[dict[str, Any]]], str]:
-    """From messages to the text that asks for the model's next turn."""
-    template = read_template(config.chat_template) if config.chat_template else None
-    return lambda messages: tokenizer.apply_chat_template(
-        messages, chat_template=template, add_generation_prompt=True, tokenize=False, **config.chat_template_kwargs
-    )
+def open_template(tokenizer: Any, config: DataConfig) -> ChatTemplate:
+    source = read_template(config.chat_template) if config.chat_template else None
+    return ChatTemplate(tokenizer, source, config.chat_template_kwargs)
 
 
-def _plain(row: Row) -> str:
-    if not isinstance(row.prompt, str):
-        raise InputError(f"{row.place} holds messages, but the model has no chat template. Set data.chat_template.")
-    return encodable(row.prompt, f"{row.place}: the prompt")
+def chat_renderer(tokenizer: Any, config: DataConfig) -> Callable[..., str]:
+    """From messages, and optionally a row's own variables, to the text that asks for the model's next turn."""
+    return functools.partial(open_template(tokenizer, config).render, add_generation_prompt=True)
 
 
-def _render(row: Row, render: Callable[[list[dict[str, Any]]], str]) -> str:
-    try:
-        text = render(as_messages(row.prompt))
-    except Exception as error:  # a template can raise anything
-        raise InputError(f"{row.place}: the chat template fails on this prompt: {first_line(error)}") from None
+def _plain(row: Row, tokenizer: Any) -> str:
+    check_needs_no_template(row.place, isinstance(row.prompt, str), row.variables)
+    return without_bos(encodable(str(row.prompt), f"{row.place}: the prompt"), tokenizer)
+
+
+def check_needs_no_template(place: str, is_text: bool, variables: dict[str, Any]) -> None:
+    if variables or not is_text:
+        held = next(iter(variables), "messages")
+        raise InputError(f"{place} holds {held}, but the model has no chat template. Set data.chat_template.")
+
+
+def without_bos(text: str, tokenizer: Any) -> str:
+    """Takes off a BOS that the tokenizer would add again."""
+    bos = tokenizer.bos_token
+    doubled = bos and text.startswith(bos) and tokenizer.encode("")[:1] == [tokenizer.bos_token_id]
+    return text.removeprefix(bos) if doubled else text
+
+
+def _render(row: Row, template: ChatTemplate) -> str:
+    with rendering(row.place):
+        text = ask(template, as_messages(row.prompt), row.variables)
     return encodable(text, f"{row.place}: the prompt")
 
 

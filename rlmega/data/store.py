@@ -13,6 +13,7 @@ from typing import Any, TypeVar, overload
 
 from rlmega.errors import InputError
 from rlmega.launch import Placement
+from rlmega.terminal import printable
 
 T = TypeVar("T")
 
@@ -84,5 +85,5 @@ def progress(items: Iterable[T], doing: str, total: int | None = None) -> Iterat
     for done, item in enumerate(items, 1):
         yield item
         if loud and time.monotonic() - last >= PROGRESS_EVERY_S:
-            print(f"{doing}: {done:,}{f' of {total:,}' if total else ''} rows", file=sys.stderr, flush=True)
+            print(f"{printable(doing)}: {done:,}{f' of {total:,}' if total else ''} rows", file=sys.stderr, flush=True)
             last = time.monotonic()

@@ -3,7 +3,7 @@
 import dataclasses
 import importlib.util
 import itertools
-from collections.abc import Iterator, Sequence, Sized
+from collections.abc import Iterable, Iterator, Sequence, Sized
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -16,11 +16,13 @@ from rlmega.config.rl_checks import check_recipe
 from rlmega.config.schema import DataConfig
 from rlmega.data.images import ImageLayout
 from rlmega.data.lengths import Lengths
+from rlmega.data.messages import function_of
 from rlmega.data.prompts import Prompt, encode_prompts
 from rlmega.data.rows import Row, load_rows
 from rlmega.data.store import progress
 from rlmega.errors import InputError
 from rlmega.launch import Placement
+from rlmega.models.positions import check_positions
 from rlmega.models.source import ModelSource
 from rlmega.plan.scenario import Work
 from rlmega.rewards.checks import check_scorable
@@ -30,6 +32,7 @@ from rlmega.rollout.dialogue import check_tool_template, open_dialogue
 from rlmega.rollout.dumps import check_images, count_steps, read_step, step_file
 from rlmega.rollout.sglang_server import check_installed
 from rlmega.trainer.folder import check_folder, replay_folder
+from rlmega.trainer.origins import open_model
 
 
 @dataclass
@@ -51,11 +54,17 @@ class Inputs:
     def dropped(self) -> int:
         return sum(lengths.dropped for lengths in self.lengths.values())
 
+    @property
+    def longest(self) -> int:
+        """The most tokens in a prompt, or in a row of SFT."""
+        return max((lengths.longest for lengths in self.lengths.values()), default=0)
+
     def contents(self) -> Iterator[Any]:
         """The training rows, for the hash that tells runs apart."""
         for prompt in progress(self.train, "hashing", len(self.train)):
             row = prompt.row
-            yield row.prompt, row.data_source, row.ground_truth, row.extra_info, *(s.digest for s in prompt.slots)
+            rare = [*(slot.digest for slot in prompt.slots), *([row.variables] if row.variables else [])]
+            yield row.prompt, row.data_source, row.ground_truth, row.extra_info, *rare
 
 
 def preflight(config: Config, placement: Placement) -> Inputs:
@@ -99,11 +108,27 @@ def _check_own_algorithm(config: Config, placement: Placement) -> None:
 def read_data(config: Config) -> tuple[DataConfig, Sequence[Row], Sequence[Row]]:
     """What needs no model: the settings with the tools added, and the training and validation rows."""
     _, data = open_dialogue(config)
-    train_rows, val_rows = load_rows(data.train_files, data.prompt_key), load_rows(data.val_files, data.prompt_key)
+    train_rows = load_rows(data.train_files, data)
+    val_rows = load_rows(data.val_files, data)
     check_enough(config, train_rows, "rows")
     if not config.rollout.function:  # which may give the rewards itself
         check_scorable(_each("checking", train_rows, val_rows), config.reward)
+    if config.rollout.tools.functions and not config.rollout.function:
+        _check_tools_exist(_each("checking tools", train_rows, val_rows), data.chat_template_kwargs["tools"])
     return data, train_rows, val_rows
+
+
+def _check_tools_exist(rows: Iterable[Row], schemas: Sequence[dict[str, Any]]) -> None:
+    """A row's own tools are shown in place of the run's, so each must be one that the run can call."""
+    known = [function_of(schema)["name"] for schema in schemas]
+    for row in rows:
+        for tool in row.variables.get("tools", ()):
+            name = function_of(tool).get("name")
+            require(
+                name in known,
+                f"{row.place} offers the tool {name!r:.80}, and rollout.tools.functions has only {', '.join(known)}. "
+                "Add it there, or take it out of the row's tools.",
+            )
 
 
 def encode_data(
@@ -121,6 +146,13 @@ def encode_data(
     require(
         bool(inputs.val) or not val_rows,
         f"Every prompt in data.val_files is over data.max_prompt_tokens ({data.max_prompt_tokens}). Raise that.",
+    )
+    response = config.rollout.max_response_tokens
+    _check_positions(
+        inputs,
+        inputs.longest + response,
+        f"The longest prompt ({inputs.longest}) plus rollout.max_response_tokens ({response})",
+        "Lower that or data.max_prompt_tokens",
     )
     if config.rollout.tools.functions:
         check_tool_template(inputs.tokenizer, data, inputs.train)
@@ -190,6 +222,7 @@ def _for_replay(config: Config, placement: Placement) -> Inputs:
         longest = inputs.replayed.longest  # if it is too long, it is this file's: the earlier ones have passed
         check_fits(config, longest, f"The longest sample in {file}")
         _check_length(inputs, longest)
+        _check_positions(inputs, longest, f"The longest sample in {file}", "Replay shorter samples")
         check_images(file, samples, inputs.policy.family.tower)
         if any(sample.images for sample in samples):
             _check_critic_sees(inputs)
@@ -211,13 +244,10 @@ def _for_replay(config: Config, placement: Placement) -> Inputs:
 
 
 def open_models(config: Config, placement: Placement) -> Inputs:
-    policy = ModelSource(config.model.path)
-    if critic := policy.critic(config):
-        require(
-            critic.hf.vocab_size >= policy.hf.vocab_size,
-            f"critic.path: {critic.name} knows {critic.hf.vocab_size} tokens and the actor {policy.hf.vocab_size}. "
-            "The critic reads the actor's token ids, so choose one with the same tokenizer.",
-        )
+    policy = open_model(config, "model.path")
+    critic = open_model(config, "critic.path") if config.has_critic and config.critic.path else policy.critic(config)
+    if critic:
+        critic.check_reads(policy, config.model.trust_remote_code)
     check_layout(config.parallel, placement.ranks, [source.family.divisible() for source in (policy, critic) if source])
     for role, source in ((config.actor, policy), (config.critic, critic)):
         if source:
@@ -228,6 +258,11 @@ def open_models(config: Config, placement: Placement) -> Inputs:
 def _check_length(inputs: Inputs, longest: int) -> None:
     for source in filter(None, (inputs.policy, inputs.critic)):
         source.check_supported(longest)
+
+
+def _check_positions(inputs: Inputs, tokens: int, what: str, fix: str) -> None:
+    for source in filter(None, (inputs.policy, inputs.critic)):
+        check_positions(source, tokens, what, fix)
 
 
 def check_enough(config: Config, found: Sized, what: str) -> None:

@@ -8,10 +8,12 @@ from typing import Any
 from rlmega.config import Config
 from rlmega.config.checks import require
 from rlmega.config.layout import check_layout
-from rlmega.data.conversations import Conversation, Encoder, Example, load_conversations
+from rlmega.data.conversations import Conversation, Example, load_conversations
+from rlmega.data.encoder import Encoder
 from rlmega.data.images import ImageLayout
 from rlmega.data.store import Lazy, progress, store
 from rlmega.launch import Placement
+from rlmega.models.positions import check_positions
 from rlmega.trainer.folder import check_folder
 from rlmega.trainer.preflight import Inputs, check_enough, check_weights, image_layout, open_models
 
@@ -26,7 +28,9 @@ class SFTInputs(Inputs):
     def contents(self) -> Iterator[Any]:
         for index, row in enumerate(progress(self.rows, "hashing", len(self.rows))):
             slots = self.examples[index][0].slots if row.images else ()
-            yield row.messages, row.taught, row.tools, *(slot.digest for slot in slots)
+            others = {name: value for name, value in row.variables.items() if name != "tools"}
+            rare = [*(slot.digest for slot in slots), *([others] if others else [])]
+            yield row.messages, row.taught, row.variables.get("tools"), *rare
 
 
 def preflight(config: Config, placement: Placement) -> SFTInputs:
@@ -62,6 +66,8 @@ def encode_data(
     _, inputs.val_examples = _encode(config, inputs, "val", val_rows, layout)
     check_enough(config, inputs.examples, f"rows within {limit}")
     require(bool(inputs.val_examples) or not val_rows, f"Every row in data.val_files is over {limit}. Raise that.")
+    fix = "Lower sft.max_tokens and set data.overlong=drop"
+    check_positions(inputs.policy, inputs.longest, "The longest row", fix)
     inputs.steps = config.trainer.steps or data.epochs * len(inputs.examples) // data.prompts_per_step
 
 
