@@ -71,22 +71,27 @@ def megatron(case: Case) -> Callable[[], Any]:
     from megatron.core.packed_seq_params import PackedSeqParams
     from megatron.core.transformer import TransformerConfig
 
+    from rlmega.config.schema import ParallelConfig
     from rlmega.models.source import ModelSource
+    from rlmega.models.spec import architecture
 
     family = ModelSource(str(case.model)).family
-    settings = family.architecture() | {"normalization": "RMSNorm", "activation_func": torch.nn.functional.silu}
+    settings = architecture(family, ParallelConfig()) | {
+        "normalization": "RMSNorm",
+        "activation_func": torch.nn.functional.silu,
+    }
     settings |= {"hidden_dropout": 0.0, "attention_dropout": 0.0, "add_bias_linear": False}
     switches = ["gated_linear_unit", "bf16", "bias_activation_fusion", "bias_dropout_fusion", "apply_rope_fusion"]
     switches += ["gradient_accumulation_fusion", "cross_entropy_loss_fusion"]
-    if experts := family.experts:
-        settings |= {"num_moe_experts": experts.count, "moe_router_topk": experts.per_token}
-        settings |= {"moe_ffn_hidden_size": experts.width, "moe_token_dispatcher_type": "alltoall"}
+    experts = family.divisible().has_experts
+    if experts:
+        settings |= {"moe_token_dispatcher_type": "alltoall", "moe_router_pre_softmax": False}
         settings |= {"moe_router_load_balancing_type": "none", "moe_router_dtype": "fp32"}
         switches += ["moe_grouped_gemm", "moe_permute_fusion"]
     config = TransformerConfig(
         **settings, **dict.fromkeys(switches, True), params_dtype=torch.bfloat16, cross_entropy_fusion_impl="te"
     )
-    spec = get_gpt_layer_with_transformer_engine_spec(config.num_moe_experts, bool(experts), config.qk_layernorm)
+    spec = get_gpt_layer_with_transformer_engine_spec(config.num_moe_experts, experts, config.qk_layernorm)
     # TE's linears accumulate without apex. The output layer is Megatron's own, and cannot.
     tensor_parallel.layers._grad_accum_fusion_available = True
     options = {"position_embedding_type": "rope", "share_embeddings_and_output_weights": family.hf.tie_word_embeddings}

@@ -158,7 +158,9 @@ def test_flops_equal_torchs_count_for_transformers(models, family):
 @pytest.mark.parametrize("family", TEXT_FAMILIES)
 def test_a_checkpoints_tensors_fill_a_transformers_model_through_its_views(models, family):
     model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(models[family]))
-    views, tensors = checkpoint_views(model, family), load_file(models[family] / "model.safetensors")
+    published = ModelSource(str(models[family])).family.published_name
+    views = {published(name): view for name, view in checkpoint_views(model).items()}
+    tensors = load_file(models[family] / "model.safetensors")
     assert views.keys() == tensors.keys()
     for name, tensor in tensors.items():
         views[name].copy_(tensor)
@@ -170,3 +172,11 @@ def test_deepseeks_multi_token_prediction_layer_is_not_part_of_the_policy(tmp_pa
     tensors = load_file(folder / "model.safetensors")
     save_file(tensors | {"model.layers.4.eh_proj.weight": torch.ones(64, 128)}, folder / "model.safetensors")
     assert ModelSource(str(folder)).policy_tensors() == tensors.keys()
+
+
+@pytest.mark.parametrize("family", TEXT_FAMILIES)
+def test_the_blocks_list_the_tensors_that_transformers_saves(models, family):
+    weights = ModelSource(str(models[family])).family.weights()
+    listed = {name.format(copy): weight.shape for name, weight in weights.items() for copy in range(weight.copies)}
+    saved = load_file(models[family] / "model.safetensors")
+    assert listed == {name: tensor.shape for name, tensor in saved.items() if "score_correction" not in name}

@@ -265,7 +265,8 @@ def test_a_plain_regex_for_lora_leaves_out_what_it_matches(convert, pattern):
     code, _ = convert(f"{PPO} actor_rollout_ref.model.lora_rank=8 actor_rollout_ref.model.exclude_modules='{pattern}'")
     names = {f"model.layers.{layer}.self_attn.{kind}_proj" for layer in (1, 11) for kind in "qk"}
     names.add("visual.blocks.0.attn.qkv")
-    chosen = chosen_projections("actor", load_config("out.yaml").actor.lora, [f"{name}.weight" for name in names])
+    lora = load_config("out.yaml").actor.lora
+    chosen = chosen_projections("actor", lora.targets, lora.exclude, names, names)
     assert code == 0 and chosen == {name for name in names if not re.fullmatch(pattern, name)}
 
 

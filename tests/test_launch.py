@@ -17,11 +17,11 @@ import psutil
 import pytest
 from ranks import run_job
 from saving import checkpoints
-from tiny import read_jsonl, uneven_steps, write_jsonl, write_steps
+from tiny import divisible, read_jsonl, uneven_steps, write_jsonl, write_steps
 
 from rlmega.cli.main import main
 from rlmega.config import load_config
-from rlmega.config.layout import Divisible, check_engines, check_layout
+from rlmega.config.layout import check_engines, check_layout
 
 TESTS = Path(__file__).resolve().parent
 ROOT = TESTS.parent
@@ -399,8 +399,30 @@ def test_bad_input_is_refused_before_ray_is_imported(capsys, monkeypatch, argume
 @pytest.mark.parametrize(
     ("recipe", "nodes", "model"),
     [
-        ("gsm8k_grpo_qwen3_30b_a3b", 2, Divisible(48, heads=32, kv_heads=4, ffn=6144, experts=128, expert_ffn=768)),
-        ("gsm8k_grpo_llama3_70b", 4, Divisible(80, heads=64, kv_heads=8, ffn=28672)),
+        (
+            "gsm8k_grpo_qwen3_30b_a3b",
+            2,
+            divisible(
+                "qwen3_moe",
+                num_hidden_layers=48,
+                num_attention_heads=32,
+                num_key_value_heads=4,
+                num_experts=128,
+                moe_intermediate_size=768,
+            ),
+        ),
+        (
+            "gsm8k_grpo_llama3_70b",
+            4,
+            divisible(
+                "llama",
+                num_hidden_layers=80,
+                hidden_size=8192,
+                num_attention_heads=64,
+                num_key_value_heads=8,
+                intermediate_size=28672,
+            ),
+        ),
     ],
 )
 def test_the_recipes_for_several_nodes_divide_their_models(recipe, nodes, model):

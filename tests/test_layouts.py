@@ -7,15 +7,16 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from faults import patch
 from hypothesis import given
 from hypothesis import strategies as st
 from plain import assert_trains_like_transformers
 from ranks import configure, on_ranks, run_job
 from safetensors.torch import load_file, save_file
 from test_parity import GRPO, PPO
-from tiny import FAMILIES, uneven_steps, write_model, write_steps
+from tiny import FAMILIES, SHAPE, divisible, uneven_steps, write_model, write_steps
 
-from rlmega.config.layout import Divisible, check_layout, stage_layers
+from rlmega.config.layout import check_layout, stage_layers
 from rlmega.config.overrides import megatron_settings
 from rlmega.config.rl import AGGREGATIONS
 from rlmega.config.schema import ParallelConfig, RoleConfig
@@ -53,7 +54,7 @@ def expect(stages=None):
             assert counts == stages[engine.chunks[0].pp_group.rank()]
         return upload(engine, pack, **options)
 
-    Engine._upload = checked
+    patch(Engine, "_upload", checked)
 
 
 # Llama and Qwen3 are tied. The vocabulary of 1,003 is padded under every layout.
@@ -147,7 +148,8 @@ def demand_overlap():
         in_backward.append([])
         return norm
 
-    Buckets.start_grad_sync, Optimizer.step = noted, checked
+    patch(Buckets, "start_grad_sync", noted)
+    patch(Optimizer, "step", checked)
 
 
 def test_reduction_overlaps_the_backward_pass_and_experts_add_no_loss(tmp_path):
@@ -229,7 +231,8 @@ def test_stages_are_even_and_equal_megatrons_where_it_has_any(pp, vpp, spare, em
     assert stage_layers(ParallelConfig(pp=pp, vpp=vpp), even, embedding, loss) == theirs
 
 
-DENSE, MOE = Divisible(4, 4, 2, 96), Divisible(4, 4, 2, 0, experts=6, expert_ffn=24)
+DENSE = divisible("llama", **SHAPE)
+MOE = divisible("mixtral", **SHAPE | {"num_local_experts": 6, "intermediate_size": 24})
 
 
 @pytest.mark.parametrize(
@@ -258,7 +261,7 @@ def test_an_impossible_layout_is_refused_with_ones_that_work(sizes, ranks, model
 
 
 def forbid_process_groups():
-    torch.distributed.init_process_group = None
+    patch(torch.distributed, "init_process_group", None)
 
 
 def test_the_refusal_comes_before_any_process_group(tmp_path, llama):

@@ -8,6 +8,8 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+from rlmega.models import families
+
 VOCABULARY = 1003  # odd, so that every layout pads it
 BOS, EOS, END = "<s>", "</s>", "<|end|>"
 TEMPLATE = (
@@ -92,6 +94,11 @@ def write_model(folder, model_type="llama", **settings):
     model.save_pretrained(folder)
     tokenizer().save_pretrained(folder)
     return folder
+
+
+def divisible(model_type, **settings):
+    """What a model with that config asks of a layout."""
+    return families.FAMILIES[model_type](AutoConfig.for_model(model_type, **settings)).divisible()
 
 
 def write_jsonl(path, rows):

@@ -8,9 +8,10 @@ Invariants, which the tests assert:
 
 import bisect
 import heapq
+import operator
 from collections import defaultdict
 from collections.abc import Container, Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
 from rlmega.batch.sample import Summary
 
@@ -19,10 +20,13 @@ from rlmega.batch.sample import Summary
 class Flops:
     """The cost of a forward pass, from a model's shape."""
 
-    per_token: float
-    per_pair: float  # a query and a key that it attends to
-    per_target: float  # the head, for a token that carries loss
+    per_token: float = 0
+    per_pair: float = 0  # a query and a key that it attends to
+    per_target: float = 0  # the head, for a token that carries loss
     per_image_token: float = 0  # the vision tower
+
+    def __add__(self, other: "Flops") -> "Flops":
+        return Flops(*map(operator.add, astuple(self), astuple(other)))
 
     def of(self, tokens: float, pairs: float, targets: float) -> float:
         return tokens * self.per_token + pairs * self.per_pair + targets * self.per_target

@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from rlmega.config.schema import ParallelConfig
 from rlmega.errors import InputError
@@ -13,18 +13,27 @@ _EXPERT_ALIGNMENT = 8  # a grouped matrix product wants rows of a multiple of 16
 
 
 @dataclass(frozen=True)
+class Split:
+    """A size of a block that one axis of the layout has to divide."""
+
+    axis: Literal["tp", "ep", "etp"]
+    size: int
+    what: str  # in a message, after the size
+    replicable: bool = False  # SGLang repeats these if it has more ranks than there are of them
+
+
+@dataclass(frozen=True)
 class Divisible:
-    """The sizes of a model that a layout has to divide; 0 for a part that it lacks."""
+    """What a model's blocks ask of a layout."""
 
     layers: int
-    heads: int
-    kv_heads: int
-    ffn: int
-    experts: int = 0
-    expert_ffn: int = 0
-    shared_ffn: int = 0
-    latent: bool = False  # whether its attention is
+    splits: tuple[Split, ...]
+    needs_sequence_parallel: bool = False
     tower: bool = False  # whether it has a vision tower
+
+    @property
+    def has_experts(self) -> bool:
+        return any(split.axis == "ep" for split in self.splits)
 
 
 def check_layout(parallel: ParallelConfig, ranks: int, models: Sequence[Divisible] = ()) -> None:
@@ -35,16 +44,16 @@ def check_layout(parallel: ParallelConfig, ranks: int, models: Sequence[Divisibl
 
 
 def check_engines(rollout_tp: int, ranks_per_node: int, model: Divisible) -> None:
+    splits = [split for split in model.splits if split.axis != "ep"]  # an engine cuts every expert by its TP
+
     def works(tp: int) -> bool:
-        # SGLang replicates KV heads when there are more ranks than heads.
-        kv_fits = model.kv_heads % tp == 0 or tp % model.kv_heads == 0
-        sizes = ranks_per_node, model.heads, model.ffn, model.expert_ffn, model.shared_ffn
-        return kv_fits and all(size % tp == 0 for size in sizes)
+        fits = all(split.size % tp == 0 or (split.replicable and tp % split.size == 0) for split in splits)
+        return fits and ranks_per_node % tp == 0
 
     if not works(rollout_tp):
+        sizes = ", ".join(f"{split.size} {split.what}" for split in splits)
         raise InputError(
-            f"rollout.tp={rollout_tp} must divide the {ranks_per_node} rank(s) of a node and the model's "
-            f"{model.heads} attention heads ({model.kv_heads} KV heads). "
+            f"rollout.tp={rollout_tp} must divide the {ranks_per_node} rank(s) of a node and the model's {sizes}. "
             f"These work: {', '.join(str(tp) for tp in divisors(ranks_per_node) if works(tp))}."
         )
 
@@ -87,27 +96,22 @@ def layout_problem(layout: ParallelConfig, ranks: int, models: Sequence[Divisibl
         return "parallel.vpp interleaves pipeline stages, so it needs parallel.pp of 2 or more."
     if _pinned(layout) and layout.pp == 1:
         return "parallel.first_stage_layers and last_stage_layers need parallel.pp of 2 or more."
-    if models and (layout.ep > 1 or layout.etp) and not any(model.experts for model in models):
+    if models and (layout.ep > 1 or layout.etp) and not any(model.has_experts for model in models):
         return "parallel.ep and etp split experts, and the model has none."
     return next(filter(None, (_misfit(layout, model) for model in models)), None)
 
 
 def _misfit(layout: ParallelConfig, model: Divisible) -> str | None:
-    for size, what in (
-        (model.heads, "attention heads"),
-        (model.kv_heads, "KV heads"),
-        (model.ffn, "MLP units"),
-        (model.shared_ffn, "shared-expert units"),
-    ):
-        if size % layout.tp:
-            return f"parallel.tp={layout.tp} does not divide the model's {size} {what}."
-    if model.experts % layout.ep:
-        return f"parallel.ep={layout.ep} does not divide the model's {model.experts} experts."
-    if model.expert_ffn % ((etp := layout.etp or layout.tp) * _EXPERT_ALIGNMENT):
-        return (
-            f"parallel.etp={etp} (it defaults to tp) does not cut an expert's {model.expert_ffn} units into "
-            f"multiples of {_EXPERT_ALIGNMENT}."
-        )
+    etp = layout.etp or layout.tp
+    for split in model.splits:
+        if split.axis == "etp":
+            if split.size % (etp * _EXPERT_ALIGNMENT):
+                return (
+                    f"parallel.etp={etp} (it defaults to tp) does not cut an expert's {split.size} {split.what} into "
+                    f"multiples of {_EXPERT_ALIGNMENT}."
+                )
+        elif split.size % (ranks := getattr(layout, split.axis)):
+            return f"parallel.{split.axis}={ranks} does not divide the model's {split.size} {split.what}."
     stages, pinned = layout.pp * (layout.vpp or 1), _pinned(layout)
     left = model.layers - sum(pinned.values())
     if left < stages - 2:  # only the ends can do without a layer
@@ -124,7 +128,7 @@ def _nearest(wanted: ParallelConfig, ranks: int, models: Sequence[Divisible]) ->
         return sum(1 + abs(math.log2((a or 1) / (b or 1))) for a, b in pairs if a != b)
 
     sizes = divisors(ranks)
-    has_experts = wanted.ep > 1 or any(model.experts for model in models)
+    has_experts = wanted.ep > 1 or any(model.has_experts for model in models)
     rest: dict[str, list[Any]] = {
         "vpp": [wanted.vpp, None],
         "ep": sizes if wanted.ep > 1 else [1],

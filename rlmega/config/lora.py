@@ -1,7 +1,6 @@
 """The LoRA section of the actor and the critic, and which of a model's projections it chooses."""
 
-import re
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
@@ -9,10 +8,6 @@ from rlmega.config.keys import key
 from rlmega.errors import InputError, did_you_mean
 
 ALL = "all-linear"
-_ADAPTABLE = re.compile(
-    r"model\.layers\.\d+\.(self_attn|mlp|mlp\.shared_experts?)\.\w+_proj\w*"
-    r"|visual\.(blocks\.\d+\.(attn|mlp)|merger\.mlp)\.\w+"
-)
 
 
 @dataclass
@@ -23,10 +18,10 @@ class LoraConfig:
     exclude: list[str] = key([], "Projections to leave out of `targets`, named in the same way.")
 
 
-def chosen_projections(role: str, lora: LoraConfig, tensors: Iterable[str]) -> set[str]:
-    """Takes a model's tensor names, and gives module names. Refuses a target or an exclusion that does nothing."""
-    modules = {name.removesuffix(".weight") for name in tensors if name.endswith(".weight")}
-    adaptable = set(filter(_ADAPTABLE.fullmatch, modules))
+def chosen_projections(
+    role: str, targets: Sequence[str], exclude: Sequence[str], adaptable: set[str], modules: set[str]
+) -> set[str]:
+    """Those of the `adaptable` modules that the patterns choose. Refuses a pattern that names nothing."""
     kinds = sorted({name.rpartition(".")[2] for name in adaptable})
 
     def find(setting: str, pattern: str, among: set[str]) -> set[str]:
@@ -39,8 +34,8 @@ def chosen_projections(role: str, lora: LoraConfig, tensors: Iterable[str]) -> s
             )
         return found
 
-    chosen = {name for pattern in lora.targets for name in find("targets", pattern, adaptable)}
-    chosen -= {name for pattern in lora.exclude for name in find("exclude", pattern, modules | {"lm_head"})}
+    chosen = {name for pattern in targets for name in find("targets", pattern, adaptable)}
+    chosen -= {name for pattern in exclude for name in find("exclude", pattern, modules | {"lm_head"})}
     if not chosen:
         raise InputError(f"{role}.lora.targets and {role}.lora.exclude leave nothing to train. Change one of them.")
     return chosen

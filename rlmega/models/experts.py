@@ -10,7 +10,7 @@ from megatron.core.transformer import TransformerConfig
 from torch import Tensor
 
 from rlmega.kernels.pointwise import swiglu
-from rlmega.models.families.base import Experts
+from rlmega.models.blocks import Experts
 from rlmega.models.layers import replicated
 
 

@@ -17,7 +17,7 @@ from rlmega.config.schema import ParallelConfig, RoleConfig
 from rlmega.kernels import linear_logprobs, linear_loss_gradients
 from rlmega.kernels.attention import repeat_rows
 from rlmega.models.families import Family
-from rlmega.models.spec import block_spec, transformer_impl
+from rlmega.models.spec import architecture, block_spec, transformer_impl
 from rlmega.models.tower import build_tower
 
 
@@ -26,8 +26,7 @@ def transformer_config(
 ) -> TransformerConfig:
     wgrad.install()
     return TransformerConfig(
-        **family.architecture(),
-        **_expert_settings(family, parallel),
+        **architecture(family, parallel),
         **megatron_settings(role, parallel, family.divisible()),
         transformer_impl=transformer_impl("torch" if role.lora.rank else role.layers),
         normalization="RMSNorm",
@@ -55,23 +54,6 @@ def transformer_config(
         overlap_p2p_comm=parallel.vpp is not None,
         calculate_per_token_loss=True,  # gradients are summed, never averaged: the loss has its own denominators
     )
-
-
-def _expert_settings(family: Family, parallel: ParallelConfig) -> dict[str, Any]:
-    """What Megatron's MoE layer reads. How tokens are routed is models/experts.py's affair."""
-    if not (experts := family.experts):
-        return {}
-    return {
-        "num_moe_experts": experts.count,
-        "moe_router_topk": experts.per_token,
-        "moe_router_pre_softmax": True,  # unread, but Megatron insists on it with one expert a token
-        "moe_ffn_hidden_size": experts.width,
-        "moe_layer_freq": [int(layer in experts.layers) for layer in range(family.hf.num_hidden_layers)],
-        "moe_shared_expert_intermediate_size": experts.shared_width or None,
-        "moe_shared_expert_gate": experts.shared_gate,
-        "expert_model_parallel_size": parallel.ep,
-        "expert_tensor_parallel_size": parallel.etp,
-    }
 
 
 class ValueHead(torch.nn.Module):

@@ -14,7 +14,7 @@ from megatron.core.transformer import MegatronModule, TransformerConfig
 from torch import Tensor
 
 from rlmega.kernels.pointwise import rotate
-from rlmega.models.families.base import Latent
+from rlmega.models.blocks import LatentAttention
 from rlmega.models.layers import Adaptable, PackedAttention, Parts, TokenLayout, replicated
 
 
@@ -29,8 +29,10 @@ class _DownProjection(Adaptable, torch.nn.Module):
         return (self.adapted_product or F.linear)(hidden, self.weight, None)
 
 
-class LatentAttention(MegatronModule):
-    def __init__(self, config: TransformerConfig, latent: Latent, parts: Parts, pg_collection: Any, **_: Any) -> None:
+class LatentSelfAttention(MegatronModule):
+    def __init__(
+        self, config: TransformerConfig, latent: LatentAttention, parts: Parts, pg_collection: Any, **_: Any
+    ) -> None:
         super().__init__(config)
         self.latent, self.tp_group = latent, pg_collection.tp
         hidden, heads = config.hidden_size, config.num_attention_heads

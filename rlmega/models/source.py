@@ -10,7 +10,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rlmega.config.lora import chosen_projections
 from rlmega.config.schema import Config, RoleConfig
 from rlmega.errors import InputError
 from rlmega.models.families import FAMILIES, Family
@@ -117,7 +116,7 @@ class ModelSource:
         """Those that the role called `name` adapts; none without LoRA. Refuses settings that do not fit."""
         if role.lora.rank and role.layers == "te":
             raise InputError(f"LoRA runs on torch's layers, and {name}.layers is te. Set it to auto or torch.")
-        chosen = chosen_projections(name, role.lora, self.policy_tensors()) if role.lora.rank else set()
+        chosen = set(self.family.adapted(name, role.lora)) if role.lora.rank else set()
         in_tower = {projection for projection in chosen if projection.startswith("visual.")}
         if chosen and role.freeze_vision_tower and not (chosen := chosen - in_tower):
             raise InputError(f"{name}.lora adapts only the vision tower, and {name}.freeze_vision_tower is set.")

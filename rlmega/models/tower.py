@@ -3,7 +3,6 @@
 The TP x CP ranks of a replica share out a micro-batch's images, and exchange what the tower makes of them.
 """
 
-import copy
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
@@ -22,7 +21,7 @@ from transformers.initialization import no_init_weights
 from rlmega.batch.images import share_out
 from rlmega.batch.pack import Pack
 from rlmega.kernels.attention import repeat_rows
-from rlmega.models.families.base import Tower
+from rlmega.models.blocks import Tower
 from rlmega.models.layers import Adaptable
 from rlmega.models.pixels import decode, patches
 
@@ -33,7 +32,7 @@ _ATTENTION = "rlmega_flash"
 def build_tower(tower: Tower, config: TransformerConfig) -> torch.nn.Module:
     """With weights not yet set."""
     with torch.device(torch.cuda.current_device()), no_init_weights():
-        model = tower.build(copy.deepcopy(tower.config), config.params_dtype)
+        model = tower.build(config.params_dtype)
     AttentionInterface.register(_ATTENTION, _attend)
     model.config._attn_implementation = _ATTENTION
     model.patch_embed.proj = _PatchProduct(model.patch_embed.proj.weight)

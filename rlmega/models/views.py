@@ -7,10 +7,9 @@ from torch import Tensor
 
 _FUSED = re.compile(r"(.*\.experts)\.(gate_up|down)_proj")
 _PROJECTIONS = {"gate_up": ("gate_proj", "up_proj"), "down": ("down_proj",)}
-_MIXTRAL = {".mlp.": ".block_sparse_moe.", "gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}
 
 
-def checkpoint_views(model: torch.nn.Module, model_type: str) -> dict[str, Tensor]:
+def checkpoint_views(model: torch.nn.Module) -> dict[str, Tensor]:
     """Copying a tensor into the view under its name loads it. The views outlive a resize of their storage."""
     views = {}
     for name, parameter in model.named_parameters():
@@ -25,7 +24,4 @@ def checkpoint_views(model: torch.nn.Module, model_type: str) -> dict[str, Tenso
         if name.endswith("e_score_correction_bias"):
             buffer.data = buffer.float()  # as from_pretrained keeps it: in bf16 it would choose other experts
             views[name] = buffer
-    if model_type == "mixtral":
-        for old, new in _MIXTRAL.items():
-            views = {name.replace(old, new): view for name, view in views.items()}
     return views

@@ -1,12 +1,13 @@
-"""What a pass over micro-batches allocates on a GPU, tensor by tensor as models/ and kernels/ do it.
+"""What a pass over micro-batches allocates on a GPU, added up from the blocks' footprints.
 
-A size is in bytes for each token of the micro-batch, unless it says otherwise. Experts are taken to be evenly loaded.
+A size is in bytes for each token of the micro-batch, unless it says otherwise.
 """
 
+from dataclasses import replace
 from typing import NamedTuple
 
-from rlmega.plan.model import Batches, Model
-from rlmega.plan.parameters import tower_projections
+from rlmega.models.blocks import Block, Footprint, Pass
+from rlmega.plan.model import Batches, LayerKind, Model
 
 
 class _Layer(NamedTuple):
@@ -17,18 +18,26 @@ class _Layer(NamedTuple):
 
 class Activations:
     def __init__(self, model: Model, batches: Batches) -> None:
-        self._model, self._batches, self._width = model, batches, model.job.width
-        self._family, self._tp = model.family, model.parallel.tp
+        self._model = model
+        self._batches = batches
+        self._width = model.job.width
         self._hidden = model.family.hf.hidden_size * self._width
-        # Between the matrices, sequence parallelism leaves each TP rank its own share of the tokens.
-        self._own = 1 / self._tp if model.settings["sequence_parallel"] else 1
-        self._stream = self._hidden * self._own
-        selective = model.settings.get("recompute_granularity") == "selective"
-        self._dropped = model.settings.get("recompute_modules", ["core_attn"]) if selective else []
-        sizes = {kind: self._layer(*kind) for kind in set(model.layer_kinds)}
+        tp, settings = model.parallel.tp, model.settings
+        selective = settings.get("recompute_granularity") == "selective"
+        self._pass = Pass(
+            self._width,
+            tp,
+            etp=model.parallel.etp or tp,
+            own_tokens=1 / tp if settings["sequence_parallel"] else 1,
+            key_copies=batches.keys,
+            recomputed=settings.get("recompute_modules", ["core_attn"]) if selective else [],
+        )
+        self._stream = self._hidden * self._pass.own_tokens
+        sizes = {kind: self._layer(kind) for kind in set(model.layer_kinds)}
         self._layers = [sizes[kind] for kind in model.layer_kinds]
-        self._tower_kept, tower_scratch = self._tower()
-        self._scratch = max(tower_scratch, *(layer.scratch for layer in sizes.values()))
+        tower = self._footprint(model.family.tower, ()) if model.family.tower else Footprint(0, 0)
+        self._tower_kept = batches.prompts * tower.kept * model.tower_trains  # as if prompts were all image
+        self._scratch = max(batches.prompts * tower.scratch, *(layer.scratch for layer in sizes.values()))
 
     def forward(self) -> float:
         """Bytes at the peak of a pass without gradients."""
@@ -56,8 +65,8 @@ class Activations:
         logits = min(ONE_PASS_BYTES, tokens * model.vocabulary_rows * self._width) if last and not model.scores else 0
         # The embedding's gradient is whole before it is added to the buffer, and so are a stack of experts'.
         gradient = model.vocabulary_rows * self._hidden if first or logits else 0
-        if experts := self._family.experts:
-            gradient = max(gradient, 2 * experts.count * experts.width * self._hidden // model.expert_ranks)
+        stack = max(block.unfused_gradient_values() for block in model.family.kinds)
+        gradient = max(gradient, stack * self._width // model.expert_ranks)
         return self.forward() + logits + (0 if model.lora else gradient)
 
     def _chunk(self, numbers: range) -> tuple[float, float]:
@@ -73,77 +82,21 @@ class Activations:
         blocks = [sum(kept[start : start + size]) for start in range(0, len(kept), size)]
         return len(blocks) * self._stream, max(blocks, default=0)
 
-    def _layer(self, mixture: bool, adapted: tuple[str, ...]) -> _Layer:
-        def learns(*prefixes: str) -> bool:
-            """A frozen matrix needs no gradient, and so does not keep its input."""
-            return not self._model.lora or any(name.startswith(prefixes) for name in adapted)
-
-        hf, width, tp, stream = self._family.hf, self._width, self._tp, self._stream
-        kept, parts, attention = self._attention(learns("o_"))
-        kept += stream * (2 + learns("q_", "k_", "v_", "kv_a_"))  # both norms' inputs, and the first one's output
-        kept += self._model.lora * len(adapted) * width
-        if mixture and (experts := self._family.experts):
-            shared, full = experts.shared_width / tp * width, not self._model.lora
-            parts["shared_experts"] = shared * (2 + learns("down_")) + stream * experts.shared_gate
-            rows = experts.per_token * (self._model.parallel.etp or tp) / tp
-            units = experts.width / (self._model.parallel.etp or tp) * width
-            # The router's input in fp32, and its scores three times in fp32 and twice as a mask.
-            router = (4 * hf.hidden_size * full * (width < 4) + 14 * experts.count) / tp
-            parts["moe"] = router + rows * (3 * units + (self._hidden + units) * full)
-            kept += stream * bool("moe" in self._dropped or (shared and learns("gate_", "up_")) or width == 4)
-            # A row is copied as it is permuted, sent and sorted, and likewise on its way back.
-            scratch = rows * (4 * self._hidden + 5 * units) + 3 * shared
-            if "moe" in self._dropped:
-                parts["moe"] += parts.pop("shared_experts")
-        else:
-            units = hf.intermediate_size / tp * width
-            parts["mlp"] = stream * learns("gate_", "up_") + units * (2 + learns("down_"))
-            scratch = 3 * units
+    def _layer(self, kind: LayerKind) -> _Layer:
+        footprints = []
+        for block in kind.blocks:
+            adapted = tuple(weight.module for weight in block.weights() if weight.module in kind.adapted)
+            footprints.append(self._footprint(block, adapted))
+        kept = sum(footprint.kept for footprint in footprints) + self._model.lora * len(kind.adapted) * self._width
+        parts = [part for footprint in footprints for part in footprint.parts.items()]
         again = freed = 0.0
-        for name, size in reversed(parts.items()):  # as the backward pass meets them
-            if name in self._dropped:
+        for name, size in reversed(parts):  # as the backward pass meets them
+            if name in self._pass.recomputed:
                 again = max(again, size - freed)
             else:
-                kept, freed = kept + size, freed + size
-        return _Layer(kept, again, max(scratch, attention) + 2 * self._hidden)
+                kept += size
+                freed += size
+        return _Layer(kept, again, max(footprint.scratch for footprint in footprints) + 2 * self._hidden)
 
-    def _tower(self) -> tuple[float, float]:
-        """What it keeps, and its scratch, if prompts are all image. TP ranks share out the images."""
-        if not (tower := self._family.tower):
-            return 0, 0
-        vision, width, linears = tower.config, self._width, tower_projections(self._family)
-        first, *rest = (item for item in linears if item.name.startswith("visual.blocks.0.mlp."))
-        stream, gated = first.inputs * width, len(rest) == 2
-        # For each patch. Qwen2.5-VL has the gated MLP, and transformers' RMSNorm, which keeps its input in fp32.
-        norm = 2 * stream + 4 * first.inputs * gated
-        block = 2 * norm + 4 * stream + (3 + gated) * first.outputs * width
-        pixels = vision.in_channels * vision.temporal_patch_size * vision.patch_size**2
-        kept = vision.depth * stream + norm + 2 * stream  # its blocks are recomputed; the last two are the merger's
-        kept += 0 if self._model.lora else width * pixels  # the patches' own matrix gets no adapter
-        patches = self._batches.prompts * vision.spatial_merge_size**2 / self._tp
-        return patches * kept * self._model.tower_trains, patches * (block + 4 * pixels)
-
-    def _attention(self, projects: bool) -> tuple[float, dict[str, float], float]:
-        """What it keeps outside the kernel, what the kernel keeps, and its scratch."""
-        family, latent, copies = self._family, self._family.latent, self._batches.keys
-        heads, width, again = family.hf.num_attention_heads / self._tp, self._width, "core_attn" in self._dropped
-        if latent:  # values are padded to the size of the keys
-            query, value = (heads * size * width for size in (latent.plain_dim + latent.rope_dim, latent.value_dim))
-            padded, projected = max(query, value), heads * (latent.plain_dim + latent.value_dim) * width
-            outside = 2 * ((latent.query_rank or 0) + latent.kv_rank) * width * self._own
-            outside += value * projects + (2 * query + projected) * again
-            kernel = 2 * padded * (1 + copies)
-        else:
-            query = heads * family.head_dim * width
-            key = family.hf.num_key_value_heads / self._tp * family.head_dim * width
-            projected, normed = query + 2 * key, bool(family.architecture().get("qk_layernorm"))
-            # Keys and values are views of the fused projection, so whatever keeps one keeps all of it.
-            # Queries are copied out of it, unless the rank has one KV head and they lie together already.
-            copied = query * (family.hf.num_key_value_heads > self._tp)
-            outside = (projected + copied) * (normed or again) + (query + key) * (normed and again)
-            outside += query * (again and projects)
-            kernel = 2 * query + (2 * key * copies if copies > 1 else key + projected * (not (normed or again)))
-        if width == 4:  # the fp32 kernel wants keys and values for every head, and its runs are joined afterwards
-            kernel = max(kernel, query * (3 + 2 * copies))
-        kernel += 4 * heads  # the softmax's denominators
-        return outside, {"core_attn": kernel}, kernel + projected + query
+    def _footprint(self, block: Block, adapted: tuple[str, ...]) -> Footprint:
+        return block.footprint(replace(self._pass, adapted=adapted if self._model.lora else None))

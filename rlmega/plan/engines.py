@@ -26,24 +26,16 @@ def engine_memory(job: Scenario) -> EngineMemory:
     if not job.generates:
         return EngineMemory()
     rollout, parallel, work, family, width = job.config.rollout, job.config.parallel, job.work, job.actor, job.width
-    hf, latent, experts, sglang = family.hf, family.latent, family.experts, job.backend == "sglang"
+    hf = family.hf
+    sglang = job.backend == "sglang"
     tp = rollout.tp if sglang else 1
     weights, whole = parameters.total(family, tp) * width, parameters.total(family) * width
     prompts = math.ceil(work.prompts / max(job.cluster.gpus // tp, 1))
     sequences = prompts * work.group
 
-    if not latent:
-        numbers = 2 * max(hf.num_key_value_heads // tp, 1) * family.head_dim
-    elif sglang:  # it caches the narrow projection, whole on every rank
-        numbers = latent.kv_rank + latent.rope_dim
-    else:
-        numbers = hf.num_attention_heads * (latent.plain_dim + latent.rope_dim + latent.value_dim)
-    token = numbers * hf.num_hidden_layers * width
+    token = sum(block.cache_values(str(job.backend), tp) for layer in family.layers for block in layer) * width
     # A token's activations in one layer, as the prompt is read.
-    reading = 3 * hf.intermediate_size / tp
-    if experts:
-        reading = max(reading, experts.per_token * (3 * experts.width / tp + hf.hidden_size))
-    reading = (reading + 4 * hf.hidden_size) * width
+    reading = (max(block.prefill_values(tp) for block in family.kinds) + 4 * hf.hidden_size) * width
 
     # The largest tensor, where it has to be gathered and joined, or merged with its adapter in fp32.
     copied = max(parallel.tp, parallel.pp, parallel.ep) > 1 or job.config.actor.lora.rank > 0

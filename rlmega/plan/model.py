@@ -2,12 +2,14 @@
 
 import itertools
 import math
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from rlmega.config.checks import microbatch_capacity
 from rlmega.config.overrides import megatron_settings
 from rlmega.config.schema import RoleConfig
-from rlmega.models.families import Family
+from rlmega.models.blocks import Weight
+from rlmega.models.families import Family, Layer
 from rlmega.plan import parameters
 from rlmega.plan.scenario import Scenario
 
@@ -35,6 +37,13 @@ class Batches(NamedTuple):
     prompts: float  # the most, as a share of those tokens, that can be a prompt's and so an image's
 
 
+class LayerKind(NamedTuple):
+    """Layers that are equal in this have the same activations."""
+
+    blocks: Layer
+    adapted: frozenset[str]  # the modules that have adapters, by their names within the layer
+
+
 class Model:
     def __init__(self, job: Scenario, kind: str) -> None:
         """`kind` is an engine's: actor, critic, reference or reward."""
@@ -49,15 +58,14 @@ class Model:
         chunks = [range(*edges) for edges in itertools.pairwise(itertools.accumulate(sizes, initial=0))]
         self.stages = [chunks[rank :: self.parallel.pp] for rank in range(self.parallel.pp)]
         self.lora = self.role.lora.rank if self.trains else 0
-        *self.adapted, in_tower = (
-            parameters.adapted(family, kind, self.role.lora) if self.lora else [[]] * (sum(sizes) + 1)
-        )
+        adapted = family.adapted(kind, self.role.lora) if self.lora else {}
+        self._adapted = [_under(adapted, f"model.layers.{number}.") for number in range(len(family.layers))]
+        in_tower = _under(adapted, "visual.")
         self.tower_trains = self.trains and not self.role.freeze_vision_tower and bool(in_tower or not self.lora)
         self._adapted_in_tower = in_tower if self.tower_trains else []
-        # Whether each layer has experts, and which of its projections have adapters.
         self.layer_kinds = [
-            (parameters.has_experts(family, layer), tuple(item.name.rpartition(".")[2] for item in items))
-            for layer, items in enumerate(self.adapted)
+            LayerKind(blocks, frozenset(weight.module for weight in weights))
+            for blocks, weights in zip(family.layers, self._adapted, strict=True)
         ]
         # models/gpt.py pads each rank's rows to a multiple of 128.
         self.vocabulary_rows = math.ceil(family.hf.vocab_size / (128 * self.parallel.tp)) * 128
@@ -87,19 +95,19 @@ class Model:
     def _state(self, stage: int) -> State:
         job, parallel, hf = self.job, self.parallel, self.family.hf
         layers, first, last = [n for chunk in self.stages[stage] for n in chunk], stage == 0, stage == parallel.pp - 1
-        counts, expert_ranks = [parameters.count(self.family, n) for n in layers], self.expert_ranks
+        counts, expert_ranks = [parameters.count(self.family.layers[n]) for n in layers], self.expert_ranks
         head = last and not self.scores and not (first and hf.tie_word_embeddings)
         value_head = (hf.hidden_size + 1) * (last and self.scores)
         dense = sum(count.split // parallel.tp + count.whole for count in counts) + value_head
         dense += (first + head) * self.vocabulary_rows * hf.hidden_size + last * hf.hidden_size
         routed = sum(count.routed for count in counts) // expert_ranks
-        tower = self.family.tower.parameters if self.family.tower and first else 0
+        tower = self.family.tower.parameters() if self.family.tower and first else 0
         held, dense = dense + routed + tower, dense + tower * self.tower_trains
         if not self.trains:
             return State(held * job.width)
         if self.lora:  # every TP rank holds the adapters whole
-            matrices = [item for n in layers for item in self.adapted[n]] + self._adapted_in_tower * first
-            adapters = sum(self.lora * (item.inputs + item.outputs) for item in matrices)
+            matrices = [item for n in layers for item in self._adapted[n]] + self._adapted_in_tower * first
+            adapters = sum(self.lora * sum(item.shape) for item in matrices)
             held, dense, routed = held + adapters, adapters + value_head, 0
         # Each parameter's optimizer state is shared out among the ranks that hold that parameter.
         ranks = job.cluster.gpus // parallel.pp
@@ -110,3 +118,7 @@ class Model:
     @property
     def expert_ranks(self) -> int:
         return self.parallel.ep * (self.parallel.etp or self.parallel.tp)
+
+
+def _under(weights: Mapping[str, Weight], prefix: str) -> list[Weight]:
+    return [weight for name, weight in weights.items() if name.startswith(prefix)]

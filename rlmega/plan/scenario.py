@@ -11,7 +11,6 @@ from rlmega.config.checks import check_fits
 from rlmega.config.rl_checks import check_recipe
 from rlmega.models.families import Family
 from rlmega.models.source import ModelSource
-from rlmega.plan.parameters import adapted
 from rlmega.rollout.dumps import count_steps, read_step
 
 GIB, MIB = 2**30, 2**20
@@ -95,6 +94,6 @@ def open_scenario(config: Config, trainer: str, cluster: Cluster) -> Scenario:
         if source:
             source.check_supported(work.longest)
             if (lora := getattr(config, name).lora).rank:
-                adapted(source.family, name, lora)  # refuses targets that name nothing
+                source.family.adapted(name, lora)  # refuses targets that name nothing
     families = actor.family, critic.family if critic else None, reward
     return Scenario(config, cluster, work, backend if trainer == "ppo" else None, *families)

@@ -109,11 +109,12 @@ def _update_seconds(model: Model, budget: int) -> float:
     # A token in one layer. TP gathers and scatters it twice in a pass, CP gathers its key and value, and EP sends it
     # to its experts and back.
     compute = cost.of(1, job.work.longest // 2, 0) / hf.num_hidden_layers / tp / _FLOPS
-    keys = 2 * hf.num_key_value_heads * (family.latent.plain_dim if family.latent else family.head_dim) * job.width
-    traffic = 4 * hidden * (tp - 1) / tp / link(tp) + keys * (cp - 1) / tp / link(tp * cp)
-    if experts := family.experts:
-        away = (parallel.ep - 1) / parallel.ep + (parallel.etp or tp) - 1
-        traffic += 2 * experts.per_token * hidden * away / tp / link(model.expert_ranks)
+    gathered = max(block.gathered_values() for block in family.kinds) * job.width
+    dispatched = max(block.dispatched_values() for block in family.kinds) * job.width
+    away = (parallel.ep - 1) / parallel.ep + (parallel.etp or tp) - 1
+    traffic = 4 * hidden * (tp - 1) / tp / link(tp)
+    traffic += gathered * (cp - 1) / tp / link(tp * cp)
+    traffic += 2 * dispatched * away / tp / link(model.expert_ranks)
     layer = max(tokens * (passes * compute + (passes - 1) * traffic), passes / 3 / _LAYERS)
 
     times = []
@@ -132,7 +133,7 @@ def _update_seconds(model: Model, budget: int) -> float:
 def _layouts(job: Scenario) -> Iterator[ParallelConfig]:
     gpus, sizes = job.cluster.gpus, divisors(job.cluster.gpus)
     models = [family.divisible() for family in (job.actor, job.critic, job.reward) if family]
-    mixture = any(model.experts for model in models)
+    mixture = any(model.has_experts for model in models)
     contexts = [size for size in sizes if size <= _MOST_CP]
     for tp, pp, cp in itertools.product(divisors(job.cluster.per_node), sizes, contexts):
         for ep, etp in itertools.product(sizes if mixture else [1], [None, 1] if mixture and tp > 1 else [None]):

@@ -22,7 +22,7 @@ from rlmega.config.checks import require
 from rlmega.data.files import read_jsonl
 from rlmega.disk import replacing
 from rlmega.errors import InputError, RunError, first_line
-from rlmega.models.families.base import Tower
+from rlmega.models.blocks import Tower
 
 FORMAT = 1
 

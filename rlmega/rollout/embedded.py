@@ -51,7 +51,7 @@ class EmbeddedRollout(LiveRollout):
             self._model = kind.from_config(copy.deepcopy(hf_config), dtype=dtype).eval()
         self._model.tie_weights()
         self._parameters = dict(self._model.requires_grad_(False).named_parameters())
-        views = checkpoint_views(self._model, hf_config.model_type)
+        views = checkpoint_views(self._model)
         self._views = {family.published_name(name): view for name, view in views.items()}
         self.sleep()
 

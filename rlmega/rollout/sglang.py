@@ -7,7 +7,6 @@ import asyncio
 import base64
 import contextlib
 import functools
-import json
 import os
 import resource
 import time
@@ -22,7 +21,7 @@ from torch import Tensor
 from rlmega.batch.sample import Image
 from rlmega.config.rl import RolloutConfig
 from rlmega.errors import RolloutError, RunError
-from rlmega.models.source import overlooked_settings
+from rlmega.models.source import ModelSource
 from rlmega.rollout.buckets import in_buckets, share
 from rlmega.rollout.live import Completion, LiveRollout, Task
 from rlmega.rollout.protocol import Harvest, Order, Sampling
@@ -35,7 +34,14 @@ _BINDING = "SGLANG_CPU_OMP_THREADS_BIND"
 
 class SGLangRollout(LiveRollout):
     def __init__(
-        self, config: RolloutConfig, model: Path, dtype: torch.dtype, context: int, task: Task, world: World, logs: Path
+        self,
+        config: RolloutConfig,
+        model: ModelSource,
+        dtype: torch.dtype,
+        context: int,
+        task: Task,
+        world: World,
+        logs: Path,
     ) -> None:
         """Starts the server and returns. It is ready, and asleep, once `sleep` has been called."""
         self._team, self._bucket_bytes = world.teams(config.tp), config.bucket_mib * 2**20
@@ -50,7 +56,7 @@ class SGLangRollout(LiveRollout):
             return
 
         flags: dict[str, Any] = {
-            "model_path": str(model),
+            "model_path": str(model.folder),
             "dtype": str(dtype).removeprefix("torch."),
             "tp_size": config.tp,
             "context_length": context + 8,  # its scheduler keeps a few places for itself
@@ -61,15 +67,9 @@ class SGLangRollout(LiveRollout):
             "skip_server_warmup": True,
             "grammar_backend": "none",
         }
-        described = json.loads((model / "config.json").read_bytes())
-        if described.get("model_type") == "deepseek_v3":
-            # SGLang reads these, and a config that transformers wrote lacks them.
-            assumed = {"moe_layer_freq": 1, "topk_method": "noaux_tc", "scoring_func": "sigmoid"}
-            flags["json_model_override_args"] = assumed
-        elif overlooked := overlooked_settings(described):
-            flags["json_model_override_args"] = overlooked
+        flags["json_model_override_args"] = model.family.sglang_config() or None
         env = {"SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN": "1"}
-        if "vision_config" in described:
+        if model.family.tower:
             flags["mm_process_config"] = {"image": {"do_resize": False}}  # they come at the trainer's size
             # No flush empties its cache of encoded images, which would go on giving the old tower's output.
             env["SGLANG_VLM_CACHE_SIZE_MB"] = "0"

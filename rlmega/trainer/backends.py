@@ -45,9 +45,7 @@ def open_rollout(
     )
     rollout: Rollout
     if inputs.backend == "sglang":
-        rollout = SGLangRollout(
-            settings, policy.folder, dtype, config.context, task, world, run_folder(config) / "logs"
-        )
+        rollout = SGLangRollout(settings, policy, dtype, config.context, task, world, run_folder(config) / "logs")
     else:
         rollout = EmbeddedRollout(policy.hf, dtype, settings.embedded_batch, task, world)
     stack.callback(rollout.close)

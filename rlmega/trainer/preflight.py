@@ -200,7 +200,7 @@ def _for_generation(config: Config, placement: Placement) -> Inputs:
     if inputs.backend == "sglang":
         check_engines(config.rollout.tp, placement.local_ranks, inputs.policy.family.divisible())
         require(
-            not inputs.policy.family.latent or _has_gpu(),
+            all(block.sglang_runs_on_cpu for block in inputs.policy.family.kinds) or _has_gpu(),
             "SGLang cannot run latent attention on a CPU. Set rollout.backend=embedded.",
         )
     else:

@@ -1,6 +1,6 @@
 """One small file a model family. None imports Megatron, so that a model is refused before that slow import."""
 
-from rlmega.models.families.base import Family
+from rlmega.models.families.base import Family, Layer
 from rlmega.models.families.deepseek_v3 import DeepseekV3
 from rlmega.models.families.llama import Llama
 from rlmega.models.families.mistral import Mistral
@@ -24,4 +24,4 @@ FAMILIES: dict[str, type[Family]] = {  # by the model_type in config.json
     "qwen2_5_vl": Qwen25VL,
 }
 
-__all__ = ["FAMILIES", "Family"]
+__all__ = ["FAMILIES", "Family", "Layer"]

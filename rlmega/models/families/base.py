@@ -1,68 +1,18 @@
-"""What the families share: a decoder with RMSNorm, RoPE, grouped-query attention and SwiGLU."""
+"""A family: a list of blocks, and what is model-wide. By default it is a decoder with RMSNorm, RoPE and SwiGLU."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+import functools
+from collections.abc import Iterator
 from typing import Any, ClassVar
 
 from rlmega.batch.balance import Flops
 from rlmega.config.layout import Divisible
+from rlmega.config.lora import LoraConfig, chosen_projections
+from rlmega.models.blocks import MLP, Attention, Block, Tower, Weight
 
 # The other types (dynamic, longrope) change their frequencies with the length of the input.
 ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 
-
-@dataclass(frozen=True)
-class Experts:
-    """A mixture of experts, in the place of some layers' MLPs."""
-
-    count: int
-    per_token: int
-    width: int
-    layers: tuple[int, ...]
-    normalize: bool  # the weights of a token's experts add up to 1, before `scale`
-    scale: float = 1.0
-    sigmoid: bool = False  # in the place of softmax, with a fixed bias that steers the choice and not the weights
-    groups: int = 1  # a token chooses within its best `top_groups` groups of experts
-    top_groups: int = 1
-    shared_width: int = 0  # of an expert that every token passes
-    shared_gate: bool = False
-
-
-@dataclass(frozen=True)
-class Latent:
-    """Multi-head latent attention: keys and values, and perhaps queries, come through a narrow projection."""
-
-    query_rank: int | None
-    kv_rank: int
-    plain_dim: int  # of each query and key head, the part without RoPE
-    rope_dim: int
-    value_dim: int
-    interleaved: bool  # RoPE pairs neighbours, not halves
-    scale: float
-    eps: float  # of the norms after the narrow projections
-
-
-@dataclass(frozen=True)
-class Tower:
-    """A vision tower. Its output takes the place of the embeddings of an image's tokens."""
-
-    config: Any
-    build: Callable[[Any, Any], Any]  # transformers' module, from such a config and a dtype
-    marks: tuple[int, int, int]  # token ids: before an image, for each of its tokens, and after it
-    video_token: int
-    rope_sections: tuple[int, ...]  # how many of a head's frequencies turn with time, the row and the column
-    patch_parameters: int  # that each patch meets
-    token_parameters: int  # that merge a square of patches into a token
-
-    @property
-    def parameters(self) -> int:
-        """Every rank of the first stage holds all of them, whatever TP is."""
-        return self.patch_parameters + self.token_parameters
-
-    @property
-    def side(self) -> int:
-        """Of a token's square, in pixels."""
-        return self.config.patch_size * self.config.spatial_merge_size
+Layer = tuple[Block, ...]
 
 
 class Family:
@@ -74,22 +24,33 @@ class Family:
     def __init__(self, hf: Any) -> None:
         self.hf = hf
 
-    @property
-    def head_dim(self) -> int:
-        """The part of a head that RoPE turns."""
-        return getattr(self.hf, "head_dim", None) or self.hf.hidden_size // self.hf.num_attention_heads
+    # What a family overrides.
 
-    @property
-    def experts(self) -> Experts | None:
-        return None
+    def attention(self, layer: int) -> Block:
+        return self.grouped_attention()
 
-    @property
-    def latent(self) -> Latent | None:
-        return None
+    def feed_forward(self, layer: int) -> Block:
+        return MLP(self.hf.hidden_size, self.hf.intermediate_size)
 
     @property
     def tower(self) -> Tower | None:
         return None
+
+    def unsupported(self, longest: int) -> Iterator[str]:
+        """What the config asks for and rlmega does not compute, on sequences of up to `longest` tokens."""
+        hf = self.hf
+        yield from (f"{name}={str(getattr(hf, name)).lower()}" for name in self.refused if getattr(hf, name))
+        if hf.hidden_act not in ("silu", "swish"):
+            yield f"hidden_act={hf.hidden_act}"
+        if hf.rope_parameters["rope_type"] not in ROPE_TYPES:
+            yield f"rope_type={hf.rope_parameters['rope_type']} (supported: {', '.join(ROPE_TYPES)})"
+        if hf.rope_parameters.get("partial_rotary_factor", 1) != 1:
+            yield "partial_rotary_factor"
+        if getattr(hf, "quantization_config", None):
+            yield "quantization_config (use the unquantized weights)"
+        window = getattr(hf, "sliding_window", None)
+        if window and window < longest and "sliding_attention" in getattr(hf, "layer_types", ["sliding_attention"]):
+            yield f"sliding_window={window} on sequences of {longest} tokens (keep them within the window)"
 
     def published_name(self, name: str) -> str:
         """A tensor's name as the family's published checkpoints spell it, and as rlmega does throughout."""
@@ -99,64 +60,69 @@ class Family:
         """The other way: its name within transformers' model."""
         return name
 
-    def architecture(self) -> dict[str, Any]:
-        """Arguments of Megatron's TransformerConfig."""
-        return {
-            "num_layers": self.hf.num_hidden_layers,
-            "hidden_size": self.hf.hidden_size,
-            "ffn_hidden_size": self.hf.intermediate_size,
-            "num_attention_heads": self.hf.num_attention_heads,
-            "num_query_groups": self.hf.num_key_value_heads,
-            "kv_channels": self.head_dim,
-            "layernorm_epsilon": self.hf.rms_norm_eps,
-        }
+    def sglang_config(self) -> dict[str, Any]:
+        """Keys that SGLang reads, and that a config.json may lack."""
+        return {}
 
-    def unsupported(self, longest: int) -> Iterator[str]:
-        """What the config asks for and rlmega does not compute, on sequences of up to `longest` tokens."""
-        yield from (f"{name}={str(getattr(self.hf, name)).lower()}" for name in self.refused if getattr(self.hf, name))
-        if self.hf.hidden_act not in ("silu", "swish"):
-            yield f"hidden_act={self.hf.hidden_act}"
-        if (rope := self.hf.rope_parameters["rope_type"]) not in ROPE_TYPES:
-            yield f"rope_type={rope} (supported: {', '.join(ROPE_TYPES)})"
-        if self.hf.rope_parameters.get("partial_rotary_factor", 1) != 1:
-            yield "partial_rotary_factor"
-        if getattr(self.hf, "quantization_config", None):
-            yield "quantization_config (use the unquantized weights)"
-        window = getattr(self.hf, "sliding_window", None)
-        if (
-            window
-            and window < longest
-            and "sliding_attention" in getattr(self.hf, "layer_types", ["sliding_attention"])
-        ):
-            yield f"sliding_window={window} on sequences of {longest} tokens (keep them within the window)"
+    # What follows from that.
+
+    @property
+    def head_dim(self) -> int:
+        """The part of a head that RoPE turns."""
+        return getattr(self.hf, "head_dim", None) or self.hf.hidden_size // self.hf.num_attention_heads
+
+    def grouped_attention(self, **options: bool) -> Attention:
+        hf = self.hf
+        return Attention(hf.hidden_size, hf.num_attention_heads, hf.num_key_value_heads, self.head_dim, **options)
+
+    @functools.cached_property
+    def layers(self) -> list[Layer]:
+        return [(self.attention(layer), self.feed_forward(layer)) for layer in range(self.hf.num_hidden_layers)]
+
+    @functools.cached_property
+    def kinds(self) -> list[Block]:
+        """The layers' distinct blocks."""
+        return list(dict.fromkeys(block for layer in self.layers for block in layer))
+
+    def weights(self) -> dict[str, Weight]:
+        """The policy's parameters, by their whole names."""
+        vocabulary = self.hf.vocab_size, self.hf.hidden_size
+        outside = [Weight("model.embed_tokens.weight", vocabulary, "tp"), Weight("model.norm.weight", vocabulary[1:])]
+        if not self.hf.tie_word_embeddings:
+            outside.append(Weight("lm_head.weight", vocabulary, "tp"))
+        if self.tower:
+            outside += self.tower.weights()
+        weights = {weight.name: weight for weight in outside}
+        for number, layer in enumerate(self.layers):
+            weights |= {f"model.layers.{number}.{weight.name}": weight for block in layer for weight in block.weights()}
+        return weights
+
+    def adapted(self, role: str, lora: LoraConfig) -> dict[str, Weight]:
+        """The matrices that the LoRA settings of `role` choose, by their modules' whole names."""
+        return _adapted(self, role, tuple(lora.targets), tuple(lora.exclude))
 
     def divisible(self) -> Divisible:
-        hf, experts, latent = self.hf, self.experts, self.latent is not None
-        attention = hf.num_hidden_layers, hf.num_attention_heads, hf.num_key_value_heads
-        if not experts:
-            return Divisible(*attention, hf.intermediate_size, latent=latent)
-        dense = hf.intermediate_size if len(experts.layers) < hf.num_hidden_layers else 0
-        return Divisible(*attention, dense, experts.count, experts.width, experts.shared_width, latent)
+        splits = dict.fromkeys(split for block in self.kinds for split in block.splits())
+        needs_sequence_parallel = any(block.needs_sequence_parallel for block in self.kinds)
+        return Divisible(len(self.layers), tuple(splits), needs_sequence_parallel, tower=self.tower is not None)
 
     def flops(self) -> Flops:
-        """Two for each weight that a token meets, and for each number in a query-key and a weight-value product."""
-        hf, layers, experts = self.hf, self.hf.num_hidden_layers, self.experts
-        attention, per_pair = self._attention_size()
-        units = 3 * hf.intermediate_size * layers
-        if experts:
-            active = (
-                3 * (experts.per_token * experts.width + experts.shared_width) + experts.count + experts.shared_gate
-            )
-            units += len(experts.layers) * (active - 3 * hf.intermediate_size)
-        weights = layers * attention + hf.hidden_size * units
-        return Flops(2 * weights, 2 * layers * per_pair, 2 * hf.hidden_size * hf.vocab_size)
+        return self._flops
 
-    def _attention_size(self) -> tuple[int, int]:
-        """A layer's projection weights, and its products for one query and one key."""
-        hidden, heads, latent = self.hf.hidden_size, self.hf.num_attention_heads, self.latent
-        if not latent:
-            return 2 * hidden * self.head_dim * (heads + self.hf.num_key_value_heads), 2 * heads * self.head_dim
-        queries, values = heads * (latent.plain_dim + latent.rope_dim), heads * latent.value_dim
-        to_queries = latent.query_rank * (hidden + queries) if latent.query_rank else hidden * queries
-        to_keys = hidden * (latent.kv_rank + latent.rope_dim) + latent.kv_rank * (heads * latent.plain_dim + values)
-        return to_queries + to_keys + values * hidden, queries + values
+    @functools.cached_property
+    def _flops(self) -> Flops:
+        blocks = [block for layer in self.layers for block in layer] + ([self.tower] if self.tower else [])
+        head = Flops(per_target=2 * self.hf.hidden_size * self.hf.vocab_size)
+        return sum((block.flops() for block in blocks), head)
+
+
+@functools.cache
+def _adapted(family: Family, role: str, targets: tuple[str, ...], exclude: tuple[str, ...]) -> dict[str, Weight]:
+    """Cached, since `plan` asks for every layout that it tries."""
+    modules = {
+        name.removesuffix(".weight"): each for name, each in family.weights().items() if name.endswith(".weight")
+    }
+    adaptable = {name for name, weight in modules.items() if weight.adaptable}
+    others = {name.format(expert) for name, weight in modules.items() for expert in range(weight.copies)}
+    chosen = chosen_projections(role, targets, exclude, adaptable, others)
+    return {name: weight for name, weight in modules.items() if name in chosen}

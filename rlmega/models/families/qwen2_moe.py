@@ -2,25 +2,24 @@
 
 from typing import Any
 
-from rlmega.models.families.base import Experts, Family
+from rlmega.models.blocks import MLP, Attention, Block, Experts
+from rlmega.models.families.base import Family
 
 
 class Qwen2Moe(Family):
     bridge = "qwen2_moe"
 
-    def architecture(self) -> dict[str, Any]:
-        return super().architecture() | {"add_qkv_bias": self.hf.qkv_bias}
+    def attention(self, layer: int) -> Attention:
+        return self.grouped_attention(qkv_bias=self.hf.qkv_bias)
 
-    @property
-    def experts(self) -> Experts | None:
-        return qwen_experts(self.hf, shared_width=self.hf.shared_expert_intermediate_size, shared_gate=True)
+    def feed_forward(self, layer: int) -> Block:
+        width = self.hf.shared_expert_intermediate_size
+        return qwen_feed_forward(self.hf, layer, shared_width=width, shared_gate=True, shared_module="shared_expert")
 
 
-def qwen_experts(hf: Any, **shared: Any) -> Experts | None:
-    every = range(hf.decoder_sparse_step - 1, hf.num_hidden_layers, hf.decoder_sparse_step)
-    layers = tuple(layer for layer in every if layer not in hf.mlp_only_layers)
-    if not (layers and hf.num_experts):
-        return None
+def qwen_feed_forward(hf: Any, layer: int, **shared: Any) -> Block:
+    if not hf.num_experts or (layer + 1) % hf.decoder_sparse_step or layer in hf.mlp_only_layers:
+        return MLP(hf.hidden_size, hf.intermediate_size)
     return Experts(
-        hf.num_experts, hf.num_experts_per_tok, hf.moe_intermediate_size, layers, hf.norm_topk_prob, **shared
+        hf.hidden_size, hf.num_experts, hf.num_experts_per_tok, hf.moe_intermediate_size, hf.norm_topk_prob, **shared
     )

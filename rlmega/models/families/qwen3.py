@@ -1,7 +1,6 @@
 """Qwen3: each query and key head passes an RMSNorm."""
 
-from typing import Any
-
+from rlmega.models.blocks import Attention
 from rlmega.models.families.base import Family
 
 
@@ -9,5 +8,5 @@ class Qwen3(Family):
     bridge = "qwen3"
     refused = ("attention_bias",)
 
-    def architecture(self) -> dict[str, Any]:
-        return super().architecture() | {"qk_layernorm": True}
+    def attention(self, layer: int) -> Attention:
+        return self.grouped_attention(head_norms=True)

@@ -1,13 +1,12 @@
 """Qwen3-MoE: Qwen3's attention, and routed experts with no shared one."""
 
-from rlmega.models.families.base import Experts
-from rlmega.models.families.qwen2_moe import qwen_experts
+from rlmega.models.blocks import Block
+from rlmega.models.families.qwen2_moe import qwen_feed_forward
 from rlmega.models.families.qwen3 import Qwen3
 
 
 class Qwen3Moe(Qwen3):
     bridge = "qwen3_moe"
 
-    @property
-    def experts(self) -> Experts | None:
-        return qwen_experts(self.hf)
+    def feed_forward(self, layer: int) -> Block:
+        return qwen_feed_forward(self.hf, layer)
