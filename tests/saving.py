@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+from faults import patch
 from ranks import _FORKS
 from safetensors.torch import load_file
 from tiny import prompt_rows, uneven_steps, write_jsonl, write_steps
@@ -46,7 +47,7 @@ def generated(folder, model):
 def offload_as_on_a_gpu():
     from rlmega.trainer import job
 
-    job.moves_memory = lambda device: True
+    patch(job, "moves_memory", lambda device: True)
 
 
 def copy_without(run, target, *steps):

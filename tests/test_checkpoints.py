@@ -8,6 +8,7 @@ import shutil
 
 import pytest
 import torch
+from faults import patch
 from hypothesis import given
 from hypothesis import strategies as st
 from plain import assert_trains_like_transformers
@@ -226,7 +227,7 @@ def test_a_damaged_or_newer_checkpoint_is_named(run, finished):
 def validation_peaks_at_step_two():
     from rlmega.trainer.sampler import Sampler
 
-    Sampler.validate = lambda self, step: self._meter.add({"val-core/sums/reward/mean@1": -abs(step - 2)})
+    patch(Sampler, "validate", lambda self, step: self._meter.add({"val-core/sums/reward/mean@1": -abs(step - 2)}))
 
 
 def test_the_latest_and_the_best_are_kept(tmp_path, llama):

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from faults import patch
 from ranks import on_ranks, run_job
 from safetensors.torch import save_file
 from saving import assert_identical, command, generated, hf_tensors, learned, replayed, saved_tensors
@@ -150,7 +151,7 @@ def through_megatron(placement, checkpoint, output):
     (chunk,) = build_chunks(transformer_config(family, mesh.parallel, RoleConfig(), torch.float32), family, False)
     chunk.load_state_dict(dist_checkpointing.load(chunk.sharded_state_dict(), f"{checkpoint}/dist_ckpt"))
     with multiprocessing.get_context("fork").Manager() as manager:
-        filesystem_async._results_queue = manager.Queue()
+        patch(filesystem_async, "_results_queue", manager.Queue())
         dist_checkpointing.save(chunk.sharded_state_dict(), str(output))
 
 
@@ -215,7 +216,7 @@ def test_bad_input_is_named_and_leaves_no_output(tmp_path, converted, qwen2):
 def terminate_while_writing():
     from rlmega.checkpoint import tools
 
-    tools.write_weights = lambda *_: signal.raise_signal(signal.SIGTERM)
+    patch(tools, "write_weights", lambda *_: signal.raise_signal(signal.SIGTERM))
 
 
 def test_an_interrupted_tool_leaves_no_output(tmp_path, converted, qwen2):

@@ -7,10 +7,10 @@ import random
 import shutil
 from functools import partial
 from pathlib import Path
-from unittest import mock
 
 import pytest
 import torch
+from faults import patch
 from saving import command, copy_without, overrides, replayed, saved_tensors
 
 from rlmega.compat import checkpoint
@@ -139,7 +139,7 @@ def log_reads(log):
             print(os.getpid(), path, offset, file=file)
         return read_archive(path, offset, length)
 
-    mock.patch.object(checkpoint, "read_archive", logged).start()
+    patch(checkpoint, "read_archive", logged)
 
 
 def test_no_piece_is_read_twice(tmp_path, saved):

@@ -15,6 +15,7 @@ from functools import partial
 import psutil
 import pytest
 import torch
+from faults import patch
 from ranks import run_job
 from saving import checkpoints, command, generated, learned, offload_as_on_a_gpu, overrides, replayed
 from tiny import read_jsonl
@@ -40,7 +41,7 @@ def inject(target, call, fault, rank=None):
             fault()
         return original(*args, **kwargs)
 
-    setattr(owner, name, wrapped)
+    patch(owner, name, wrapped)
 
 
 def at(*arguments, **options):
@@ -219,7 +220,7 @@ def test_a_second_ctrl_c_and_sigkill_leave_no_process(tmp_path, live, fault, cod
 
 
 def lose_parent():
-    os.getppid = lambda: 0
+    patch(os, "getppid", lambda: 0)
     time.sleep(1)
 
 

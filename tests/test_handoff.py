@@ -11,6 +11,7 @@ from pathlib import Path
 
 import psutil
 import torch
+from faults import patch
 from ranks import run_job
 from tiny import prompt_rows, write_jsonl
 
@@ -49,7 +50,8 @@ def test_a_stash_makes_each_host_buffer_once_and_copies_only_what_changed(monkey
 def count_what_is_held():
     from rlmega.trainer import job
 
-    job.moves_memory, log = lambda device: True, job.Job.log
+    patch(job, "moves_memory", lambda device: True)
+    log = job.Job.log
 
     def count_and_log(self, step):
         if step in (10, 50):
@@ -61,7 +63,7 @@ def count_what_is_held():
             self.meter.add({f"held/{name}": count for name, count in held.items()})
         log(self, step)
 
-    job.Job.log = count_and_log
+    patch(job.Job, "log", count_and_log)
 
 
 def test_fifty_cycles_with_validation_and_saves_leave_nothing_behind(tmp_path, llama):

@@ -8,6 +8,7 @@ from statistics import fmean
 import pytest
 import tiny
 import torch
+from faults import patch
 from plain import assert_trains_like_transformers
 from ranks import run_job, terminal_of
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -147,7 +148,7 @@ def leave_out_a_tensor():
     from rlmega.engine.engine import Engine
 
     export = Engine.hf_weights
-    Engine.hf_weights = lambda self: (item for item in export(self) if "1.self_attn.k_proj" not in item[0])
+    patch(Engine, "hf_weights", lambda self: (item for item in export(self) if "1.self_attn.k_proj" not in item[0]))
 
 
 def test_a_tensor_left_out_of_the_sync_is_named(tmp_path, live):
@@ -194,7 +195,7 @@ def test_a_nan_on_one_rank_skips_the_step_on_all(tmp_path, llama):
 def move_memory():
     from rlmega.trainer import job
 
-    job.moves_memory = lambda device: True
+    patch(job, "moves_memory", lambda device: True)
 
 
 def test_offloading_every_model_between_its_uses_changes_nothing(tmp_path, qwen2):

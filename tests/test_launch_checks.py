@@ -7,6 +7,7 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
+from faults import patch
 from safetensors.torch import load_file, save_file
 from saving import checkpoints, command, generated, overrides, replayed
 from tiny import prompt_rows, write_jsonl, write_model
@@ -82,7 +83,7 @@ def test_a_folder_that_is_not_shared_is_refused_if_the_run_saves(nodes):
 
 def disk_has(free):
     usage = shutil.disk_usage("/")._replace(free=free)
-    mock.patch.object(shutil, "disk_usage", lambda _: usage).start()
+    patch(shutil, "disk_usage", lambda _: usage)
 
 
 @pytest.mark.parametrize(
@@ -114,10 +115,10 @@ def cgroups_are(folder):
     from rlmega.trainer import room
 
     memory = psutil.Process().memory_info()._replace(rss=100 * MIB, shared=0)
-    mock.patch.object(psutil.Process, "memory_info", lambda _: memory).start()
-    mock.patch.object(psutil, "swap_memory", lambda: mock.Mock(total=0)).start()
-    mock.patch.object(room, "_OWN_CGROUPS", folder / "own").start()
-    mock.patch.object(room, "_CGROUPS", folder).start()
+    patch(psutil.Process, "memory_info", lambda _: memory)
+    patch(psutil, "swap_memory", lambda: mock.Mock(total=0))
+    patch(room, "_OWN_CGROUPS", folder / "own")
+    patch(room, "_CGROUPS", folder)
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ import shutil
 
 import pytest
 import torch
+from faults import patch
 from peft import LoraConfig, PeftModel, get_peft_model
 from plain import TOLERANCE, PlainTrainer, assert_same_metrics, assert_trains_like_transformers
 from ranks import configure, on_ranks, run_job
@@ -90,7 +91,7 @@ def offload_and_clip_as_on_a_gpu():
         assert masters
         clip(masters, *arguments)
 
-    optimizer.clip_grad_by_total_norm_fp32 = like_transformer_engine
+    patch(optimizer, "clip_grad_by_total_norm_fp32", like_transformer_engine)
     offload_as_on_a_gpu()
 
 

@@ -9,6 +9,7 @@ import huggingface_hub
 import pytest
 import tiny
 import torch
+from faults import patch
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import save_file
 from saving import assert_identical, command, generated, hf_tensors, merge, overrides, replayed
@@ -236,7 +237,7 @@ def serve_from(hub):
         (hub / "main").write_text(SECOND)
         return str(folder)
 
-    mock.patch.object(huggingface_hub, "snapshot_download", snapshot_download).start()
+    patch(huggingface_hub, "snapshot_download", snapshot_download)
 
 
 def test_a_lora_run_and_its_exports_keep_the_revision_of_a_hub_model(tmp_path, llama):

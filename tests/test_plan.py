@@ -6,6 +6,7 @@ import shlex
 from pathlib import Path
 
 import pytest
+from faults import patch
 from ranks import run_job, terminal_of
 from tiny import uneven_steps, write_steps
 
@@ -131,7 +132,8 @@ def _uneven_cards():
         assert engine.role.tokens_per_microbatch == 47, engine.role.tokens_per_microbatch
         return real(engine, *arguments)
 
-    run.gpu_memory, Engine._packs = lambda rank: (80, 1)[rank] * GIB, packs
+    patch(run, "gpu_memory", lambda rank: (80, 1)[rank] * GIB)
+    patch(Engine, "_packs", packs)
 
 
 def test_all_ranks_and_a_resumed_run_take_the_budget_of_the_smallest_card(tmp_path, llama):

@@ -11,6 +11,7 @@ import pytest
 import seeing
 import torch
 import torch.nn.functional as F
+from faults import patch
 from ranks import on_ranks
 from tiny import FAMILIES, write_model
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, DynamicCache
@@ -181,11 +182,13 @@ def _gpu_kernels():
         inputs = (tensor[0].transpose(0, 1).contiguous() for tensor in heads)
         return attention(*inputs, mock.Mock(key_index=None), None), None
 
-    tower._attend = windows
-    layers.swiglu = experts.swiglu = swiglu
-    layers.rotate = latent.rotate = rotate
-    layers.packed_attention = attention
-    mock.patch.object(F, "rms_norm", rms_norm).start()
+    patch(tower, "_attend", windows)
+    patch(layers, "swiglu", swiglu)
+    patch(experts, "swiglu", swiglu)
+    patch(layers, "rotate", rotate)
+    patch(latent, "rotate", rotate)
+    patch(layers, "packed_attention", attention)
+    patch(F, "rms_norm", rms_norm)
 
 
 class Ledger:
@@ -220,7 +223,8 @@ def _measure(placement, runs):
     mesh, results = Mesh(join_world(placement, torch.device("cpu")), runs[0][2].parallel, seed=0), []
     _gpu_kernels()
     # Megatron reads and writes attributes of a saved weight, which the ledger's hooks drop.
-    torch.Tensor.grad_added_to_main_grad, torch.Tensor.zero_out_wgrad = False, True
+    torch.Tensor.grad_added_to_main_grad = False
+    torch.Tensor.zero_out_wgrad = True
     for folder, kind, config, work in runs:
         rng, samples, role = random.Random(0), [], getattr(config, kind)
         engine = Engine(kind, ModelSource(str(folder)), role, mesh, torch.bfloat16)

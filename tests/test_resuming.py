@@ -5,9 +5,9 @@ import json
 import os
 import shutil
 from pathlib import Path
-from unittest import mock
 
 import pytest
+from faults import patch
 from safetensors.torch import load_file, save_file
 from saving import (
     SCORER,
@@ -184,7 +184,7 @@ def metrics_are_read_only_at_the_start(run):
         assert not (path.name == "metrics.jsonl" and (run / "global_step_1").exists()), "read again in a step"
         return read(path)
 
-    mock.patch.object(Path, "read_bytes", guarded).start()
+    patch(Path, "read_bytes", guarded)
 
 
 def test_a_save_does_not_read_the_metrics_again(tmp_path, llama):
@@ -246,8 +246,8 @@ def test_a_run_outlives_the_checkpoint_that_it_started_from(tmp_path, llama, lor
 def hub_is(cache):
     from huggingface_hub import constants
 
-    mock.patch.object(constants, "HF_HUB_CACHE", str(cache)).start()
-    mock.patch.object(constants, "HF_HUB_OFFLINE", True).start()
+    patch(constants, "HF_HUB_CACHE", str(cache))
+    patch(constants, "HF_HUB_OFFLINE", True)
 
 
 def test_a_hub_model_keeps_its_revision(tmp_path, llama):

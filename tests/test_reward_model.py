@@ -3,6 +3,7 @@
 import pytest
 import tiny
 import torch
+from faults import patch
 from ranks import configure, run_job
 from saving import command, overrides
 from tiny import FAMILIES, SHAPE, prompt_rows, read_jsonl, write_jsonl
@@ -50,16 +51,17 @@ def settings(tmp_path, llama):
 def expect_it_off_the_device_while_the_actor_trains():
     from rlmega.trainer import handoff, job, judge, learner
 
-    handoff.Handoff._has_room = lambda self: True  # the others stay from the second step on
-    job.moves_memory, judges = lambda device: True, []
+    patch(handoff.Handoff, "_has_room", lambda self: True)  # the others stay from the second step on
+    patch(job, "moves_memory", lambda device: True)
+    judges = []
     build, learn = judge.Judge.__init__, learner.Learner.learn
-    judge.Judge.__init__ = lambda self, *arguments: judges.append(self) or build(self, *arguments)
+    patch(judge.Judge, "__init__", lambda self, *arguments: judges.append(self) or build(self, *arguments))
 
     def look_and_learn(*arguments):
         assert not any(p.untyped_storage().nbytes() for chunk in judges[0]._engine.chunks for p in chunk.parameters())
         learn(*arguments)
 
-    learner.Learner.learn = look_and_learn
+    patch(learner.Learner, "learn", look_and_learn)
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from faults import patch
 from peft import LoraConfig, get_peft_model
 from ranks import on_ranks, terminal_of
 from saving import checkpoints, learned, replayed
@@ -82,7 +83,7 @@ def _train(placement, config, terminate_in):
             os.kill(os.getpid(), signal.SIGTERM)
         original(self, shard, step)
 
-    Learner.imitate = imitate
+    patch(Learner, "imitate", imitate)
     with Path(f"{config.trainer.output_dir}.terminal").open("a") as terminal:
         os.dup2(terminal.fileno(), 1)
     try:

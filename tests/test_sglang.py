@@ -10,10 +10,10 @@ import shutil
 import signal
 import subprocess
 from pathlib import Path
-from unittest import mock
 
 import psutil
 import pytest
+from faults import patch
 from ranks import run_job
 from saving import SCORER, command, overrides
 from tiny import FAMILIES, prompt_rows, read_jsonl, write_jsonl, write_model
@@ -60,7 +60,7 @@ def watch_the_server():
     from rlmega.rollout.sglang import SGLangRollout
     from rlmega.trainer import job
 
-    job.moves_memory = lambda device: True
+    patch(job, "moves_memory", lambda device: True)
     wake = SGLangRollout.wake_cache
 
     def wake_and_look(self):
@@ -75,7 +75,7 @@ def watch_the_server():
             stranger.request(method, f"/{route}")
             assert stranger.getresponse().status == 401, route
 
-    SGLangRollout.wake_cache = wake_and_look
+    patch(SGLangRollout, "wake_cache", wake_and_look)
 
 
 def test_two_engines_follow_the_trainer_through_large_steps(tmp_path, settings, qwen2):
@@ -111,7 +111,7 @@ def send_one_tensor_wrong():
     from rlmega.engine.engine import Engine
 
     export = Engine.hf_weights
-    Engine.hf_weights = lambda self: ((n, t * 0 if "2.mlp.down" in n else t) for n, t in export(self))
+    patch(Engine, "hf_weights", lambda self: ((n, t * 0 if "2.mlp.down" in n else t) for n, t in export(self)))
 
 
 def test_a_first_sync_that_went_wrong_stops_the_run(tmp_path, settings):
@@ -142,7 +142,7 @@ def note_the_servers_files_and_die(notes):
         os.kill(os.getpid(), signal.SIGKILL)
 
     if os.environ["RANK"] == "0":
-        mock.patch.object(SGLangRollout, "wake_cache", note_and_die).start()
+        patch(SGLangRollout, "wake_cache", note_and_die)
 
 
 def test_a_killed_runs_files_go_at_the_next_start_and_a_small_cache_is_refused(tmp_path, settings):
@@ -195,7 +195,7 @@ def break_the_server(plan):
                 next(child for child in family if "scheduler" in " ".join(child.cmdline())).send_signal(plan[number])
             return reply
 
-    SGLangRollout.generate = generate_and_break
+    patch(SGLangRollout, "generate", generate_and_break)
 
 
 def test_a_killed_server_is_restarted_and_when_the_tries_run_out_the_run_saves(tmp_path, settings):

@@ -10,11 +10,11 @@ import textwrap
 import time
 from functools import partial
 from pathlib import Path
-from unittest import mock
 
 import psutil
 import pytest
 import torch
+from faults import patch
 from saving import assert_identical, checkpoints, command, generated, learned, overrides, replayed, saved_tensors
 from tiny import read_jsonl, write_jsonl
 
@@ -83,7 +83,7 @@ def from_step(step, target, change):
             change()
         return original(self, shard, current)
 
-    mock.patch.object(Learner, target, wrapped).start()
+    patch(Learner, target, wrapped)
 
 
 @pytest.mark.parametrize(
@@ -172,7 +172,7 @@ def test_a_scorers_outage_saves_and_its_error_is_shown_as_text(tmp_path, live, v
 
 
 def as_the_command_line(arguments):
-    sys.argv = ["rlmega", *map(str, arguments)]
+    patch(sys, "argv", ["rlmega", *map(str, arguments)])
 
 
 def test_wandb_and_a_traceback_hold_no_secret(tmp_path, replay):
@@ -237,8 +237,8 @@ def age_the_clock_of_rank_one():
             hours.append(3600)
         learn(self, shard, step)
 
-    mock.patch.object(time, "monotonic", lambda: clock() + sum(hours)).start()
-    mock.patch.object(Learner, "learn", learn_slowly).start()
+    patch(time, "monotonic", lambda: clock() + sum(hours))
+    patch(Learner, "learn", learn_slowly)
 
 
 @pytest.mark.parametrize(
@@ -260,7 +260,7 @@ def terminate_rank_one_while_loading():
         time.sleep(600)
 
     if os.environ["RANK"] == "1":
-        mock.patch.object(Engine, "__init__", wait_for_the_end).start()
+        patch(Engine, "__init__", wait_for_the_end)
 
 
 def test_sigterm_during_start_up_is_no_crash(tmp_path, replay):
@@ -277,7 +277,7 @@ def set_learning_rate(role, first_step, rate):
         is_critic = settings.lr == CRITIC_LR
         return rate if step >= first_step and is_critic == (role == "critic") else schedule(settings, step, steps)
 
-    mock.patch.object(learner, "learning_rate", jump).start()
+    patch(learner, "learning_rate", jump)
 
 
 @pytest.mark.parametrize(
@@ -314,7 +314,7 @@ def overflow_from_step_three():
         factor = torch.inf if self.updates >= 3 else 1
         return run(self, packs, size, temperature, loss and (lambda outputs, slots: loss(outputs, slots) * factor))
 
-    mock.patch.object(Engine, "_run", overflowing).start()
+    patch(Engine, "_run", overflowing)
 
 
 def test_a_checkpoint_that_proves_ruined_is_not_resumed(tmp_path, replay):
@@ -347,7 +347,7 @@ def spoil_the_sync_after_step_two():
     def spoiled(self):
         return ((name, tensor * 3 if self.updates >= 2 else tensor) for name, tensor in export(self))
 
-    mock.patch.object(Engine, "hf_weights", spoiled).start()
+    patch(Engine, "hf_weights", spoiled)
 
 
 @pytest.mark.parametrize(("more", "ranks"), [({}, 2), ({"algorithm.kl_reward_coef": 0.1}, 1)])
@@ -385,7 +385,7 @@ def test_the_ranks_of_one_node_listen_on_loopback_alone(tmp_path, replay):
 
 
 def keep_temporary_files_in(folder):
-    tempfile.tempdir = str(folder)
+    patch(tempfile, "tempdir", str(folder))
 
 
 def test_a_start_sweeps_nothing_that_is_alive_or_not_ours(tmp_path, replay):

@@ -7,6 +7,7 @@ import shutil
 
 import pytest
 import torch
+from faults import patch
 from peft import LoraConfig, PeftModel, get_peft_model
 from plain import TOLERANCE, assert_trains_like_transformers
 from ranks import configure, run_job
@@ -76,8 +77,10 @@ def in_small_buckets():
     """Then DDP sends the tower's gradients while the backward pass still runs, as it does at real sizes."""
     from rlmega.engine import optimizer
 
-    optimizer.DistributedDataParallelConfig = functools.partial(
-        optimizer.DistributedDataParallelConfig, bucket_size=4000
+    patch(
+        optimizer,
+        "DistributedDataParallelConfig",
+        functools.partial(optimizer.DistributedDataParallelConfig, bucket_size=4000),
     )
 
 
@@ -118,7 +121,7 @@ def count_patches(file):
             print(len(pixels), file=out)
         return pixels, grids
 
-    tower.patches = counted
+    patch(tower, "patches", counted)
 
 
 @pytest.mark.parametrize("share", [True, False])

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from faults import patch
 from plain import assert_trains_like_transformers
 from ranks import run_job
 from test_parity import GRPO, PPO
@@ -32,7 +33,8 @@ def forbid_waiting():
 
         return run
 
-    schedules.forward_step, schedules.backward_step = map(strictly, (schedules.forward_step, schedules.backward_step))
+    for name in ("forward_step", "backward_step"):
+        patch(schedules, name, strictly(getattr(schedules, name)))
 
 
 def test_the_host_never_waits_inside_a_dense_microbatch(tmp_path, qwen2):

@@ -7,6 +7,7 @@ import os
 import pytest
 import torch
 import torch.nn.functional as F
+from faults import patch
 from plain import PlainTrainer, assert_trains_like_transformers
 from ranks import configure, run_job
 from test_layouts import layout, overrides, tiny
@@ -27,7 +28,7 @@ def share_one_card(layers):
 
     os.environ.update(NCCL_HOSTID=f"rank{os.getpid()}", NCCL_SOCKET_IFNAME="lo", NCCL_NVLS_ENABLE="0")
     os.environ.update(NCCL_IB_DISABLE="1", NCCL_P2P_DISABLE="1", NCCL_SHM_DISABLE="1")
-    job.pick_device = lambda _: torch.device("cuda", 0)
+    patch(job, "pick_device", lambda _: torch.device("cuda", 0))
     build = engine.build_chunks
 
     def checked(*arguments, **options):
@@ -35,7 +36,7 @@ def share_one_card(layers):
         assert any("transformer_engine" in type(part).__module__ for part in chunks[0].modules()) == (layers == "te")
         return chunks
 
-    engine.build_chunks = checked
+    patch(engine, "build_chunks", checked)
 
 
 @torch.no_grad()
