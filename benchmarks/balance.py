@@ -19,7 +19,8 @@ def long_tailed(groups: int, size: int, sigma: float, seed: int) -> list[list[Su
     rng = random.Random(seed)
     step = []
     for group in range(groups):
-        prompt, typical = math.ceil(rng.lognormvariate(math.log(200), 0.5)), rng.gauss(math.log(1000), sigma)
+        prompt = math.ceil(rng.lognormvariate(math.log(200), 0.5))
+        typical = rng.gauss(math.log(1000), sigma)
         lengths = [min(32768, math.ceil(rng.lognormvariate(typical, 0.5))) for _ in range(size)]
         step.append([Summary(group, prompt, length, length, 0.0, False, {}, None) for length in lengths])
     return step

@@ -16,13 +16,16 @@ import tempfile
 import time
 from pathlib import Path
 
-HIDDEN, FFN, VOCABULARY = 512, 2048, 8192
-LAYER_BYTES, ENDS_BYTES = 2 * HIDDEN * (4 * HIDDEN + 3 * FFN), 2 * 2 * HIDDEN * VOCABULARY
-COMMAND = "from rlmega.cli.main import main; main()"
+HIDDEN = 512
+FFN = 2048
+VOCABULARY = 8192
+LAYER_BYTES = 2 * HIDDEN * (4 * HIDDEN + 3 * FFN)
+ENDS_BYTES = 2 * 2 * HIDDEN * VOCABULARY
+COMMAND = "from rlmega.commands.main import main; main()"
 UNVERIFIED = f"""
 import io, torch
 from unittest import mock
-from rlmega.compat import checkpoint_archive
+from rlmega.models.checkpoint import archive as checkpoint_archive
 load = lambda content: torch.load(io.BytesIO(content), "cpu", weights_only=True)
 mock.patch.object(checkpoint_archive, "load_verified", load).start()
 {COMMAND}

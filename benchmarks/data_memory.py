@@ -15,7 +15,7 @@ from pathlib import Path
 
 from rlmega.config import load_config
 from rlmega.data.prompts import PromptStream
-from rlmega.launch import Placement
+from rlmega.distributed.launch import Placement
 from rlmega.trainer.preflight import preflight
 
 
@@ -24,11 +24,13 @@ def write(path: Path, count: int) -> None:
     import pyarrow
     import pyarrow.parquet
 
-    draw, rows = random.Random(0), []
+    draw = random.Random(0)
+    rows = []
     for index in range(count):
         terms = [draw.randrange(1000) for _ in range(6)]
         question = f"A shop sells {', then '.join(map(str, terms))} apples on six days. How many does it sell in all?"
-        prompt, truth = [{"role": "user", "content": question}], {"ground_truth": str(sum(terms))}
+        prompt = [{"role": "user", "content": question}]
+        truth = {"ground_truth": str(sum(terms))}
         rows.append({"prompt": prompt, "data_source": "gsm8k", "reward_model": truth, "extra_info": {"index": index}})
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), path, row_group_size=count)
 
@@ -48,11 +50,13 @@ def main() -> None:
         config = load_config(
             "gsm8k_grpo_smollm2_360m", ["data.val_files=[]", *(f"{k}={v}" for k, v in settings.items())]
         )
-        start, digest = time.perf_counter(), hashlib.sha256()
+        start = time.perf_counter()
+        digest = hashlib.sha256()
         inputs = preflight(config, Placement())
         for item in inputs.contents():
             digest.update(json.dumps(item).encode())
-        seconds, stream = time.perf_counter() - start, PromptStream(inputs.train, config.data, 0)
+        seconds = time.perf_counter() - start
+        stream = PromptStream(inputs.train, config.data, 0)
         tokens = [len(prompt.ids) for step in range(1, 101) for prompt in stream.batch(step)]
         peak = int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
         copies = [

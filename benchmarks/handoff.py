@@ -20,9 +20,9 @@ import torch
 from benchmarks.step import RECIPE, overrides, rlmega_settings
 from benchmarks.timing import time_in_turns
 from rlmega.config import load_config
-from rlmega.engine.offload import Stash
+from rlmega.megatron.offload import OffloadBuffer
+from rlmega.runs.folder import read_metrics, run_folder
 from rlmega.trainer import handoff, ppo, run
-from rlmega.trainer.folder import read_metrics, run_folder
 
 GIB = 2**30
 
@@ -51,30 +51,33 @@ def memory(filler: int | None) -> dict[str, float]:
     """GiB. The driver's count of a process includes its CUDA context and its loaded kernels."""
     query = ["nvidia-smi", "--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits"]
     rows = [line.split(",") for line in subprocess.check_output(query, text=True).splitlines()]
-    on_card, trainer = {int(pid): int(mib) / 1024 for pid, mib in rows}, psutil.Process()
+    on_card = {int(pid): int(mib) / 1024 for pid, mib in rows}
+    trainer = psutil.Process()
     others = [each for each in trainer.children(recursive=True) if each.pid != filler and each.is_running()]
     return {
         "Trainer on the card": on_card.get(trainer.pid, float("nan")),
-        "Engine on the card": sum(on_card.get(each.pid, 0) for each in others),
+        "Model on the card": sum(on_card.get(each.pid, 0) for each in others),
         "Trainer on the host": trainer.memory_info().rss / GIB,
-        "Engine and reward workers on the host": sum(each.memory_info().rss for each in others) / GIB,
+        "Model and reward workers on the host": sum(each.memory_info().rss for each in others) / GIB,
     }
 
 
 def pinned_bandwidth() -> dict[str, float]:
     """GiB/s of one large copy from and to torch's own pinned memory."""
-    host, card = torch.empty(GIB, dtype=torch.uint8, pin_memory=True), torch.empty(GIB, dtype=torch.uint8).cuda()
+    host = torch.empty(GIB, dtype=torch.uint8, pin_memory=True)
+    card = torch.empty(GIB, dtype=torch.uint8).cuda()
     copies = {"offload": lambda: host.copy_(card, non_blocking=True), "restore": lambda: card.copy_(host, True)}
     return {name: 1e3 / timing.ms for name, timing in time_in_turns(copies).items()}
 
 
-def counted(method: Callable[[Stash], None], log: list[tuple[int, float]]) -> Callable[[Stash], None]:
+def counted(method: Callable[[OffloadBuffer], None], log: list[tuple[int, float]]) -> Callable[[OffloadBuffer], None]:
     """Logs the bytes and the seconds of each call that copies, with its allocations."""
 
-    def call(stash: Stash) -> None:
+    def call(stash: OffloadBuffer) -> None:
         torch.cuda.synchronize()
         copies = stash._keep and (stash.changed or method.__name__ == "restore")
-        before, start = torch.cuda.memory_allocated(), time.perf_counter()
+        before = torch.cuda.memory_allocated()
+        start = time.perf_counter()
         method(stash)
         torch.cuda.synchronize()
         if copies and (size := abs(torch.cuda.memory_allocated() - before)):
@@ -99,7 +102,7 @@ def main() -> None:
     cycles: list[dict[str, float]] = []
     copies: dict[str, list[tuple[int, float]]] = {"offload": [], "restore": []}
     for name, log in copies.items():
-        setattr(Stash, name, counted(getattr(Stash, name), log))
+        setattr(OffloadBuffer, name, counted(getattr(OffloadBuffer, name), log))
     to_trainer = handoff.Handoff.to_trainer
 
     def look_and_hand_over(self: Any) -> None:
@@ -123,7 +126,8 @@ def main() -> None:
     print()
     for name, limit in pinned_bandwidth().items():
         size, seconds = (sum(column) for column in zip(*copies[name], strict=True))
-        rate, each = size / GIB / seconds, size / GIB / (len(cycles) - 1)
+        rate = size / GIB / seconds
+        each = size / GIB / (len(cycles) - 1)
         print(f"{name}: {each:.1f} GiB a step at {rate:.1f} GiB/s, {rate / limit:.0%} of a pinned copy's {limit:.1f}")
     steps = [row for step, row in read_metrics(run_folder(config)).items() if step > 1]
     print(f"weight sync: {median(row['timing_s/update_weights'] for row in steps):.3f} s")

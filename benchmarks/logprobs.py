@@ -72,7 +72,8 @@ def compare(kernels: dict[str, Kernel], width: int, words: int) -> None:
     with torch.device("cuda"):
         hidden = torch.randn(TOKENS, width).bfloat16().requires_grad_()
         weight = (torch.randn(words, width) * 3 / width**0.5).bfloat16().requires_grad_()
-        labels, upstream = torch.randint(words, (TOKENS,)), (torch.randn(TOKENS), torch.randn(TOKENS) / 100)
+        labels = torch.randint(words, (TOKENS,))
+        upstream = (torch.randn(TOKENS), torch.randn(TOKENS) / 100)
 
     buffer = torch.zeros_like(weight, dtype=torch.float32)  # as Megatron holds it
 

@@ -25,7 +25,7 @@ from rlmega.config import load_config
 from rlmega.plan.launch import gpu_memory
 from rlmega.plan.phases import Estimate
 from rlmega.plan.scenario import GIB, Cluster, open_scenario
-from rlmega.trainer.folder import read_metrics
+from rlmega.runs.folder import read_metrics
 
 GRPO = {"algorithm.kl_loss_coef": 0.001}
 PPO = {"algorithm.advantage": "gae", "algorithm.kl_reward_coef": 0.001}
@@ -44,7 +44,11 @@ CASES: dict[str, tuple[str, dict[str, Any]]] = {
 }
 TINY = {"num_hidden_layers": 1, "hidden_size": 28, "intermediate_size": 32, "vocab_size": 128}
 # About 61,000 tokens: four micro-batches, nearly as full as those of a long step.
-PROMPTS, SAMPLES, PROMPT_TOKENS, RESPONSE_TOKENS, STEPS = 35, 8, 256, 256, 2
+PROMPTS = 35
+SAMPLES = 8
+PROMPT_TOKENS = 256
+RESPONSE_TOKENS = 256
+STEPS = 2
 TOLERANCE = 0.1
 _SPAWN = multiprocessing.get_context("spawn")
 
@@ -53,10 +57,12 @@ def compare(folders: list[Path], memory: float) -> None:
     print(
         "| Run | Phase | Estimated, GiB | Measured | Error | Without torch's cache | Error |\n|---|---|" + "---:|" * 5
     )
-    errors, scratch = [], tempfile.TemporaryDirectory()
+    errors = []
+    scratch = tempfile.TemporaryDirectory()
     for folder in folders:
         own_model = [f"model.path={folder}"] if (folder / "config.json").exists() else []
-        if made_here := (folder / "case.yaml").exists():  # its rollouts are seeded, so a copy need not bring them
+        made_here = (folder / "case.yaml").exists()
+        if made_here:  # its rollouts are seeded, so a copy need not bring them
             _write_rollouts(rollouts := Path(scratch.name) / folder.name, AutoConfig.from_pretrained(folder).vocab_size)
             own_model.append(f"rollout.replay_dir={rollouts}")
         config = load_config(folder / "config.yaml", own_model)
@@ -70,7 +76,8 @@ def compare(folders: list[Path], memory: float) -> None:
                 continue
             cells = []
             for key in (f"memory/{name}_gib", f"allocated/{name}_gib"):
-                if measured := max(row.get(key, 0) for row in settled):
+                measured = max(row.get(key, 0) for row in settled)
+                if measured:
                     cells += [f"{measured:.1f}", f"{phase.total / GIB / measured - 1:+.0%}"]
                     errors += [abs(phase.total / GIB / measured - 1)] * key.startswith("memory/")
             if cells:
@@ -80,7 +87,8 @@ def compare(folders: list[Path], memory: float) -> None:
 
 def run(folder: Path, cases: list[str]) -> list[Path]:
     """Each case has a process of its own, so that it starts with an empty card. Returns the runs that finished."""
-    done, turns = [], [_SPAWN.Event() for _ in cases]
+    done = []
+    turns = [_SPAWN.Event() for _ in cases]
     processes = [
         _SPAWN.Process(target=_run_case, args=(folder, *pair), daemon=True) for pair in zip(cases, turns, strict=True)
     ]
@@ -98,33 +106,36 @@ def run(folder: Path, cases: list[str]) -> list[Path]:
 
 def _run_case(folder: Path, case: str, turn: Any) -> None:
     import rlmega.trainer.job  # noqa: F401
+    from rlmega.runs.metrics import Metrics
     from rlmega.trainer import run as hook
-    from rlmega.trainer.meter import Meter
     from rlmega.trainer.ppo import train
 
     if torch.cuda.is_available() and torch._C._cuda_hasPrimaryContext(0):  # type: ignore[attr-defined]
         print(f"warning: {case} holds GPU memory as it waits, which other cases will count. Run one case at a time.")
     turn.wait()
     shape, settings = CASES[case]
-    settings, output = dict(settings), folder / case
+    settings = dict(settings)
+    output = folder / case
     shutil.rmtree(output, ignore_errors=True)
     hf = AutoConfig.for_model(**(SHAPES["0.5b"] | TINY if shape == "tiny" else SHAPES[shape]))
-    if not (model := folder / "models" / shape).exists():
+    model = folder / "models" / shape
+    if not (model).exists():
         torch.manual_seed(0)
         with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
             AutoModelForCausalLM.from_config(hf, dtype=torch.bfloat16).save_pretrained(model)
         gc.collect()
     _write_rollouts(output / "rollouts", hf.vocab_size)
     shutil.copy(model / "config.json", output)
-    if card := settings.pop("card", None):
+    card = settings.pop("card", None)
+    if card:
         hook.gpu_memory = lambda _: card * GIB  # type: ignore[assignment, misc]
     settings |= {"model.path": str(model), "rollout.replay_dir": str(output / "rollouts"), "actor.layers": "torch"}
     settings |= {"trainer.output_dir": str(output), "trainer.save_every": None, "trainer.loggers": []}
     (file := output / "case.yaml").write_text(yaml.safe_dump(settings))
-    plain = Meter.phase
+    plain = Metrics.phase
 
     @contextlib.contextmanager
-    def phase(meter: Meter, name: str) -> Iterator[None]:
+    def phase(meter: Metrics, name: str) -> Iterator[None]:
         """A live run empties torch's cache as the engine takes over. A replay has no engine, so this does it."""
         torch.cuda.empty_cache()
         if card and torch.cuda.is_available():
@@ -136,7 +147,7 @@ def _run_case(folder: Path, case: str, turn: Any) -> None:
             peak = _outside(*torch.cuda.mem_get_info()) + torch.cuda.max_memory_allocated()
             meter.add({f"allocated/{name}_gib": peak / GIB})
 
-    Meter.phase = phase  # type: ignore[method-assign, assignment]
+    Metrics.phase = phase  # type: ignore[method-assign, assignment]
     train(load_config(file))
 
 
@@ -165,7 +176,8 @@ def _write_rollouts(folder: Path, vocab_size: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     commands = parser.add_subparsers(required=True, dest="command")
-    given, made = commands.add_parser("compare"), commands.add_parser("run")
+    given = commands.add_parser("compare")
+    made = commands.add_parser("run")
     given.add_argument("runs", nargs="+", type=Path)
     given.add_argument("--gpu-memory", type=float, metavar="GiB", help="of the runs' card, if it is not this one")
     made.add_argument("folder", type=Path)
@@ -175,7 +187,8 @@ def main() -> None:
         memory = options.gpu_memory * GIB if options.gpu_memory else gpu_memory()
         return compare(options.runs, memory or parser.error("this machine has no GPU: give --gpu-memory"))
     cases = options.cases or [case for case in CASES if case != "tiny"]
-    if unknown := set(cases) - set(CASES):
+    unknown = set(cases) - set(CASES)
+    if unknown:
         parser.error(f"no case is called {min(unknown)}")
     compare(runs := run(options.folder.resolve(), cases), gpu_memory() or 80 * GIB)
     parser.exit(len(runs) < len(cases))

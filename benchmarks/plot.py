@@ -12,14 +12,15 @@ from statistics import fmean
 from matplotlib.figure import Figure
 
 from benchmarks.step import WARM_UP
-from rlmega.trainer.folder import read_metrics
+from rlmega.runs.folder import read_metrics
 
 CURVES = {"critic/score/mean": "Training reward", "response_length/mean": "Response length, tokens"}
 PHASES = {"gen": "Generation", "old_log_prob": "Old log-probs", "ref": "Reference", "update_actor": "Update"}
 
 
 def run(folder: Path) -> Figure:
-    rows, figure = read_metrics(folder), Figure(figsize=(9, 2.8), layout="constrained")
+    rows = read_metrics(folder)
+    figure = Figure(figsize=(9, 2.8), layout="constrained")
     for axes, (name, title) in zip(figure.subplots(1, len(CURVES)), CURVES.items(), strict=True):
         axes.plot(*zip(*((number, row[name]) for number, row in rows.items() if name in row), strict=True))
         axes.set(title=title, xlabel="Step", ylim=(0, None))
@@ -34,7 +35,8 @@ def step(folder: Path) -> Figure:
     def seconds(phase: str) -> list[float]:
         return [fmean(row.get(f"timing_s/{phase}", 0) for row in rows[WARM_UP:]) for rows in trainers.values()]
 
-    figure, ends = Figure(figsize=(9, 2.2), layout="constrained"), [0.0, 0.0]
+    figure = Figure(figsize=(9, 2.2), layout="constrained")
+    ends = [0.0, 0.0]
     axes = figure.subplots()
     for phase, label in PHASES.items():
         axes.barh(list(trainers), seconds(phase), left=ends, label=label)

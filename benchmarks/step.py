@@ -16,7 +16,9 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-PROMPTS, SAMPLES, WARM_UP = 32, 8, 1
+PROMPTS = 32
+SAMPLES = 8
+WARM_UP = 1
 RECIPE = "gsm8k_grpo_qwen25_05b"
 HERE = Path(__file__).resolve().parent
 ENGINE = {"attention_backend": "triton", "sampling_backend": "pytorch"}
@@ -41,7 +43,8 @@ def prompt_tokens(folder: Path) -> int:
 def run(command: list[str], metrics: Path, log: Path, environment: dict[str, str]) -> tuple[list[Any], float]:
     """The rows of `metrics`, and the seconds from the launch until the first was written."""
     metrics.unlink(missing_ok=True)
-    start, first = time.monotonic(), None
+    start = time.monotonic()
+    first = None
     with log.open("w") as output:
         job = subprocess.Popen(
             [sys.executable, "-m", *command], stdout=output, stderr=output, env=os.environ | environment

@@ -1,4 +1,4 @@
-"""Forward and backward passes of rlmega, without Transformer Engine, against Megatron with it, on one GPU.
+"""Forward and backward passes of rlmega, without Transformer Model, against Megatron with it, on one GPU.
 
 python -m benchmarks.workload FOLDER
 python -m benchmarks.update FOLDER [--lengths 1024+512 128+2048] [--profile]
@@ -21,13 +21,14 @@ import torch
 
 from benchmarks.timing import Timing, print_profile, time_in_turns
 from rlmega.batch.balance import plan_updates
+from rlmega.batch.batch import Batch
 from rlmega.batch.sample import Sample
-from rlmega.batch.shard import Shard
 from rlmega.config.schema import ParallelConfig, RoleConfig
-from rlmega.launch import Placement
-from rlmega.world import join_world
+from rlmega.distributed.launch import Placement
+from rlmega.distributed.world import join_world
 
-GROUPS, SAMPLES = 4, 8
+GROUPS = 4
+SAMPLES = 8
 _process: dict[str, Any] = {}
 
 
@@ -50,16 +51,17 @@ class Case:
 
 
 def rlmega(case: Case, share_prompts: bool) -> Callable[[], Any]:
-    from rlmega.engine.engine import Engine
+    from rlmega.megatron.model import Model
     from rlmega.models.source import ModelSource
 
-    source, samples = ModelSource(str(case.model)), case.samples()
+    source = ModelSource(str(case.model))
+    samples = case.samples()
     role = RoleConfig(tokens_per_microbatch=SAMPLES * case.length, share_prompts=share_prompts, layers="torch")
-    engine = Engine("actor", source, role, _process["mesh"], torch.bfloat16)
+    engine = Model("actor", source, role, _process["mesh"], torch.bfloat16)
     assert engine.optimizer
     engine.optimizer.step = lambda lr: 0.0  # type: ignore[method-assign]
     plan = plan_updates([sample.summary() for sample in samples], 1, 1, source.family.flops(), share_prompts)
-    shard = Shard(samples, plan, replica=0)
+    shard = Batch(samples, plan, replica=0)
     return lambda: engine.update(shard, shard.updates[0], lambda outputs, _: -outputs[0].sum() / shard.size, lr=0.0)
 
 
@@ -72,8 +74,8 @@ def megatron(case: Case) -> Callable[[], Any]:
     from megatron.core.transformer import TransformerConfig
 
     from rlmega.config.schema import ParallelConfig
+    from rlmega.megatron.spec import architecture
     from rlmega.models.source import ModelSource
-    from rlmega.models.spec import architecture
 
     family = ModelSource(str(case.model)).family
     settings = architecture(family, ParallelConfig()) | {
@@ -119,7 +121,7 @@ def _enter(with_te: bool) -> None:
         importlib.import_module("transformer_engine.pytorch")
     else:
         sys.modules["transformer_engine"] = None  # type: ignore[assignment]
-    from rlmega.engine.mesh import Mesh
+    from rlmega.megatron.mesh import Mesh
 
     _process["mesh"] = Mesh(join_world(Placement.from_environment(), torch.device("cuda", 0)), ParallelConfig(), 0)
 
@@ -140,7 +142,8 @@ def main() -> None:
     parser.add_argument("folders", type=Path, nargs="+")
     parser.add_argument("--lengths", nargs="+", default=["1024+512", "128+2048"], help="of a prompt and a response")
     parser.add_argument("--profile", action="store_true", help="also list the kernels that take the time")
-    options, spawn = parser.parse_args(), multiprocessing.get_context("spawn")
+    options = parser.parse_args()
+    spawn = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(1, spawn) as ours, ProcessPoolExecutor(1, spawn) as theirs:
         for started in (ours.submit(_enter, False), theirs.submit(_enter, True)):
             started.result()
@@ -152,7 +155,8 @@ def main() -> None:
         print("| Model | Tokens | | Sample tokens/s | Ratio | Activations, GiB |\n|---|---|---|---|---|---|")
         for folder, lengths in ((folder, lengths) for folder in options.folders for lengths in options.lengths):
             prompt, response = map(int, lengths.split("+"))
-            case, rates = Case(folder / "model", prompt, response, options.profile), []
+            case = Case(folder / "model", prompt, response, options.profile)
+            rates = []
             for name, (process, build, *settings) in sides.items():
                 timing = process.submit(_measure, name, build, case, *settings).result()
                 rates.append(GROUPS * SAMPLES * case.length / timing.ms * 1e3)

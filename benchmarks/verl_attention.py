@@ -16,7 +16,8 @@ def attend(
     if _last.get("positions") is not position_ids:
         edges = torch.cat([torch.where(position_ids[0] == 0)[0], position_ids.new_tensor([query.shape[2]])])
         _last.update(positions=position_ids, edges=edges.int(), lengths=edges.diff().tolist())
-    edges, lengths = _last["edges"], _last["lengths"]
+    edges = _last["edges"]
+    lengths = _last["lengths"]
     q, k, v = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
     if min(lengths) < (most := max(lengths)):
         return varlen_attn(q, k, v, edges, edges, most, most, scale=scaling, window_size=(-1, 0)), None

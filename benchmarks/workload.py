@@ -46,7 +46,8 @@ def write(folder: Path, shape: str, prompt_tokens: int, tokenizer_name: str = TO
 
 
 def write_prompts(folder: Path, tokens: int) -> None:
-    tokenizer, rng = AutoTokenizer.from_pretrained(folder / "model"), random.Random(0)
+    tokenizer = AutoTokenizer.from_pretrained(folder / "model")
+    rng = random.Random(0)
 
     def digits(count: int) -> list[dict[str, str]]:
         """Each is a token of its own."""

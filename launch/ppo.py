@@ -2,7 +2,7 @@
 
 import sys
 
-from rlmega.cli.main import main
+from rlmega.commands.main import main
 
 if __name__ == "__main__":
     main(["ppo", *sys.argv[1:]])

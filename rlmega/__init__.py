@@ -1,6 +1,6 @@
 """Reinforcement learning for language models: Megatron trains, SGLang generates."""
 
-from rlmega.skip import SKIP
+from rlmega.support.skip import SKIP
 
 __all__ = ["SKIP"]
 __version__ = "0.1.0"

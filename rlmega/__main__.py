@@ -1,3 +1,3 @@
-from rlmega.cli.main import main
+from rlmega.commands.main import main
 
 main()

@@ -100,7 +100,8 @@ def overlong_penalties(lengths: Tensor, budget: int, config: AlgorithmConfig) ->
 
 def discounted_sums(terms: Tensor, sample: Tensor, discount: float) -> Tensor:
     """out[t] = terms[t] + discount * out[t + 1] within each sample. Every pass doubles the terms covered."""
-    sums, reach = terms.clone(), 1
+    sums = terms.clone()
+    reach = 1
     while (same := sample[:-reach] == sample[reach:]).any():
         sums[:-reach] += torch.where(same, discount**reach * sums[reach:], 0)
         reach *= 2

@@ -12,7 +12,7 @@ from rlmega.algorithms.losses import POLICY_LOSSES, Terms
 from rlmega.config.checks import require
 from rlmega.config.rl import AlgorithmConfig
 from rlmega.errors import InputError, first_line
-from rlmega.plugins import load_function
+from rlmega.support.plugins import load_function
 
 _TAKEN = {"loss", "pg_loss", "kl_loss", "entropy", "grad_norm", "lr", "skipped_updates"}  # by the trainer's metrics
 
@@ -34,9 +34,11 @@ class PolicyLoss:
 
 
 def check_advantage(config: AlgorithmConfig, ranks: int) -> None:
-    function, name = find_advantage(config), f"algorithm.advantage {config.advantage}"
+    function = find_advantage(config)
+    name = f"algorithm.advantage {config.advantage}"
     rewards = torch.tensor([1, 0, 0, 0.5, 0, -1, 0, 2], dtype=torch.float64)
-    lengths, groups = torch.tensor([1, 3, 2, 2]), torch.tensor([4, 4, 9, 9])
+    lengths = torch.tensor([1, 3, 2, 2])
+    groups = torch.tensor([4, 4, 9, 9])
     for samples in (4, 0) if ranks > 1 else (4,):  # a replica may be left with no sample
         tokens = int(lengths[:samples].sum())
         episodes = Episodes(rewards[:tokens].clone(), lengths[:samples], groups[:samples])
@@ -44,7 +46,8 @@ def check_advantage(config: AlgorithmConfig, ranks: int) -> None:
 
 
 def check_loss(config: AlgorithmConfig, ranks: int) -> None:
-    loss, name = PolicyLoss(config), f"algorithm.loss {config.loss}"
+    loss = PolicyLoss(config)
+    name = f"algorithm.loss {config.loss}"
     inputs = torch.tensor(
         [[-1.0, -0.2, -3.0, -2.0], [-1.1, -0.9, -2.0, -2.0], [1.0, -0.5, 0.0, 2.0], [0.1, 0.1, 0.1, 0]]
     )

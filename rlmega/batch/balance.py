@@ -38,7 +38,8 @@ class Flops:
             tokens += length
             pairs += length * (length + 1) // 2
             targets += sample.loss_tokens
-        repeats, prompt = (len(samples) - 1) * share_prompts, samples[0].prompt_tokens
+        repeats = (len(samples) - 1) * share_prompts
+        prompt = samples[0].prompt_tokens
         text = self.of(tokens - repeats * prompt, pairs - repeats * prompt * (prompt + 1) // 2, targets)
         return text + samples[0].image_tokens * self.per_image_token
 
@@ -79,7 +80,8 @@ def plan_updates(
     plan = []
     for index in range(updates):
         start, end = (size * i + min(i, longer) for i in (index, index + 1))
-        if groups := [group for group in order[start:end] if group in members]:
+        groups = [group for group in order[start:end] if group in members]
+        if groups:
             running = spread([group for group in groups if busy is None or group in busy])
             resting = spread([group for group in groups if busy is not None and group not in busy])
             plan.append(
@@ -111,7 +113,8 @@ def partition(costs: Sequence[float], count: int) -> list[list[int]]:
             break
         most, heavy = loads.pop()
         for place, (load, light) in enumerate(loads):
-            if moved := _trade(parts[heavy], parts[light], costs, most - load):
+            moved = _trade(parts[heavy], parts[light], costs, most - load)
+            if moved:
                 del loads[place]
                 bisect.insort(loads, (most - moved, heavy))
                 bisect.insort(loads, (load + moved, light))
@@ -127,12 +130,15 @@ def _trade(heavy: list[int], light: list[int], costs: Sequence[float], gap: floa
     def order(item: int) -> float:
         return -costs[item]
 
-    best, swap = gap, None
+    best = gap
+    swap = None
     for give in heavy:
         place = bisect.bisect(light, gap / 2 - costs[give], key=order)
         for take in light[max(place - 1, 0) : place + 1]:
-            if (left := abs(gap - 2 * (costs[give] - costs[take]))) < best:
-                best, swap = left, (give, take)
+            left = abs(gap - 2 * (costs[give] - costs[take]))
+            if (left) < best:
+                best = left
+                swap = (give, take)
     if swap is None:
         return 0
     for part, (old, new) in ((heavy, swap), (light, swap[::-1])):

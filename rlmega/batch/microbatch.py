@@ -48,7 +48,8 @@ def fit(bundles: Sequence[Bundle], capacity: int) -> list[list[Bundle]]:
         if place < len(rooms):
             free, index = rooms.pop(place)
         else:
-            free, index = capacity, len(batches)
+            free = capacity
+            index = len(batches)
             batches.append([])
         batches[index].append(item)
         bisect.insort(rooms, (free - item.tokens, index))

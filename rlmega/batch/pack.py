@@ -59,20 +59,22 @@ def pack(
     pairs = int(positions.sum()) + len(ids)
     positions, images, image_places = _add_images(samples, bundles, positions)
 
-    shares = _deal(segments, cp)
+    shares = _split_for_cp(segments, cp)
     held = [_join([_places(piece) for _, piece in share]) for share in shares]
     size = -(-max(1, *map(len, held)) // align) * align
     home = np.empty(len(ids), np.int64)  # where each token lies once all ranks' rows are concatenated
     for rank, tokens in enumerate(held):
         home[tokens] = rank * size + np.arange(len(tokens))
 
-    mine, first = held[cp_rank], cp_rank * size
+    mine = held[cp_rank]
+    first = cp_rank * size
     queries = [len(piece) for _, piece in shares[cp_rank]]
     keys = [
         home[_join([_places(segment.parent), np.arange(segment.tokens.start, piece.stop)])]
         for segment, piece in shares[cp_rank]
     ]
-    if padding := size - len(mine):  # it attends to itself, so every row has a finite output
+    padding = size - len(mine)
+    if padding:  # it attends to itself, so every row has a finite output
         queries.append(padding)
         keys.append(np.arange(first + len(mine), first + size))
     key_index = _join(keys)
@@ -98,9 +100,11 @@ def _add_images(
 ) -> tuple[np.ndarray, list[Image], np.ndarray]:
     """The positions given the images, the images, and the places of their tokens in the flat run."""
     images: list[Image] = []
-    places, start = [], 0
+    places = []
+    start = 0
     for item in bundles:
-        if own := samples[item.samples[0]].images:
+        own = samples[item.samples[0]].images
+        if own:
             positions = positions if images else np.tile(positions, (3, 1))
             place_images(positions[:, start : start + item.tokens], own)
             images += own
@@ -135,7 +139,7 @@ def _flatten(
     return np.asarray(ids, np.int64), segments, np.hstack(targets)
 
 
-def _deal(segments: Sequence[Segment], cp: int) -> list[list[tuple[Segment, range]]]:
+def _split_for_cp(segments: Sequence[Segment], cp: int) -> list[list[tuple[Segment, range]]]:
     """Each rank's pieces. Left-over tokens go round the ranks, so their shares differ by one token at most."""
     owners = [*range(cp), *reversed(range(cp))] if cp > 1 else [0]
     shares: list[list[tuple[Segment, range]]] = [[] for _ in range(cp)]

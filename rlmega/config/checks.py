@@ -39,7 +39,9 @@ def check_config(config: Config, trainer: str, for_sft: str) -> None:
             f"{name}.tokens_per_microbatch is {budget!r}; it must be auto or a whole number above 0.",
         )
     _check_trainer(config, trainer, for_sft)
-    data, rollout, algorithm = config.data, config.rollout, config.algorithm
+    data = config.data
+    rollout = config.rollout
+    algorithm = config.algorithm
 
     require(bool(config.model.path), "model.path is not set. Give a hub name or a model's folder.")
     require(
@@ -91,10 +93,10 @@ def check_config(config: Config, trainer: str, for_sft: str) -> None:
 
 def _check_trainer(config: Config, trainer: str, for_sft: str) -> None:
     """Refuses the other trainer's keys, unless they are at their defaults, as they are in a run's config.yaml."""
-    defaults, foreign = {name: value for name, _, value in leaves(Config())}, RL_ONLY if trainer == "sft" else "sft."
-    if not (
-        names := [name for name, _, value in leaves(config) if name.startswith(foreign) and value != defaults[name]]
-    ):
+    defaults = {name: value for name, _, value in leaves(Config())}
+    foreign = RL_ONLY if trainer == "sft" else "sft."
+    names = [name for name, _, value in leaves(config) if name.startswith(foreign) and value != defaults[name]]
+    if not (names):
         return
     require(trainer == "sft", f"RL does not use {', '.join(names)}. Remove that, or {for_sft}.")
     hint = " In SFT, sft.max_tokens limits the whole row." if "data.max_prompt_tokens" in names else ""
@@ -108,7 +110,8 @@ def microbatch_capacity(tokens_per_microbatch: int | str, tp: int, cp: int) -> i
 
 def check_fits(config: Config, tokens: int, what: str) -> None:
     """A sample is never cut, so the longest one must fit a micro-batch."""
-    tp, cp = config.parallel.tp, config.parallel.cp
+    tp = config.parallel.tp
+    cp = config.parallel.cp
     for name, role in config.trained_roles().items():
         require(
             role.tokens_per_microbatch == AUTO or tokens <= microbatch_capacity(role.tokens_per_microbatch, tp, cp),
@@ -127,7 +130,8 @@ def _check_value(name: str, value: Any, rules: Mapping[str, Any]) -> None:
         require(math.isfinite(value), f"{name} is {value}; it must be a finite number.")
     if isinstance(value, str):
         require(not os.path.expanduser(value).startswith("~"), f"{name}: {value} names no user's home. Is ~/ meant?")
-    if choices := rules.get("choices"):
+    choices = rules.get("choices")
+    if choices:
         require(value in choices, f"{name} is {value!r}; it must be one of: {', '.join(choices)}.")
     for rule, (holds, words) in _BOUNDS.items():
         if rule in rules:

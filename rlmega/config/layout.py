@@ -38,7 +38,8 @@ class Divisible:
 
 def check_layout(parallel: ParallelConfig, ranks: int, models: Sequence[Divisible] = ()) -> None:
     """With no models, checks only what the number of ranks decides."""
-    if problem := layout_problem(parallel, ranks, models):
+    problem = layout_problem(parallel, ranks, models)
+    if problem:
         fixes = "; or ".join(_changes(parallel, other) for other in _nearest(parallel, ranks, models))
         raise InputError(f"{problem} On {ranks} rank(s), try {fixes}." if fixes else problem)
 
@@ -84,7 +85,8 @@ def _pinned(layout: ParallelConfig) -> dict[int, int]:
 
 
 def layout_problem(layout: ParallelConfig, ranks: int, models: Sequence[Divisible]) -> str | None:
-    replica, expert_replica = layout.tp * layout.pp * layout.cp, (layout.etp or layout.tp) * layout.ep * layout.pp
+    replica = layout.tp * layout.pp * layout.cp
+    expert_replica = (layout.etp or layout.tp) * layout.ep * layout.pp
     if ranks % replica:
         return f"parallel.tp x pp x cp is {replica}, so the job needs a multiple of {replica} ranks."
     if ranks % expert_replica:
@@ -112,7 +114,8 @@ def _misfit(layout: ParallelConfig, model: Divisible) -> str | None:
                 )
         elif split.size % (ranks := getattr(layout, split.axis)):
             return f"parallel.{split.axis}={ranks} does not divide the model's {split.size} {split.what}."
-    stages, pinned = layout.pp * (layout.vpp or 1), _pinned(layout)
+    stages = layout.pp * (layout.vpp or 1)
+    pinned = _pinned(layout)
     left = model.layers - sum(pinned.values())
     if left < stages - 2:  # only the ends can do without a layer
         taken = ", given parallel.first_stage_layers and last_stage_layers" if pinned else ""

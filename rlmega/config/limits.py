@@ -63,10 +63,12 @@ def check_yaml(path: Path) -> None:
                 total.values += 1
             elif isinstance(event, yaml.ScalarEvent):
                 check_interpolation(event.value, place)
-                anchor, size = event.anchor, _Size(1, len(event.value))
+                anchor = event.anchor
+                size = _Size(1, len(event.value))
                 total.add(size)
             elif isinstance(event, yaml.AliasEvent):
-                anchor, size = None, anchored.get(event.anchor or "", _Size())
+                anchor = None
+                size = anchored.get(event.anchor or "", _Size())
                 total.add(_Size(size.values, size.characters, size.depth + len(unclosed)))
             else:
                 continue

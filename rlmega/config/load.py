@@ -20,7 +20,7 @@ from rlmega.config.rl import GROUP_BASELINES, GROUP_SIZE
 from rlmega.config.schema import Config, leaves
 from rlmega.config.sft import SFT_DEFAULTS
 from rlmega.errors import InputError, did_you_mean, first_line
-from rlmega.secrets import HOLDERS, WITHHELD, is_secret, marked
+from rlmega.support.secrets import HOLDERS, WITHHELD, is_secret, marked
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel holds the recipes inside the package; a checkout holds them beside it.
@@ -89,7 +89,8 @@ def _find(source: str) -> Path:
     if path.is_file():
         return path
     recipes = {recipe.stem: recipe for recipe in sorted(RECIPES.glob("*.yaml"))}
-    if recipe := recipes.get(source.removesuffix(".yaml")):
+    recipe = recipes.get(source.removesuffix(".yaml"))
+    if recipe:
         return recipe
     raise InputError(
         f"No config file or recipe is called {source}.{did_you_mean(path.stem, recipes)} "
@@ -139,7 +140,8 @@ def _parse(override: str) -> tuple[str, Any]:
         raise InputError(f"Cannot read the override {quoted}. Check its brackets and quotes.") from None
     if parsed.is_sweep_override():
         raise InputError(f"The override {quoted} has several values. Write a list as key=[a,b].")
-    name, value = parsed.key_or_group, parsed.value()
+    name = parsed.key_or_group
+    value = parsed.value()
     if _TYPES.get(name) in (str, str | None) and isinstance(value, int | float):
         return name, text  # a folder called 1.10 is not 1.1
     return name, value

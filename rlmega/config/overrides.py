@@ -10,7 +10,8 @@ from rlmega.config.layout import Divisible, stage_layers
 from rlmega.config.schema import CriticConfig, ParallelConfig, RoleConfig
 from rlmega.errors import InputError, did_you_mean
 
-EMBEDDING_SPLIT, LOSS_SPLIT = "account_for_embedding_in_pipeline_split", "account_for_loss_in_pipeline_split"
+EMBEDDING_SPLIT = "account_for_embedding_in_pipeline_split"
+LOSS_SPLIT = "account_for_loss_in_pipeline_split"
 # A type, a tuple of choices, or a list of the choices that a list may hold.
 SAFE: dict[str, Any] = {
     EMBEDDING_SPLIT: bool,
@@ -71,7 +72,8 @@ def _with_recompute(role: RoleConfig) -> dict[str, Any]:
 
 def check_overrides(name: str, role: RoleConfig, parallel: ParallelConfig) -> None:
     """What can be seen without the model."""
-    prefix, settings = f"{name}.transformer_overrides", _with_recompute(role)
+    prefix = f"{name}.transformer_overrides"
+    settings = _with_recompute(role)
     for setting, value in role.transformer_overrides.items():
         if setting in _OWN_KEYS:
             raise InputError(f"{prefix}.{setting} has a key of its own. Set {_OWN_KEYS[setting]}.")
@@ -80,7 +82,8 @@ def check_overrides(name: str, role: RoleConfig, parallel: ParallelConfig) -> No
                 f"{prefix}.{setting} is not a Megatron setting that is known to leave the gradient as it is."
                 f"{did_you_mean(str(setting), SAFE)} These are: {', '.join(SAFE)}."
             )
-        if wanted := _wanted(SAFE[setting], value):
+        wanted = _wanted(SAFE[setting], value)
+        if wanted:
             raise InputError(f"{prefix}.{setting} is {value!r}; it must be {wanted}.")
 
     for setting, needs in (("method", "full"), ("num_layers", "full"), ("modules", "selective")):

@@ -7,7 +7,8 @@ from rlmega.config.schema import Config, leaves
 
 
 def reference() -> str:
-    config, lines = Config(), ["# Config keys", "", "`python -m rlmega.config.reference` writes this page.", ""]
+    config = Config()
+    lines = ["# Config keys", "", "`python -m rlmega.config.reference` writes this page.", ""]
     actor = {name: value for name, _, value in leaves(config.actor)}
     for section in fields(config):
         lines += [f"## {section.name}", ""]

@@ -9,7 +9,8 @@ from rlmega.errors import did_you_mean
 
 
 def check_recipe(config: Config) -> None:
-    algorithm, rollout = config.algorithm, config.rollout
+    algorithm = config.algorithm
+    rollout = config.rollout
     for key, value, names in (
         ("advantage", algorithm.advantage, ADVANTAGE_NAMES),
         ("loss", algorithm.loss, LOSS_NAMES),
@@ -57,9 +58,11 @@ def recipe_warnings(config: Config) -> Iterator[str]:
 
 def _ignored_keys(config: Config) -> Iterator[str]:
     """Keys that are set, and that another setting turns off."""
-    algorithm, defaults = config.algorithm, {name: value for name, _, value in leaves(Config())}
+    algorithm = config.algorithm
+    defaults = {name: value for name, _, value in leaves(Config())}
     changed = [name for name, _, value in leaves(config) if value != defaults[name]]
-    built_in, advantage = algorithm.advantage in ADVANTAGE_NAMES, f"algorithm.advantage is {algorithm.advantage}"
+    built_in = algorithm.advantage in ADVANTAGE_NAMES
+    advantage = f"algorithm.advantage is {algorithm.advantage}"
     rules = [
         (not config.has_critic, ("critic.", "algorithm.value_clip"), "there is no critic (algorithm.advantage=gae)"),
         (built_in and not config.has_critic, ("algorithm.lam",), advantage),

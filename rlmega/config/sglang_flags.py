@@ -68,7 +68,8 @@ def check_flags(flags: Mapping[Any, Any]) -> None:
             raise InputError(f"rollout.sglang.args.{given} holds another flag. Give each flag a key of its own.")
         if name in _OURS and value == _OURS[name]:
             continue
-        if reason := why_reserved(name):
+        reason = why_reserved(name)
+        if reason:
             raise InputError(f"rollout.sglang.args.{given} cannot be set. {reason}.")
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from omegaconf import OmegaConf
 
 from rlmega.config.schema import Config
-from rlmega.secrets import Secret, masked
+from rlmega.support.secrets import Secret, masked
 
 
 def public_settings(config: Config) -> dict[str, Any]:

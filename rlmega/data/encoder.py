@@ -9,10 +9,10 @@ import numpy as np
 from rlmega.config import Config
 from rlmega.config.checks import require
 from rlmega.data.chat import rendering
-from rlmega.data.conversations import Conversation, Example, Passage
-from rlmega.data.images import ImageLayout, Slot, refuse_images
+from rlmega.data.images import ImageLayout, ImageSpan, refuse_images
 from rlmega.data.lengths import Lengths
 from rlmega.data.prompts import check_needs_no_template, check_vocabulary, encodable, open_template, without_bos
+from rlmega.data.transcripts import Example, Passage, Transcript
 from rlmega.data.turns import check_context, write_turn
 
 
@@ -38,7 +38,7 @@ class Encoder:
         self._template = open_template(tokenizer, config.data)
         self._texts = GrowingTexts(tokenizer)
 
-    def encode(self, row: Conversation) -> Example | None:
+    def encode(self, row: Transcript) -> Example | None:
         """None for an overlong row, if the config says to drop those."""
         if self._layout:
             row = replace(row, messages=self._layout.mark(row.place, row.messages, len(row.images)))
@@ -48,23 +48,23 @@ class Encoder:
         if not example:
             return None
         if self._layout:
-            slots = self._layout.measure(row.place, row.images)
-            example = [self._widen(row, passage, self._layout, slots) for passage in example]
+            image_spans = self._layout.measure(row.place, row.images)
+            example = [self._widen(row, passage, self._layout, image_spans) for passage in example]
         check_vocabulary(row.place, max(passage.ids.max() for passage in example), self._vocabulary)
         return example if self.lengths.admit(row.place, max(len(passage.ids) for passage in example)) else None
 
     @staticmethod
-    def _widen(row: Conversation, passage: Passage, layout: ImageLayout, slots: Sequence[Slot]) -> Passage:
+    def _widen(row: Transcript, passage: Passage, layout: ImageLayout, image_spans: Sequence[ImageSpan]) -> Passage:
         first = int(passage.mask.argmax())
         require(
-            not slots or int(np.sum(passage.ids[:first] == layout.reserved[0])) >= len(slots),
+            not image_spans or int(np.sum(passage.ids[:first] == layout.reserved[0])) >= len(image_spans),
             f"{row.place} has an image after the assistant has begun, and SFT takes images only before that. "
             "Give the earlier turns as the prompt, and the last as the response.",
         )
-        repeats, slots = layout.widen(row.place, passage.ids.tolist(), slots)
-        return Passage(passage.ids.repeat(repeats), passage.mask.repeat(repeats), slots, row.images, row.place)
+        repeats, image_spans = layout.widen(row.place, passage.ids.tolist(), image_spans)
+        return Passage(passage.ids.repeat(repeats), passage.mask.repeat(repeats), image_spans, row.images, row.place)
 
-    def _passages(self, row: Conversation) -> Example | None:
+    def _passages(self, row: Transcript) -> Example | None:
         """Every turn follows the very ids that the model would be given to write it.
 
         Where the template rewrites earlier turns, as Qwen3's drops their reasoning, that takes a new passage.
@@ -104,7 +104,7 @@ class Encoder:
         led = self._tokenizer.encode(f"\n{text}", add_special_tokens=False, verbose=False)
         return led[len(lead) :] if led[: len(lead)] == lead else alone
 
-    def _plain(self, row: Conversation) -> Example | None:
+    def _plain(self, row: Transcript) -> Example | None:
         check_needs_no_template(row.place, row.plain, row.variables)
         question, answer = (message["content"] for message in row.messages)
         if not self._may_fit(row, question + answer):
@@ -113,13 +113,13 @@ class Encoder:
         response = self._tokenizer.encode(answer, add_special_tokens=False, verbose=False)
         return [self._finish(row, prompt + response, [False] * len(prompt) + [True] * len(response))]
 
-    def _may_fit(self, row: Conversation, text: str) -> bool:
+    def _may_fit(self, row: Transcript, text: str) -> bool:
         if not self.lengths.may_fit(encodable(text, row.place)):
             self.lengths.refuse(row.place, text)
             return False
         return True
 
-    def _finish(self, row: Conversation, ids: list[int], mask: list[bool]) -> Passage:
+    def _finish(self, row: Transcript, ids: list[int], mask: list[bool]) -> Passage:
         require(not mask[0], f"{row.place}: the prompt comes out with no tokens. Check the chat template.")
         if ids[-1] not in self._stop_ids:  # else the model would never learn to stop
             ids = [*ids, self._eos]

@@ -14,8 +14,8 @@ from rlmega.data.paths import find_files, format_of
 from rlmega.data.spreadsheets import Expected, read_csv
 from rlmega.data.store import progress, store
 from rlmega.data.text import lines, open_text
-from rlmega.disk import replacing
 from rlmega.errors import InputError
+from rlmega.support.disk import replacing
 
 T = TypeVar("T")
 Rows = Iterator[tuple[str, dict[str, Any]]]
@@ -142,13 +142,15 @@ def read_jsonl(path: Path) -> Rows:
 
 def _read_array(path: Path, file: TextIO, text: str) -> Rows:
     """An item at a time. `text` is a window on the file, and starts at the opening bracket."""
-    decode, at = json.JSONDecoder().raw_decode, 1
+    decode = json.JSONDecoder().raw_decode
+    at = 1
 
     def peek() -> str:
         """Moves to the next character that is not white space. Empty at the end of the file."""
         nonlocal text, at
         while text and (at := _SPACE.match(text, at).end()) == len(text):  # type: ignore[union-attr]
-            text, at = file.read(_CHUNK), 0
+            text = file.read(_CHUNK)
+            at = 0
         return text[at : at + 1]
 
     for number in itertools.count(1):
@@ -166,7 +168,8 @@ def _read_array(path: Path, file: TextIO, text: str) -> Rows:
             except ValueError as error:  # or the window ends within the item
                 reason = getattr(error, "msg", str(error))
                 cut = reason.startswith("Unterminated") or len(text) - getattr(error, "pos", 0) < 16
-            text, at = text[at:], 0
+            text = text[at:]
+            at = 0
             if cut and len(text) > limits.ROW_LIMIT:
                 raise limits.too_large(place)
             more = file.read(min(max(len(text), _CHUNK), limits.ROW_LIMIT + 1 - len(text))) if cut else ""

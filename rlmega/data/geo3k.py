@@ -22,7 +22,8 @@ def prepare(output_dir: Path, local_dir: Path | None = None) -> dict[Path, int]:
 
 
 def _row(place: str, raw: dict[str, Any], split: str, index: int) -> dict[str, Any]:
-    problem, answer = raw.get("problem"), raw.get("answer")
+    problem = raw.get("problem")
+    answer = raw.get("answer")
     if not isinstance(problem, str) or not isinstance(answer, str) or not raw.get("images"):
         raise InputError(f'{place} needs "images", a "problem" with an {PLACEHOLDER} for each, and an "answer".')
     prompt = [{"role": "user", "content": f"{problem}\n{INSTRUCTION}"}]

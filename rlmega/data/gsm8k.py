@@ -22,7 +22,8 @@ def prepare(output_dir: Path, local_dir: Path | None = None) -> dict[Path, int]:
 
 
 def _row(place: str, raw: dict[str, Any], split: str, index: int) -> dict[str, Any]:
-    question, answer = raw.get("question"), raw.get("answer")
+    question = raw.get("question")
+    answer = raw.get("answer")
     if not isinstance(question, str) or not isinstance(answer, str) or "####" not in answer:
         raise InputError(f'{place} needs a "question", and an "answer" that ends in "#### <number>".')
     return {

@@ -26,7 +26,7 @@ _HOLDERS = ("bytes", "path", "image", "image_url", "url")
 Source = bytes | str  # a file's content, or its path
 
 
-class Slot(NamedTuple):
+class ImageSpan(NamedTuple):
     """Where an image lies in its prompt, and how to make it fit."""
 
     start: int
@@ -39,7 +39,8 @@ class Slot(NamedTuple):
 
 def parse_images(place: str, value: Any, messages: Sequence[dict[str, Any]]) -> tuple[Source, ...]:
     """From a column, or from the messages' parts. There must be a placeholder for each."""
-    if not (value := unpack(place, "images", value)):
+    value = unpack(place, "images", value)
+    if not (value):
         return ()
     items = value if isinstance(value, list) else [value]
     _check_count(place, messages, len(items))
@@ -69,7 +70,8 @@ def _source(name: str, place: str, item: Any) -> Source:
             raise InputError(f"{name} is a data: URI that is not valid base64.") from None
     path = unquote(item.removeprefix("file://")) if item.startswith("file://") else os.path.expanduser(item)
     beside = os.path.join(os.path.dirname(place.rpartition(", ")[0]), path)  # a place is "FILE, row N"
-    if found := next(filter(os.path.isfile, (beside, path)), None):
+    found = next(filter(os.path.isfile, (beside, path)), None)
+    if found:
         return os.path.abspath(found)
     hint = " If that is base64, put data:image/png;base64, before it." * ("." not in item and len(item) > 64)
     raise InputError(f"{name}: there is no file {item!r:.200}, beside the data file or from the working folder.{hint}")
@@ -88,8 +90,10 @@ class ImageLayout:
     """How one model takes images into its prompts. `tower` is its family's, and `processor` transformers'."""
 
     def __init__(self, tower: Any, processor: Any, tokenizer: Any, max_pixels: int) -> None:
-        self._side, self._resample = tower.side, int(processor.resample)
-        self._least, self._most = processor.size["shortest_edge"], min(processor.size["longest_edge"], max_pixels)
+        self._side = tower.side
+        self._resample = int(processor.resample)
+        self._least = processor.size["shortest_edge"]
+        self._most = min(processor.size["longest_edge"], max_pixels)
         require(
             self._least <= max_pixels,
             f"data.max_image_pixels is {max_pixels}, and the model's processor wants {self._least} or more. Raise it.",
@@ -118,11 +122,11 @@ class ImageLayout:
             for message, text in ((message, message.get("content")) for message in messages)
         ]
 
-    def measure(self, place: str, sources: Sequence[Source]) -> list[Slot]:
-        """Decodes each, so that a broken one is found before training. `widen` gives the slots their starts."""
+    def measure(self, place: str, sources: Sequence[Source]) -> list[ImageSpan]:
+        """Decodes each, so that a broken one is found before training. `widen` gives the image_spans their starts."""
         from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
 
-        slots = []
+        image_spans = []
         for number, source in enumerate(sources, 1):
             picture, content = _open(name := f"{place}, image {number}", source)
             try:
@@ -132,21 +136,25 @@ class ImageLayout:
                     f"{name} has {picture.width} x {picture.height} pixels, too narrow for the model. Crop or pad it."
                 ) from None
             rows, columns = (length // self._side for length in size)
-            slots.append(Slot(0, rows, columns, self._side, self._resample, hashlib.sha256(content).hexdigest()))
-        return slots
+            image_spans.append(
+                ImageSpan(0, rows, columns, self._side, self._resample, hashlib.sha256(content).hexdigest())
+            )
+        return image_spans
 
-    def widen(self, place: str, ids: list[int], slots: Sequence[Slot]) -> tuple[list[int], list[Slot]]:
-        """How often to repeat each id, so that every image has its tokens, and the slots with their starts."""
+    def widen(self, place: str, ids: list[int], image_spans: Sequence[ImageSpan]) -> tuple[list[int], list[ImageSpan]]:
+        """How often to repeat each id, so that every image has its tokens, and the image_spans with their starts."""
         places = [index for index, token in enumerate(ids) if token in self.reserved]
         require(
-            [ids[index] for index in places] == [self.reserved[0]] * len(slots),
-            f"{place} has {len(slots)} image(s), and comes out with {len(places)} of the model's image or video "
+            [ids[index] for index in places] == [self.reserved[0]] * len(image_spans),
+            f"{place} has {len(image_spans)} image(s), and comes out with {len(places)} of the model's image or video "
             f"tokens. Mark images with {PLACEHOLDER} alone, and check that the chat template keeps the messages' text.",
         )
-        repeats, placed, added = [1] * len(ids), [], 0
-        for index, slot in zip(places, slots, strict=True):
-            placed.append(slot._replace(start=index + added))
-            repeats[index] = slot.rows * slot.columns
+        repeats = [1] * len(ids)
+        placed = []
+        added = 0
+        for index, span in zip(places, image_spans, strict=True):
+            placed.append(span._replace(start=index + added))
+            repeats[index] = span.rows * span.columns
             added += repeats[index] - 1
         return repeats, placed
 
@@ -159,17 +167,17 @@ def refuse_images(place: str, sources: Sequence[Source]) -> None:
         )
 
 
-def load_images(place: str, sources: Sequence[Source], slots: Sequence[Slot]) -> tuple[Image, ...]:
+def load_images(place: str, sources: Sequence[Source], image_spans: Sequence[ImageSpan]) -> tuple[Image, ...]:
     """Resized here, once, so that the engine and the trainer get the same pixels."""
     images = []
-    for number, (source, slot) in enumerate(zip(sources, slots, strict=True), 1):
+    for number, (source, span) in enumerate(zip(sources, image_spans, strict=True), 1):
         picture, _ = _open(f"{place}, image {number}", source)
         if picture.has_transparency_data:  # without its alpha, a black drawing on nothing would be all black
             picture = PIL.Image.alpha_composite(PIL.Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
-        picture = picture.convert("RGB").resize((slot.columns * slot.side, slot.rows * slot.side), slot.resample)
+        picture = picture.convert("RGB").resize((span.columns * span.side, span.rows * span.side), span.resample)
         picture.info.clear()
         picture.save(png := io.BytesIO(), "PNG", compress_level=1)
-        images.append(Image(png.getvalue(), slot.start, slot.rows, slot.columns))
+        images.append(Image(png.getvalue(), span.start, span.rows, span.columns))
     return tuple(images)
 
 

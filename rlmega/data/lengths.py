@@ -12,7 +12,10 @@ class Lengths:
     """Of one set of rows. `key` is the setting that holds `limit`, and `subject` leads from a place to its length."""
 
     def __init__(self, tokenizer: Any, key: str, limit: int, overlong: str, subject: str = "") -> None:
-        self.key, self.limit, self._drop, self._subject = key, limit, overlong == "drop", subject
+        self.key = key
+        self.limit = limit
+        self._drop = overlong == "drop"
+        self._subject = subject
         self.tokens = array("I")  # of every row that was tokenised, kept or not
         self.dropped = 0
         self.reasons: list[str] = []  # for the first few that were dropped

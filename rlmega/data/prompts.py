@@ -12,7 +12,7 @@ import numpy as np
 
 from rlmega.config.schema import DataConfig
 from rlmega.data.chat import ChatTemplate, rendering
-from rlmega.data.images import ImageLayout, Slot, refuse_images
+from rlmega.data.images import ImageLayout, ImageSpan, refuse_images
 from rlmega.data.lengths import Lengths
 from rlmega.data.rows import Row, as_messages
 from rlmega.data.store import Lazy, progress, store
@@ -26,7 +26,7 @@ T = TypeVar("T")
 class Prompt:
     ids: list[int]
     row: Row
-    slots: Sequence[Slot] = ()  # for the row's images
+    image_spans: Sequence[ImageSpan] = ()  # for the row's images
     reserved: tuple[int, ...] = ()  # ids that an engine would take for further images
 
 
@@ -47,32 +47,32 @@ def encode_prompts(
                 refuse_images(row.place, row.images)
             yield index, row.place, _render(row, template) if templated else _plain(row, tokenizer)
 
-    def measure(index: int) -> list[Slot]:
+    def measure(index: int) -> list[ImageSpan]:
         assert layout
         return layout.measure((row := rows[index]).place, row.images)
 
-    def kept(decoders: ThreadPoolExecutor) -> Iterator[tuple[int, list[int], Sequence[Slot]]]:
+    def kept(decoders: ThreadPoolExecutor) -> Iterator[tuple[int, list[int], Sequence[ImageSpan]]]:
         for batch in _batches(texts()):
             # A template writes its own BOS, so the tokenizer must not add another.
             wanted = [text if lengths.may_fit(text) else "" for *_, text in batch]
             encoded = tokenizer(wanted, add_special_tokens=not templated, verbose=False)["input_ids"]
             measured = decoders.map(measure, [index for index, *_ in batch]) if layout else [()] * len(batch)
-            for (index, place, text), ids, slots in zip(batch, encoded, measured, strict=True):
+            for (index, place, text), ids, image_spans in zip(batch, encoded, measured, strict=True):
                 if not lengths.may_fit(text):
                     lengths.refuse(place, text)
                     continue
                 if not ids:
                     raise InputError(f"{place}: the prompt comes out with no tokens. Check the chat template.")
                 if layout:
-                    repeats, slots = layout.widen(place, ids, slots)
+                    repeats, image_spans = layout.widen(place, ids, image_spans)
                     ids = np.repeat(ids, repeats).tolist()
-                if lengths.admit(place, len(ids), sum(slot.rows * slot.columns for slot in slots)):
+                if lengths.admit(place, len(ids), sum(span.rows * span.columns for span in image_spans)):
                     check_vocabulary(place, max(ids), vocabulary)
-                    yield index, ids, slots
+                    yield index, ids, image_spans
 
-    def prompt(item: tuple[int, list[int], Sequence[Slot]]) -> Prompt:
-        index, ids, slots = item
-        return Prompt(ids, rows[index], slots, layout.reserved if layout and slots else ())
+    def prompt(item: tuple[int, list[int], Sequence[ImageSpan]]) -> Prompt:
+        index, ids, image_spans = item
+        return Prompt(ids, rows[index], image_spans, layout.reserved if layout and image_spans else ())
 
     with ThreadPoolExecutor(4) as decoders:
         return Lazy(store(kept(decoders)), prompt), lengths
@@ -80,13 +80,15 @@ def encode_prompts(
 
 def _batches(texts: Iterator[tuple[int, str, str]]) -> Iterator[list[tuple[int, str, str]]]:
     """By characters, since the tokenizer needs about a hundred bytes for each."""
-    batch, size = [], 0
+    batch = []
+    size = 0
     for item in texts:
         batch.append(item)
         size += len(item[2])
         if size > 2**18 or len(batch) == 1024:
             yield batch
-            batch, size = [], 0
+            batch = []
+            size = 0
     if batch:
         yield batch
 
@@ -154,7 +156,9 @@ class PromptStream(Generic[T]):
     """
 
     def __init__(self, prompts: Sequence[T], config: DataConfig, seed: int) -> None:
-        self.prompts, self._config, self._seed = prompts, config, seed
+        self.prompts = prompts
+        self._config = config
+        self._seed = seed
         self._order = functools.lru_cache(maxsize=2)(self._order_of_pass)
 
     def batch(self, step: int) -> list[T]:

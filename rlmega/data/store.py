@@ -11,9 +11,9 @@ from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar, overload
 
+from rlmega.distributed.launch import Placement
 from rlmega.errors import InputError
-from rlmega.launch import Placement
-from rlmega.terminal import printable
+from rlmega.support.terminal import printable
 
 T = TypeVar("T")
 
@@ -24,7 +24,8 @@ class Lazy(Sequence[T]):
     """`load(keys[index])`, made anew at each look-up."""
 
     def __init__(self, keys: Sequence[Any], load: Callable[[Any], T]) -> None:
-        self._keys, self._load = keys, load
+        self._keys = keys
+        self._load = load
 
     def __len__(self) -> int:
         return len(self._keys)
@@ -81,7 +82,8 @@ def _disk_errors() -> Iterator[None]:
 
 def progress(items: Iterable[T], doing: str, total: int | None = None) -> Iterator[T]:
     """Whole lines, since they often land in a log, and from the first rank alone. A quick pass prints none."""
-    loud, last = Placement.from_environment().rank == 0, time.monotonic()
+    loud = Placement.from_environment().rank == 0
+    last = time.monotonic()
     for done, item in enumerate(items, 1):
         yield item
         if loud and time.monotonic() - last >= PROGRESS_EVERY_S:

@@ -42,7 +42,8 @@ def packed_attention(query: Tensor, key: Tensor, value: Tensor, runs: Runs, scal
     if runs.key_index is not None:
         key, value = (repeat_rows(tensor, runs.key_index) for tensor in (key, value))
     if query.is_cuda and query.dtype != torch.float32:
-        size, value_size = query.shape[-1], value.shape[-1]
+        size = query.shape[-1]
+        value_size = value.shape[-1]
         if size != value_size:  # the kernel wants one head size, and zeros add nothing to either product
             query, key, value = (F.pad(x, (0, max(size, value_size) - x.shape[-1])) for x in (query, key, value))
         longest = max(runs.query_lengths), max(runs.key_lengths)
@@ -68,7 +69,8 @@ def packed_attention(query: Tensor, key: Tensor, value: Tensor, runs: Runs, scal
     )
     outs = []
     for q, k, v in zip(queries, keys, values, strict=True):
-        rows, columns = q.shape[2], k.shape[2]
+        rows = q.shape[2]
+        columns = k.shape[2]
         if q.is_cuda:
             mask: Tensor = causal_lower_right(rows, columns)
         else:

@@ -72,10 +72,12 @@ def linear_loss_gradients(
     if hidden.dim() != 2 or (weight_grad is not None and weight_grad.shape != weight.shape):
         raise ValueError("hidden must be shaped [tokens, H], and weight_grad like the weight")
     shard = _prepare(hidden, weight, labels, temperature, tp_group, vocab_size, backend)
-    outputs, d_hidden = hidden.new_empty(2, len(hidden), dtype=torch.float32), hidden.new_empty(hidden.shape)
+    outputs = hidden.new_empty(2, len(hidden), dtype=torch.float32)
+    d_hidden = hidden.new_empty(hidden.shape)
     # Every TP rank must cut the same blocks, so the padded rows count.
     per_token = len(weight) * shard.backend.kept_bytes(hidden.dtype) + weight.shape[1] * 4
-    size, real = _block_tokens(ONE_PASS_BYTES / per_token, 2**14), weight[: shard.rows]
+    size = _block_tokens(ONE_PASS_BYTES / per_token, 2**14)
+    real = weight[: shard.rows]
     for span in _even_spans(len(hidden), size):
         block = hidden[span]
         if shard.rows:
@@ -118,7 +120,8 @@ def _two_streams(device: torch.device) -> Iterator[contextlib.AbstractContextMan
     if device.type != "cuda":
         yield contextlib.nullcontext()
         return
-    first, second = torch.cuda.current_stream(device), _second_stream(device)
+    first = torch.cuda.current_stream(device)
+    second = _second_stream(device)
     second.wait_stream(first)
     yield torch.cuda.stream(second)
     first.wait_stream(second)
@@ -162,7 +165,8 @@ def _prepare(
         raise ValueError(f"temperature must be above 0, not {temperature}")
     if not 0 < vocab_size <= rows * ranks:
         raise ValueError(f"vocab_size is {vocab_size}, but the weight has {rows * ranks} rows")
-    own, real = labels.reshape(-1).long(), min(max(vocab_size - rank * rows, 0), rows)
+    own = labels.reshape(-1).long()
+    real = min(max(vocab_size - rank * rows, 0), rows)
     own = own - rank * rows if rank else own.contiguous()
     shard = _Shard(
         own, real, vocab_size, 1 / temperature, tp_group if ranks > 1 else None, choose_backend(backend, hidden)
@@ -222,7 +226,8 @@ def _terms(peak: Tensor, mass: Tensor, entropy: Tensor, d_logprobs: Tensor, d_en
 
     Stacking also makes strided and expanded upstream gradients dense.
     """
-    at_label, slope = d_logprobs * scale, d_entropy * scale / mass
+    at_label = d_logprobs * scale
+    slope = d_entropy * scale / mass
     return torch.stack([peak, at_label, at_label / mass + slope * (entropy - mass.log()), slope], dim=1)
 
 
@@ -243,7 +248,8 @@ def _spans(length: int, size: int) -> list[slice]:
 
 def _even_spans(length: int, size: int) -> list[slice]:
     """As few as `_spans` gives, of whole tiles, and with no short one at the end."""
-    tiles, count = -(-length // 128), -(-length // size)
+    tiles = -(-length // 128)
+    count = -(-length // size)
     ends = [min(tiles * number // count * 128, length) for number in range(1, count + 1)]
     return list(itertools.starmap(slice, itertools.pairwise([0, *ends])))
 
@@ -251,7 +257,8 @@ def _even_spans(length: int, size: int) -> list[slice]:
 class _LinearLogprobs(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, shard: _Shard) -> tuple[Tensor, Tensor]:
-        spans, real = _spans(len(hidden) if shard.rows else 0, shard.backend.BLOCK_TOKENS), weight[: shard.rows]
+        spans = _spans(len(hidden) if shard.rows else 0, shard.backend.BLOCK_TOKENS)
+        real = weight[: shard.rows]
         blocks = [shard.backend.summarise(hidden[span], real, shard.labels[span], shard.scale) for span in spans]
         stats = torch.cat(blocks, dim=1) if blocks else _no_stats(hidden)
         peak, mass, logprobs, entropy = _conclude(stats, shard.group)
@@ -262,7 +269,8 @@ class _LinearLogprobs(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, d_logprobs: Tensor, d_entropy: Tensor) -> tuple[Tensor | None, ...]:
-        (hidden, weight, peak, mass, entropy), shard = ctx.saved_tensors, ctx.shard
+        (hidden, weight, peak, mass, entropy) = ctx.saved_tensors
+        shard = ctx.shard
         terms = _terms(peak, mass, entropy, d_logprobs, d_entropy, shard.scale)
         d_hidden = hidden.new_empty(hidden.shape) if ctx.needs_input_grad[0] else None
         d_weight = weight.new_empty(weight.shape) if ctx.needs_input_grad[1] else None

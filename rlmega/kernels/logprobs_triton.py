@@ -63,13 +63,16 @@ def summarise_and_keep(
     most. The anchor is 0 while exp(z) is in range, and else the peak so far. Without an entropy term, a row of exp(z)
     is the gradient already, but for its factor and its label's entry, so it is not read again.
     """
-    tile, tokens, words = _tiling(hidden.device, hidden.dtype), len(hidden), len(weight)
+    tile = _tiling(hidden.device, hidden.dtype)
+    tokens = len(hidden)
+    words = len(weight)
     columns = triton.cdiv(words, tile.words)
     shares = hidden.new_empty(tokens, columns * tile.words)
     anchors = hidden.new_empty(columns, tokens, dtype=torch.float32)
 
     def to_gradients(terms: Tensor) -> tuple[Tensor, Tensor]:
-        factors, limits = terms.new_empty(tokens, 1), (_reach(shares.dtype), torch.finfo(shares.dtype).eps / 2)
+        factors = terms.new_empty(tokens, 1)
+        limits = (_reach(shares.dtype), torch.finfo(shares.dtype).eps / 2)
         with torch.cuda.device_of(shares):
             _shares_to_gradients[(tokens,)](
                 shares, anchors, labels, terms, factors, tokens, columns, *limits, 16, tile.words, num_warps=8
@@ -88,8 +91,10 @@ def _run_summary(
     hidden: Tensor, weight: Tensor, labels: Tensor, scale: float, shares: Tensor | None, anchors: Tensor | None
 ) -> Tensor:
     tile = _tiling(hidden.device, hidden.dtype)
-    hidden, weight = _aligned(hidden), _aligned(weight)
-    (tokens, width), words = hidden.shape, len(weight)
+    hidden = _aligned(hidden)
+    weight = _aligned(weight)
+    (tokens, width) = hidden.shape
+    words = len(weight)
     tiles = _TILES_PER_PART if shares is None else _TILES_PER_KEPT_PART
     count = triton.cdiv(words, tile.words * tiles)
     parts = hidden.new_empty(3, count, tokens, dtype=torch.float32)
@@ -118,8 +123,10 @@ def _run_summary(
 
 def logit_gradients(hidden: Tensor, weight: Tensor, labels: Tensor, scale: float, terms: Tensor) -> Tensor:
     tile = _tiling(hidden.device, hidden.dtype)
-    hidden, weight = _aligned(hidden), _aligned(weight)
-    (tokens, width), words = hidden.shape, len(weight)
+    hidden = _aligned(hidden)
+    weight = _aligned(weight)
+    (tokens, width) = hidden.shape
+    words = len(weight)
     count = triton.cdiv(words, tile.words * _TILES_PER_PART)
     gradients = hidden.new_empty(tokens, triton.cdiv(words, tile.words) * tile.words)
     with torch.cuda.device_of(hidden):
@@ -142,7 +149,8 @@ def logit_gradients(hidden: Tensor, weight: Tensor, labels: Tensor, scale: float
 
 def _aligned(matrix: Tensor) -> Tensor:
     """Descriptors need dense rows that start on 16 bytes. Columns of zeros change no product."""
-    if excess := matrix.shape[1] % 8:
+    excess = matrix.shape[1] % 8
+    if excess:
         return torch.nn.functional.pad(matrix, (0, 8 - excess)).contiguous()
     if matrix.stride() == (matrix.shape[1], 1) and matrix.data_ptr() % 16 == 0:
         return matrix
@@ -163,7 +171,8 @@ def _place(rows: tl.tensor, columns: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     Every band reads the whole weight, so bands are few and even, of up to 20 rows.
     """
     full = tl.cdiv(rows, tl.cdiv(rows, 20))
-    band, offset = tl.program_id(0) // (full * columns), tl.program_id(0) % (full * columns)
+    band = tl.program_id(0) // (full * columns)
+    offset = tl.program_id(0) % (full * columns)
     height = tl.minimum(rows - band * full, full)
     return band * full + offset % height, offset // height
 
@@ -205,8 +214,11 @@ def _summarise(
 ) -> None:
     count = tl.cdiv(words, WORDS * TILES)
     row, part = _place(tl.cdiv(tokens, TOKENS), count)
-    token, to_bits = row * TOKENS + tl.arange(0, TOKENS), scale * _LOG2E  # the hardware's exponential is base 2
-    summary, first, whole = _no_summary(TOKENS), part * TILES, words // WORDS
+    token = row * TOKENS + tl.arange(0, TOKENS)
+    to_bits = scale * _LOG2E  # the hardware's exponential is base 2
+    summary = _no_summary(TOKENS)
+    first = part * TILES
+    whole = words // WORDS
     for tile in tl.range(first, tl.minimum(first + TILES, whole), flatten=True):
         logits = _product(hidden, weight, row * TOKENS, tile * WORDS, width, TOKENS, WORDS, DEPTH)
         summary = _fold(summary, logits, to_bits, shares, anchors, reach, row, tile, tokens)
@@ -243,8 +255,10 @@ def _fold(
     """Adds a tile to a summary that counts in bits, and keeps its shares if there is a place for them."""
     peak, mass, moment = summary
     higher = tl.maximum(peak, tl.max(logits, 1) * to_bits)
-    logits, drop = logits * to_bits - higher[:, None], peak - higher
-    share, fade = tl.exp2(logits), tl.exp2(drop)
+    logits = logits * to_bits - higher[:, None]
+    drop = peak - higher
+    share = tl.exp2(logits)
+    fade = tl.exp2(drop)
     if anchors is not None:
         token = row * logits.shape[0] + tl.arange(0, logits.shape[0])
         anchor = tl.where(tl.abs(higher) < reach * _LOG2E, 0.0, higher)
@@ -274,13 +288,17 @@ def _finish(
     peak, mass, moment = _no_summary(TOKENS)
     for first in range(0, count, 128):
         part = first + tl.arange(0, 128)[:, None]
-        place, real = parts + part * tokens + token[None, :], (part < count) & (token < tokens)[None, :]
-        peaks, masses = tl.load(place, real, -1e30), tl.load(place + count * tokens, real, 0.0)
+        place = parts + part * tokens + token[None, :]
+        real = (part < count) & (token < tokens)[None, :]
+        peaks = tl.load(place, real, -1e30)
+        masses = tl.load(place + count * tokens, real, 0.0)
         higher = tl.maximum(peak, tl.max(peaks, 0))
-        drops, drop = peaks - higher[None, :], peak - higher
+        drops = peaks - higher[None, :]
+        drop = peak - higher
         moments = tl.load(place + 2 * count * tokens, real, 0.0) + drops * masses
         moment = tl.exp2(drop) * (moment + drop * mass) + tl.sum(tl.exp2(drops) * moments, 0)
-        peak, mass = higher, tl.exp2(drop) * mass + tl.sum(tl.exp2(drops) * masses, 0)
+        peak = higher
+        mass = tl.exp2(drop) * mass + tl.sum(tl.exp2(drops) * masses, 0)
     tl.store(stats + token, peak / _LOG2E, token < tokens)
     tl.store(stats + tokens + token, mass, token < tokens)
     tl.store(stats + 2 * tokens + token, moment / _LOG2E, token < tokens)
@@ -316,7 +334,9 @@ def _logit_gradients(
     row, part = _place(tl.cdiv(tokens, TOKENS), tl.cdiv(words, WORDS * TILES))
     token = tl.minimum(row * TOKENS + tl.arange(0, TOKENS), tokens - 1)[:, None]
     label, peak, at_label, constant, slope = _load_terms(labels, terms, token)
-    to_bits, peak, slope = scale * _LOG2E, peak * _LOG2E, slope / _LOG2E
+    to_bits = scale * _LOG2E
+    peak = peak * _LOG2E
+    slope = slope / _LOG2E
     for tile in tl.range(part * TILES, tl.minimum(part * TILES + TILES, tl.cdiv(words, WORDS)), flatten=True):
         word = tile * WORDS
         bits = _product(hidden, weight, row * TOKENS, word, width, TOKENS, WORDS, DEPTH) * to_bits - peak
@@ -358,7 +378,8 @@ def _shares_to_gradients(
         tl.store(factors + token, 1.0)
         for first in range(0, columns, COLUMNS):
             column = first + tl.arange(0, COLUMNS)[:, None]
-            word, real = column * WORDS + tl.arange(0, WORDS)[None, :], column < columns
+            word = column * WORDS + tl.arange(0, WORDS)[None, :]
+            real = column < columns
             anchor = tl.load(anchors + column * tokens + token, real, 0.0)
             logits = _below_peak(tl.load(row + word, real, 0.0), anchor - peak, rounding)
             result = tl.where(word == label, at_label, 0.0) - tl.exp(logits) * (constant + slope * logits)

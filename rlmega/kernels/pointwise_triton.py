@@ -23,7 +23,8 @@ class Rotate(torch.autograd.Function):
 
 
 def _turn(heads: Tensor, cos: Tensor, sin: Tensor, direction: float) -> Tensor:
-    (tokens, count, size), out = heads.shape, heads.new_empty(heads.shape)
+    (tokens, count, size) = heads.shape
+    out = heads.new_empty(heads.shape)
     block = triton.next_power_of_2(size // 2)
     rows = max(min(_BLOCK // block, triton.next_power_of_2(count)), 1)
     _rotate[tokens, triton.cdiv(count, rows)](
@@ -65,13 +66,15 @@ def _rotate(
     HEADS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    token, pair = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)[None, :]
+    token = tl.program_id(0).to(tl.int64)
+    pair = tl.arange(0, BLOCK)[None, :]
     head = (tl.program_id(1) * HEADS + tl.arange(0, HEADS)[:, None]).to(tl.int64)
     real = (head < COUNT) & (pair < SIZE // 2)
     cos = tl.load(cosines + token * (SIZE // 2) + pair, pair < SIZE // 2)
     sin = tl.load(sines + token * (SIZE // 2) + pair, pair < SIZE // 2) * direction
     source = heads + token * token_stride + head * head_stride + pair * stride
-    first, second = tl.load(source, real).to(tl.float32), tl.load(source + SIZE // 2 * stride, real).to(tl.float32)
+    first = tl.load(source, real).to(tl.float32)
+    second = tl.load(source + SIZE // 2 * stride, real).to(tl.float32)
     target = out + (token * COUNT + head) * SIZE + pair
     tl.store(target, (first * cos - second * sin).to(out.dtype.element_ty), real)
     tl.store(target + SIZE // 2, (second * cos + first * sin).to(out.dtype.element_ty), real)
@@ -81,7 +84,8 @@ def _rotate(
 def _swiglu(both: tl.tensor, upstream: tl.tensor, out: tl.tensor, width: tl.tensor, BLOCK: tl.constexpr) -> None:
     """The forward pass or, given an upstream gradient, the backward."""
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    row, real = tl.program_id(0).to(tl.int64) * width, column < width
+    row = tl.program_id(0).to(tl.int64) * width
+    real = column < width
     gate = tl.load(both + 2 * row + column, real).to(tl.float32)
     value = tl.load(both + 2 * row + width + column, real).to(tl.float32)
     opening = tl.sigmoid(gate)

@@ -1,1 +1,1 @@
-"""Hugging Face models on Megatron: families, layers and weights."""
+"""Families and their blocks, tokenizers, and weights from Hugging Face files or a checkpoint."""

@@ -14,7 +14,8 @@ from torch import Tensor
 
 from rlmega.models.families import Family
 
-EMBEDDING, HEAD = "embedding.word_embeddings.weight", "output_layer.weight"
+EMBEDDING = "embedding.word_embeddings.weight"
+HEAD = "output_layer.weight"
 VALUE_BIAS = "output_layer.bias"
 TOWER = "visual."  # its tensors have the same names and shapes on both sides
 # A layer's experts as one [experts, out, in] tensor. A distributed checkpoint's key says "experts" twice.
@@ -43,7 +44,8 @@ class Bridge:
     """Converts whole tensors, with no process group. Megatron names count layers over the whole model."""
 
     def __init__(self, family: Family, critic: bool) -> None:
-        hf, base = family.hf, _MODEL_REGISTRY[family.bridge]
+        hf = family.hf
+        base = _MODEL_REGISTRY[family.bridge]
         # Its Qwen MoE tables lack the layers that have a plain MLP.
         plain = {k: v for k, v in _MODEL_REGISTRY["deepseek_v3"]._MLP_MAPPING.items() if k.startswith("mlp.linear_")}
         names = type(base.__name__, (_NamesOnly, base), {"_MLP_MAPPING": base._MLP_MAPPING | plain})

@@ -22,7 +22,9 @@ def patches(pictures: Sequence[np.ndarray], processor: Any, device: torch.device
 
     The patches that become one token lie together. A picture is a clip whose frames are all the same.
     """
-    side, merge, frames = processor.patch_size, processor.merge_size, processor.temporal_patch_size
+    side = processor.patch_size
+    merge = processor.merge_size
+    frames = processor.temporal_patch_size
     parts = []
     for picture in pictures:
         pixels = torch.from_numpy(picture).to(device)

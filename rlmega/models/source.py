@@ -12,18 +12,26 @@ from typing import TYPE_CHECKING, Any
 
 from rlmega.config.schema import Config, RoleConfig
 from rlmega.errors import InputError
+from rlmega.models.checkpoint.manifest import (
+    HF_FILES,
+    MANIFEST,
+    SHARDS,
+    LoraRecord,
+    find_saved_model,
+    kept_model,
+    read_lora,
+)
 from rlmega.models.families import FAMILIES, Family
 from rlmega.models.files import ADAPTER_CONFIG, read_json
 from rlmega.models.hf_weights import HFWeights, weight_files
 from rlmega.models.hub import download
-from rlmega.models.manifest import HF_FILES, MANIFEST, SHARDS, LoraRecord, find_saved_model, kept_model, read_lora
 from rlmega.models.tokenizer import declared_eos_id, first_conflict, has_tokenizer, load_tokenizer
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from rlmega.models.adapted import AdaptedWeights
-    from rlmega.models.saved import SavedWeights
+    from rlmega.models.checkpoint.adapted import AdaptedWeights
+    from rlmega.models.checkpoint.saved import SavedWeights
 
 _DOWNLOADED_FIRST = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py", f"{SHARDS}/*"]
 
@@ -43,7 +51,8 @@ class ModelSource:
         self, name: str, key: str = "model.path", role: str = "actor", revisions: Mapping[str, str] | None = None
     ) -> None:
         """`role` chooses between the two models of a training checkpoint. `revisions` holds hub names to commits."""
-        self.name, self.key = name, key
+        self.name = name
+        self.key = key
         self._revision = (revisions or {}).get(name)
         self._tokenizer: Any = None
         root = self._fetch(_DOWNLOADED_FIRST)
@@ -109,7 +118,8 @@ class ModelSource:
             raise InputError(f"{self.key}: {self.name} has another tokenizer than {actor.name}: {conflict}. {fix}")
 
     def check_supported(self, longest: int) -> None:
-        if problems := list(self.family.unsupported(longest)):
+        problems = list(self.family.unsupported(longest))
+        if problems:
             raise InputError(f"{self.key}: {self.name} asks for {'; '.join(problems)}, which rlmega does not compute.")
 
     def lora_projections(self, name: str, role: RoleConfig) -> set[str]:
@@ -163,8 +173,8 @@ class ModelSource:
     @functools.cached_property
     def saved_weights(self) -> "SavedWeights | AdaptedWeights":
         with warnings.catch_warnings(action="ignore"):  # Megatron's, on import, of GPU libraries that are optional
-            from rlmega.models.adapted import AdaptedWeights
-            from rlmega.models.saved import SavedWeights
+            from rlmega.models.checkpoint.adapted import AdaptedWeights
+            from rlmega.models.checkpoint.saved import SavedWeights
 
         assert self.saved
         if self.lora and self.base:

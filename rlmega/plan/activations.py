@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from rlmega.models.blocks import Block, Footprint, Pass
-from rlmega.plan.model import Batches, LayerKind, Model
+from rlmega.plan.model import Batches, LayerKind, ModelPlan
 
 
 class _Layer(NamedTuple):
@@ -17,12 +17,13 @@ class _Layer(NamedTuple):
 
 
 class Activations:
-    def __init__(self, model: Model, batches: Batches) -> None:
+    def __init__(self, model: ModelPlan, batches: Batches) -> None:
         self._model = model
         self._batches = batches
         self._width = model.job.width
         self._hidden = model.family.hf.hidden_size * self._width
-        tp, settings = model.parallel.tp, model.settings
+        tp = model.parallel.tp
+        settings = model.settings
         selective = settings.get("recompute_granularity") == "selective"
         self._pass = Pass(
             self._width,
@@ -45,8 +46,11 @@ class Activations:
 
     def kept(self, stage: int) -> float:
         """Bytes that autograd holds at the peak of an update."""
-        model, tokens, number = self._model, self._batches.tokens, self._batches.number
-        pp, vpp = model.parallel.pp, model.parallel.vpp
+        model = self._model
+        tokens = self._batches.tokens
+        number = self._batches.number
+        pp = model.parallel.pp
+        vpp = model.parallel.vpp
         # Megatron's schedules run this many chunks forward before the first goes backward.
         flying = min(2 * (pp - stage - 1) + (vpp - 1) * pp + 1, number * vpp) if vpp else min(pp - stage, number)
         kept, again = zip(*map(self._chunk, model.stages[stage]), strict=True)
@@ -60,8 +64,10 @@ class Activations:
         """Bytes that an update needs beside those: gradients on their way down, and the head's block of logits."""
         from rlmega.kernels.logprobs import ONE_PASS_BYTES  # with torch, which a launch's first checks do without
 
-        model, tokens = self._model, self._batches.tokens
-        first, last = stage == 0, stage == model.parallel.pp - 1
+        model = self._model
+        tokens = self._batches.tokens
+        first = stage == 0
+        last = stage == model.parallel.pp - 1
         logits = min(ONE_PASS_BYTES, tokens * model.vocabulary_rows * self._width) if last and not model.scores else 0
         # The embedding's gradient is whole before it is added to the buffer, and so are a stack of experts'.
         gradient = model.vocabulary_rows * self._hidden if first or logits else 0
@@ -71,7 +77,8 @@ class Activations:
 
     def _chunk(self, numbers: range) -> tuple[float, float]:
         """What a chunk keeps, and the most that its backward pass computes again at one time."""
-        settings, layers = self._model.settings, self._layers[numbers.start : numbers.stop]
+        settings = self._model.settings
+        layers = self._layers[numbers.start : numbers.stop]
         kept = [layer.kept for layer in layers]
         if settings.get("recompute_granularity") != "full":
             return sum(kept), max((layer.recomputed for layer in layers), default=0)

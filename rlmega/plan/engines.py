@@ -3,9 +3,9 @@
 import math
 from typing import NamedTuple
 
+from rlmega.inference.sglang_server import CONNECTIONS
 from rlmega.plan import parameters
 from rlmega.plan.scenario import GIB, MIB, Scenario
-from rlmega.rollout.sglang_server import CONNECTIONS
 
 # Its CUDA context, kernels and workspaces, which its memory saver does not release. Measured: see docs/planning.md.
 SGLANG_PROCESS = 1.3 * GIB
@@ -25,11 +25,16 @@ class EngineMemory(NamedTuple):
 def engine_memory(job: Scenario) -> EngineMemory:
     if not job.generates:
         return EngineMemory()
-    rollout, parallel, work, family, width = job.config.rollout, job.config.parallel, job.work, job.actor, job.width
+    rollout = job.config.rollout
+    parallel = job.config.parallel
+    work = job.work
+    family = job.actor
+    width = job.width
     hf = family.hf
     sglang = job.backend == "sglang"
     tp = rollout.tp if sglang else 1
-    weights, whole = parameters.total(family, tp) * width, parameters.total(family) * width
+    weights = parameters.total(family, tp) * width
+    whole = parameters.total(family) * width
     prompts = math.ceil(work.prompts / max(job.cluster.gpus // tp, 1))
     sequences = prompts * work.group
 
@@ -42,7 +47,7 @@ def engine_memory(job: Scenario) -> EngineMemory:
     transfer = 2 * hf.vocab_size * hf.hidden_size * width * copied
     if not sglang:
         batch = min(rollout.embedded_batch, sequences)
-        # rollout/sampling.py has three copies of the logits in fp32, and their running sum in fp64.
+        # inference/sampling.py has three copies of the logits in fp32, and their running sum in fp64.
         scratch = math.ceil(batch / work.group) * work.prompt_tokens * reading + 20 * batch * hf.vocab_size
         return EngineMemory(0, weights, 0, scratch + batch * work.longest * token, transfer, token, sequences)
 

@@ -20,10 +20,13 @@ def gpu_memory(local_rank: int = 0) -> int:
 def launch_warnings(job: Scenario) -> Iterator[str]:
     if not job.cluster.memory:
         return
-    estimate, start = Estimate(job), "warning: this job is unlikely to fit:"
-    if problems := list(estimate.problems()):
+    estimate = Estimate(job)
+    start = "warning: this job is unlikely to fit:"
+    problems = list(estimate.problems())
+    if problems:
         yield f"{start} {', and '.join(problems)}. `rlmega plan` looks for settings that do."
-    if (host := max(map(estimate.host, estimate.needs))) > (installed := psutil.virtual_memory().total):
+    host = max(map(estimate.host, estimate.needs))
+    if (host) > (installed := psutil.virtual_memory().total):
         yield f"{start} it keeps {host / GIB:.0f} GiB in a node's {installed / GIB:.0f}. Use more nodes, or LoRA."
 
 
@@ -32,7 +35,8 @@ def settle_budgets(job: Scenario, gather: Callable[[float], list[float]]) -> lis
 
     All ranks must cut the same micro-batches, so all plan for the smallest of their cards.
     """
-    config, memory = job.config, min(gather(job.cluster.memory))
+    config = job.config
+    memory = min(gather(job.cluster.memory))
     roles = {name: role for name, role in config.trained_roles().items() if role.tokens_per_microbatch == AUTO}
     if memory:
         budgets = Estimate(replace(job, cluster=replace(job.cluster, memory=memory))).budgets

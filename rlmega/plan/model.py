@@ -44,15 +44,18 @@ class LayerKind(NamedTuple):
     adapted: frozenset[str]  # the modules that have adapters, by their names within the layer
 
 
-class Model:
+class ModelPlan:
     def __init__(self, job: Scenario, kind: str) -> None:
         """`kind` is an engine's: actor, critic, reference or reward."""
         family = {"critic": job.critic, "reward": job.reward}.get(kind, job.actor)
         assert family
         self.family: Family = family
-        self.job, self.kind, self.parallel = job, kind, job.config.parallel
+        self.job = job
+        self.kind = kind
+        self.parallel = job.config.parallel
         self.role = {"critic": job.config.critic, "reward": RoleConfig()}.get(kind, job.config.actor)
-        self.trains, self.scores = kind in ("actor", "critic"), kind in ("critic", "reward")
+        self.trains = kind in ("actor", "critic")
+        self.scores = kind in ("critic", "reward")
         self.settings = megatron_settings(self.role, self.parallel, family.divisible())
         sizes = [stage.count("t") for stage in self.settings["pipeline_model_parallel_layout"].split("|")]
         chunks = [range(*edges) for edges in itertools.pairwise(itertools.accumulate(sizes, initial=0))]
@@ -67,17 +70,24 @@ class Model:
             LayerKind(blocks, frozenset(weight.module for weight in weights))
             for blocks, weights in zip(family.layers, self._adapted, strict=True)
         ]
-        # models/gpt.py pads each rank's rows to a multiple of 128.
+        # megatron/gpt.py pads each rank's rows to a multiple of 128.
         self.vocabulary_rows = math.ceil(family.hf.vocab_size / (128 * self.parallel.tp)) * 128
         self.states = [self._state(stage) for stage in range(self.parallel.pp)]
 
     def batches(self, budget: int) -> Batches:
         """With every sample at its longest, and every micro-batch but the last filled to the budget."""
-        job, parallel, work = self.job, self.parallel, self.job.work
-        prompt, response, cp = work.prompt_tokens, work.response_tokens, parallel.cp
-        capacity, shares = microbatch_capacity(budget, parallel.tp, cp), self.role.share_prompts
+        job = self.job
+        parallel = self.parallel
+        work = self.job.work
+        prompt = work.prompt_tokens
+        response = work.response_tokens
+        cp = parallel.cp
+        capacity = microbatch_capacity(budget, parallel.tp, cp)
+        shares = self.role.share_prompts
         if self.kind == "reward":  # it reads text, in its own template
-            prompt, response, shares = 0, job.config.reward.model.max_tokens, False
+            prompt = 0
+            response = job.config.reward.model.max_tokens
+            shares = False
         groups = math.ceil(math.ceil(work.prompts / job.config.algorithm.updates_per_step) / job.replicas)
         sharing = max(min(work.group, (capacity - prompt) // response), 1) if shares else 1
         tokens = groups * (math.ceil(work.group / sharing) * prompt + work.group * response)
@@ -86,29 +96,38 @@ class Model:
             number += -number % parallel.pp
         # batch/pack.py gives every run of queries its own copy of its keys, the shared prompt's included. Under CP
         # a rank has an early and a late piece of each segment, and the keys of the two add up to a little over one.
-        own, repeated = prompt + sharing * response, sharing * prompt if sharing > 1 else 0
+        own = prompt + sharing * response
+        repeated = sharing * prompt if sharing > 1 else 0
         keys = 1 + repeated / own if cp == 1 else cp + 0.5 + 2 * cp * repeated / own
         # Short responses let a micro-batch take more prompts. SFT does not say where a row's prompt ends.
         prompts = min(groups * prompt / min(tokens, capacity), 1) if job.backend else 1
         return Batches(math.ceil(min(tokens, capacity) / cp), number, keys, math.ceil(tokens / cp), prompts)
 
     def _state(self, stage: int) -> State:
-        job, parallel, hf = self.job, self.parallel, self.family.hf
-        layers, first, last = [n for chunk in self.stages[stage] for n in chunk], stage == 0, stage == parallel.pp - 1
-        counts, expert_ranks = [parameters.count(self.family.layers[n]) for n in layers], self.expert_ranks
+        job = self.job
+        parallel = self.parallel
+        hf = self.family.hf
+        layers = [n for chunk in self.stages[stage] for n in chunk]
+        first = stage == 0
+        last = stage == parallel.pp - 1
+        counts = [parameters.count(self.family.layers[n]) for n in layers]
+        expert_ranks = self.expert_ranks
         head = last and not self.scores and not (first and hf.tie_word_embeddings)
         value_head = (hf.hidden_size + 1) * (last and self.scores)
         dense = sum(count.split // parallel.tp + count.whole for count in counts) + value_head
         dense += (first + head) * self.vocabulary_rows * hf.hidden_size + last * hf.hidden_size
         routed = sum(count.routed for count in counts) // expert_ranks
         tower = self.family.tower.parameters() if self.family.tower and first else 0
-        held, dense = dense + routed + tower, dense + tower * self.tower_trains
+        held = dense + routed + tower
+        dense = dense + tower * self.tower_trains
         if not self.trains:
             return State(held * job.width)
         if self.lora:  # every TP rank holds the adapters whole
             matrices = [item for n in layers for item in self._adapted[n]] + self._adapted_in_tower * first
             adapters = sum(self.lora * sum(item.shape) for item in matrices)
-            held, dense, routed = held + adapters, adapters + value_head, 0
+            held = held + adapters
+            dense = adapters + value_head
+            routed = 0
         # Each parameter's optimizer state is shared out among the ranks that hold that parameter.
         ranks = job.cluster.gpus // parallel.pp
         owned = (dense * parallel.tp + routed * expert_ranks) / ranks

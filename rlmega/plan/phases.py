@@ -1,4 +1,4 @@
-"""The memory of each phase of a step, under the names that trainer/meter.py logs."""
+"""The memory of each phase of a step, under the names that runs/metrics.py logs."""
 
 import math
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from typing import NamedTuple
 from rlmega.config.budget import AUTO, MOST_TOKENS, STAYS_BELOW, least_budget
 from rlmega.plan.activations import Activations
 from rlmega.plan.engines import engine_memory
-from rlmega.plan.model import Model
+from rlmega.plan.model import ModelPlan
 from rlmega.plan.scenario import GIB, Scenario
 
 # The trainer's CUDA context, kernels and workspaces. Measured: see docs/planning.md.
@@ -42,11 +42,13 @@ class Estimate:
     """Chooses the budgets that are `auto`. Raises InputError for Megatron overrides that do not fit the layout."""
 
     def __init__(self, job: Scenario) -> None:
-        config, parallel = job.config, job.config.parallel
+        config = job.config
+        parallel = job.config.parallel
         own_reference = config.has_reference and not config.actor.lora.rank
         kinds = {"actor": True, "critic": job.critic, "reference": own_reference, "reward": job.reward}
-        self.job, self.engine = job, engine_memory(job)
-        self.models = {kind: Model(job, kind) for kind, present in kinds.items() if present}
+        self.job = job
+        self.engine = engine_memory(job)
+        self.models = {kind: ModelPlan(job, kind) for kind, present in kinds.items() if present}
         axes = parallel.tp, parallel.pp, parallel.cp, parallel.ep, job.replicas
         self._process = trainer_process(sum(size > 1 for size in axes))
         self._fragments = _FRAGMENTS_UNDER_EP if parallel.ep > 1 else _FRAGMENTS
@@ -71,7 +73,8 @@ class Estimate:
 
     def problems(self, share: float = 1.0) -> Iterator[str]:
         """Why the job does not fit into `share` of each card."""
-        job, engine = self.job, self.engine
+        job = self.job
+        engine = self.engine
         rollout = job.config.rollout
         if job.backend == "sglang" and engine.cache < engine.token * job.work.longest:
             yield (
@@ -84,7 +87,9 @@ class Estimate:
 
     def host(self, phase: str) -> float:
         """Tensors on the fullest node. A pinned copy, once made, is kept for the next time."""
-        job, cluster, stages = self.job, self.job.cluster, self.job.config.parallel.pp
+        job = self.job
+        cluster = self.job.cluster
+        stages = self.job.config.parallel.pp
 
         def held(stage: int) -> float:
             # Without an engine to make room for, the actor leaves only when a critic is saved beside it.
@@ -98,12 +103,15 @@ class Estimate:
         return max(sum(ranks[first : first + cluster.per_node]) for first in range(0, cluster.gpus, cluster.per_node))
 
     def _budget(self, name: str) -> int:
-        job, parallel = self.job, self.job.config.parallel
-        if (given := self.models[name].role.tokens_per_microbatch) != AUTO:
+        job = self.job
+        parallel = self.job.config.parallel
+        given = self.models[name].role.tokens_per_microbatch
+        if (given) != AUTO:
             return int(given)
         least = least_budget(job.work.longest, parallel.tp, parallel.cp)
         choices = [least, *range((least // _BUDGET_STEP + 1) * _BUDGET_STEP, MOST_TOKENS + 1, _BUDGET_STEP)]
-        low, high = 0, len(choices) - 1
+        low = 0
+        high = len(choices) - 1
         while low < high:
             middle = high if high == len(choices) - 1 else math.ceil((low + high) / 2)  # often the largest fits
             if self._update(name, choices[middle], stays=False).total <= USABLE * job.cluster.memory:
@@ -113,7 +121,10 @@ class Estimate:
         return choices[low]
 
     def _phases(self, stays: bool) -> dict[str, Phase]:
-        job, config, engine, phases = self.job, self.job.config, self.engine, {}
+        job = self.job
+        config = self.job.config
+        engine = self.engine
+        phases = {}
         if job.generates:
             awake = engine.weights + max(engine.cache, 0)
             phases["gen"] = self._fullest({}, stays, engine=awake + engine.scratch)

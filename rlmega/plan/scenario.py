@@ -13,7 +13,8 @@ from rlmega.models.families import Family
 from rlmega.models.source import ModelSource
 from rlmega.rollout.dumps import count_steps, read_step
 
-GIB, MIB = 2**30, 2**20
+GIB = 2**30
+MIB = 2**20
 
 
 @dataclass(frozen=True)
@@ -35,13 +36,15 @@ class Work:
 
     @classmethod
     def of(cls, config: Config, trainer: str, vocab_size: int) -> "Work":
-        data, rollout = config.data, config.rollout
+        data = config.data
+        rollout = config.rollout
         if trainer == "sft":
             return cls(data.prompts_per_step, 1, 1, config.sft.max_tokens - 1, config.sft.max_tokens)
         if not config.replays:
             lengths = data.max_prompt_tokens, rollout.max_response_tokens, config.context
             return cls(data.prompts_per_step, rollout.samples_per_prompt, *lengths)
-        folder, work = Path(str(rollout.replay_dir)).expanduser(), cls()
+        folder = Path(str(rollout.replay_dir)).expanduser()
+        work = cls()
         available = count_steps(folder)
         for step in range(1, min(config.trainer.steps or available, available) + 1):
             work = work.holding(read_step(folder, step, vocab_size))
@@ -85,7 +88,8 @@ def open_scenario(config: Config, trainer: str, cluster: Cluster) -> Scenario:
     check_recipe(config)
     backend = "replay" if config.replays else config.rollout.backend.replace("auto", "sglang")
     actor = ModelSource(config.model.path)
-    critic, reward = actor.critic(config), None
+    critic = actor.critic(config)
+    reward = None
     if config.reward.model.path and not config.replays:
         reward = ModelSource(config.reward.model.path, "reward.model.path").family
     work = Work.of(config, trainer, actor.hf.vocab_size)
@@ -93,7 +97,8 @@ def open_scenario(config: Config, trainer: str, cluster: Cluster) -> Scenario:
     for name, source in (("actor", actor), ("critic", critic)):
         if source:
             source.check_supported(work.longest)
-            if (lora := getattr(config, name).lora).rank:
+            lora = getattr(config, name).lora
+            if (lora).rank:
                 source.family.adapted(name, lora)  # refuses targets that name nothing
     families = actor.family, critic.family if critic else None, reward
     return Scenario(config, cluster, work, backend if trainer == "ppo" else None, *families)

@@ -13,13 +13,15 @@ from rlmega.config.overrides import check_overrides
 from rlmega.config.schema import ParallelConfig, RoleConfig
 from rlmega.errors import InputError
 from rlmega.plan.engines import SGLANG_PROCESS, engine_memory
-from rlmega.plan.model import Model
+from rlmega.plan.model import ModelPlan
 from rlmega.plan.phases import USABLE, Estimate, trainer_process
 from rlmega.plan.scenario import MIB, Scenario
 
 # Round figures for an H100 node, each a second. Only their ratios matter.
 _FLOPS = 500e12  # half of its peak, as the updates in docs/benchmarks.md reach
-_MEMORY, _NVLINK, _NETWORK = 3e12, 300e9, 40e9  # bytes
+_MEMORY = 3e12
+_NVLINK = 300e9
+_NETWORK = 40e9  # bytes
 _LAYERS = 500  # that Python can launch, forward and backward
 _WAITING = 1.03  # for each axis whose ranks meet in every layer: a guess, which gives a tie to the simpler layout
 _MOST_CP = 8
@@ -68,7 +70,8 @@ def with_best_engine(job: Scenario) -> Scenario:
             engine = engine_memory(trial := replace(job, config=replace(job.config, rollout=rollout)))
             if fraction > _FRACTIONS[0] and fraction * (job.cluster.memory - SGLANG_PROCESS) + engine.scratch > room:
                 break
-            best, cache = trial, engine.cache
+            best = trial
+            cache = engine.cache
             if cache >= engine.sequences * job.work.longest * engine.token:
                 return best
         if cache >= engine.weights:
@@ -78,7 +81,8 @@ def with_best_engine(job: Scenario) -> Scenario:
 
 def overrides(estimate: Estimate) -> dict[str, Any]:
     """The settings that turn the config into this estimate's."""
-    job, config = estimate.job, estimate.job.config
+    job = estimate.job
+    config = estimate.job.config
     settings = {f"parallel.{name}": size for name, size in vars(config.parallel).items()}
     for name, role in config.trained_roles().items():
         settings |= {f"{name}.tokens_per_microbatch": estimate.budgets[name], f"{name}.recompute": role.recompute}
@@ -96,10 +100,18 @@ def seconds(estimate: Estimate) -> float:
     return sum(_update_seconds(estimate.models[name], budget) for name, budget in estimate.budgets.items())
 
 
-def _update_seconds(model: Model, budget: int) -> float:
-    job, parallel, family, batches = model.job, model.parallel, model.family, model.batches(budget)
-    tp, pp, cp, hf, cost = parallel.tp, parallel.pp, parallel.cp, family.hf, family.flops()
-    tokens, hidden = batches.work / batches.number, hf.hidden_size * job.width
+def _update_seconds(model: ModelPlan, budget: int) -> float:
+    job = model.job
+    parallel = model.parallel
+    family = model.family
+    batches = model.batches(budget)
+    tp = parallel.tp
+    pp = parallel.pp
+    cp = parallel.cp
+    hf = family.hf
+    cost = family.flops()
+    tokens = batches.work / batches.number
+    hidden = hf.hidden_size * job.width
     passes = 4 if model.settings.get("recompute_granularity") == "full" else 3  # the backward pass counts as two
 
     def link(ranks: int) -> float:
@@ -131,7 +143,8 @@ def _update_seconds(model: Model, budget: int) -> float:
 
 
 def _layouts(job: Scenario) -> Iterator[ParallelConfig]:
-    gpus, sizes = job.cluster.gpus, divisors(job.cluster.gpus)
+    gpus = job.cluster.gpus
+    sizes = divisors(job.cluster.gpus)
     models = [family.divisible() for family in (job.actor, job.critic, job.reward) if family]
     mixture = any(model.has_experts for model in models)
     contexts = [size for size in sizes if size <= _MOST_CP]

@@ -27,7 +27,8 @@ def describe(job: Scenario) -> tuple[str, bool]:
             check_embedded(job.config.rollout.tp)
         given = Estimate(job)
     except InputError as error:
-        lines, fits = [*lines, f"As configured, it cannot start. {error}"], False
+        lines = [*lines, f"As configured, it cannot start. {error}"]
+        fits = False
     else:
         problems = list(given.problems())
         lines += [f"As configured: {_settings(given)}", *_phases(given)]
@@ -37,7 +38,9 @@ def describe(job: Scenario) -> tuple[str, bool]:
 
 
 def _summary(job: Scenario) -> Iterator[str]:
-    config, work, cluster = job.config, job.work, job.cluster
+    config = job.config
+    work = job.work
+    cluster = job.cluster
     size = parameters.total(job.actor)
     others = {"a critic": job.critic, "a reference": config.has_reference, "a reward model": job.reward}
     beside = "".join(f", {name}" for name, present in others.items() if present)
@@ -50,7 +53,8 @@ def _summary(job: Scenario) -> Iterator[str]:
     if not job.backend:
         yield f"step     {work.prompts:,} rows of up to {work.longest:,} tokens, in 1 update"
         return
-    updates, epochs = config.algorithm.updates_per_step, config.algorithm.epochs
+    updates = config.algorithm.updates_per_step
+    epochs = config.algorithm.epochs
     yield (
         f"step     {work.prompts:,} prompts x {work.group} = {work.prompts * work.group:,} samples of up to "
         f"{work.longest:,} tokens, from {job.backend}"
@@ -85,7 +89,9 @@ def _phases(estimate: Estimate) -> Iterator[str]:
 
 
 def _verdict(estimate: Estimate) -> str:
-    job, engine, text = estimate.job, estimate.engine, "It fits."
+    job = estimate.job
+    engine = estimate.engine
+    text = "It fits."
     if estimate.stays:
         text = "It fits, and the trainer can stay on the GPUs."
     if job.backend == "sglang":
@@ -96,7 +102,8 @@ def _verdict(estimate: Estimate) -> str:
 
 def _advice(job: Scenario) -> Iterator[str]:
     tried = list(search.candidates(search.with_best_engine(job)))
-    if not (ranking := search.ranked(tried)):
+    ranking = search.ranked(tried)
+    if not (ranking):
         yield f"No layout fits with {1 - USABLE:.0%} of each GPU to spare. Try more or larger GPUs, or LoRA."
         if tried:
             nearest = min(tried, key=lambda estimate: (estimate.peak, estimate.needs["update_actor"].total))

@@ -6,8 +6,8 @@ from collections.abc import Collection, Iterable
 
 from rlmega.config.rl import RewardConfig
 from rlmega.data.rows import Row
+from rlmega.distributed.launch import Placement
 from rlmega.errors import InputError, did_you_mean
-from rlmega.launch import Placement
 from rlmega.rewards.scorers import BUILT_IN, GSM8K_METHODS, TRUTH_READERS, scorer_for
 
 _GIVEN_BY_THE_RUN = ("data_source", "solution_str", "ground_truth", "extra_info", "truncated", "reasoning_open")

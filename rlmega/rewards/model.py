@@ -10,7 +10,7 @@ from rlmega.config.schema import Config
 from rlmega.data.rows import Row, as_messages
 from rlmega.errors import InputError, first_line
 from rlmega.models.positions import positions
-from rlmega.trainer.origins import open_model
+from rlmega.runs.origins import open_model
 
 
 class Classifier:

@@ -13,7 +13,7 @@ from typing import Any
 from rlmega.config.rl import RewardConfig
 from rlmega.errors import InputError
 from rlmega.rewards.worker import config_key
-from rlmega.terminal import printable
+from rlmega.support.terminal import printable
 
 _IMPORT_TIMEOUT_S = 300  # importing the user's file is not held to the limit for one response
 _CHUNK = 2**16

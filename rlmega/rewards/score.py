@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rlmega.errors import InputError
-from rlmega.secrets import hide
-from rlmega.skip import SKIP
-from rlmega.terminal import printable
+from rlmega.support.secrets import hide
+from rlmega.support.skip import SKIP
+from rlmega.support.terminal import printable
 
 MOST_EXTRAS = 256  # distinct names over a run; each is a metric in every tracker
 _LONGEST_NAME = 100  # characters

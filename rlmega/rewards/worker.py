@@ -18,14 +18,14 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from rlmega.config.rl import RewardConfig
+from rlmega.distributed.rank import end_with_parent
 from rlmega.errors import InputError
-from rlmega.plugins import ending_forks, load_function
-from rlmega.rank import end_with_parent
 from rlmega.rewards.score import Score, failure, read_score
 from rlmega.rewards.scorers import BUILT_IN
 from rlmega.rewards.truth import for_function
-from rlmega.secrets import revealed
-from rlmega.threads import ThreadPerCall
+from rlmega.support.plugins import ending_forks, load_function
+from rlmega.support.secrets import revealed
+from rlmega.support.threads import ThreadPerCall
 
 ALIVE = "alive"
 _ALWAYS = ("data_source", "solution_str", "ground_truth", "extra_info")

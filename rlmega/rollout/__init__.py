@@ -1,1 +1,1 @@
-"""Where samples come from: SGLang, the embedded engine or replay files, behind one protocol."""
+"""From prompts to scored groups: the scheduler, conversations, tools, dumps and replay."""

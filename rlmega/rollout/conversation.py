@@ -85,7 +85,8 @@ class Conversation:
         self._ids = context + reply.ids
         self._mask += [0] * len(self._between) + [1] * len(reply.ids)
         self._logprobs += [0.0] * len(self._between) + reply.logprobs
-        self._pending, self._between = [], []
+        self._pending = []
+        self._between = []
         self.truncated = reply.ids[-1] not in self._stop_ids
         spoken = reply.ids if self.truncated else reply.ids[:-1]
         self._turns.append(Turn(self._template.text(spoken), reasoning_open))

@@ -20,9 +20,9 @@ import PIL.Image
 from rlmega.batch.sample import Image, Sample
 from rlmega.config.checks import require
 from rlmega.data.files import read_jsonl
-from rlmega.disk import replacing
 from rlmega.errors import InputError, RunError, first_line
 from rlmega.models.blocks import Tower
+from rlmega.support.disk import replacing
 
 FORMAT = 1
 
@@ -38,7 +38,8 @@ def count_steps(folder: Path) -> int:
     steps = {
         int(match[1]) for path in folder.iterdir() if (match := re.fullmatch(r"step_([1-9]\d*)\.jsonl", path.name))
     }
-    if missing := set(range(1, len(steps) + 1) or [1]) - steps:
+    missing = set(range(1, len(steps) + 1) or [1]) - steps
+    if missing:
         raise InputError(
             f"rollout.replay_dir: {step_file(folder, min(missing))} does not exist. "
             "The folder must hold step_1.jsonl, step_2.jsonl and so on, as rollout.dump=true writes them."

@@ -19,9 +19,9 @@ import types
 from collections.abc import Callable, Coroutine, Generator, Iterator
 from typing import Any
 
-from rlmega.plugins import ending_forks
-from rlmega.terminal import printable
-from rlmega.threads import ThreadPerCall
+from rlmega.support.plugins import ending_forks
+from rlmega.support.terminal import printable
+from rlmega.support.threads import ThreadPerCall
 
 _PATIENCE_AFTER_A_HANG_S = 10  # or an outage that hangs every conversation would cost the whole limit for each
 _PATIENCE_WHEN_STOPPING_S = 2  # for all steps together

@@ -6,7 +6,7 @@ from pathlib import Path
 from torch import Tensor
 
 from rlmega.rollout.dumps import read_step
-from rlmega.rollout.protocol import Harvest, Order
+from rlmega.rollout.request import RolloutRequest, RolloutResult
 
 
 class ReplayRollout:
@@ -15,10 +15,12 @@ class ReplayRollout:
     needs_weights = False
 
     def __init__(self, folder: Path, vocab_size: int, rank: int) -> None:
-        self._folder, self._vocab_size, self._rank = folder, vocab_size, rank
+        self._folder = folder
+        self._vocab_size = vocab_size
+        self._rank = rank
 
-    def collect(self, order: Order) -> Harvest:
-        return Harvest(read_step(self._folder, order.step, self._vocab_size) if self._rank == 0 else [])
+    def collect(self, order: RolloutRequest) -> RolloutResult:
+        return RolloutResult(read_step(self._folder, order.step, self._vocab_size) if self._rank == 0 else [])
 
     # Files hold no memory and take no weights.
     def wake_weights(self) -> None: ...

@@ -10,10 +10,10 @@ from typing import Any
 from rlmega.config.checks import require
 from rlmega.config.rl import ToolsConfig
 from rlmega.errors import InputError, first_line
-from rlmega.plugins import load_function
 from rlmega.rewards.score import describe
 from rlmega.rollout.conversation import Conversation
 from rlmega.rollout.guard import Limit, OutOfTime, run_guarded, unwrapped
+from rlmega.support.plugins import load_function
 
 OPENING = "<tool_call>"
 _CALL = re.compile(f"{OPENING}(.*?)(?:</tool_call>|\\Z)", re.DOTALL)
@@ -58,7 +58,8 @@ class Toolbox:
         while (found := _CALL.findall(await chat.generate())) and chat.turns < self._config.max_turns:
             if not chat.truncated:
                 results = await asyncio.gather(*map(self.call, found))
-                calls, errors = calls + len(results), errors + sum(failed for _, failed in results)
+                calls = calls + len(results)
+                errors = errors + sum(failed for _, failed in results)
                 chat.add(*({"role": "tool", "content": text} for text, _ in results))
             if chat.truncated:
                 break
@@ -82,7 +83,8 @@ class Toolbox:
     def _parse(self, request: str) -> tuple[Callable[..., Any], dict[str, Any]]:
         try:
             call = json.loads(request)
-            name, arguments = call["name"], dict(call.get("arguments", {}))
+            name = call["name"]
+            arguments = dict(call.get("arguments", {}))
         except (ValueError, TypeError, KeyError):
             raise _BadCall('write a call as {"name": ..., "arguments": {...}}') from None
         if str(name) not in self._tools:

@@ -1,1 +1,1 @@
-"""The training loop, the memory handoff and the metrics."""
+"""The loops, the Run that they share, and the handoff of the GPUs."""

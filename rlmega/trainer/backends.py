@@ -8,31 +8,32 @@ import torch
 
 from rlmega.config import Config
 from rlmega.data.rows import Row
+from rlmega.distributed.watchdog import Watchdog
+from rlmega.distributed.world import World
+from rlmega.inference.embedded import EmbeddedRollout
+from rlmega.inference.sglang import SGLangRollout
 from rlmega.rewards.pool import RewardPool, no_score
 from rlmega.rewards.score import Response, Score
-from rlmega.rollout.dialogue import open_dialogue
-from rlmega.rollout.embedded import EmbeddedRollout
-from rlmega.rollout.live import Task
-from rlmega.rollout.protocol import Rollout
+from rlmega.rollout.function import open_rollout_function
 from rlmega.rollout.replay import ReplayRollout
-from rlmega.rollout.sglang import SGLangRollout
+from rlmega.rollout.request import Rollout
+from rlmega.rollout.scheduler import Task
 from rlmega.rollout.template import Template
-from rlmega.trainer.folder import replay_folder, run_folder
+from rlmega.runs.folder import replay_folder, run_folder
 from rlmega.trainer.preflight import Inputs
-from rlmega.trainer.watch import Watch
-from rlmega.world import World
 
 
 def open_rollout(
-    config: Config, inputs: Inputs, world: World, dtype: torch.dtype, watch: Watch, stack: contextlib.ExitStack
+    config: Config, inputs: Inputs, world: World, dtype: torch.dtype, watch: Watchdog, stack: contextlib.ExitStack
 ) -> Rollout:
-    policy, settings = inputs.policy, config.rollout
+    policy = inputs.policy
+    settings = config.rollout
     if inputs.backend == "replay":
         return ReplayRollout(replay_folder(config), policy.hf.vocab_size, world.rank)
     score: Callable[[Row, Response], Future[Score]] = no_score
     if not config.reward.model.alone:
         score = stack.enter_context(contextlib.closing(RewardPool(config.reward))).submit
-    converse, data = open_dialogue(config)
+    converse, data = open_rollout_function(config)
     template = Template(inputs.tokenizer, data)
     task = Task(
         template,

@@ -7,15 +7,15 @@ import torch
 from torch import Tensor
 
 from rlmega.batch.balance import plan_updates
+from rlmega.batch.batch import Batch
 from rlmega.batch.sample import Sample
-from rlmega.batch.shard import Shard
 from rlmega.config.budget import STAYS_BELOW
 from rlmega.data.prompts import Prompt
-from rlmega.engine.engine import Engine
 from rlmega.errors import RunError, SharedError
-from rlmega.rollout.protocol import Rollout
+from rlmega.megatron.model import Engine
+from rlmega.rollout.request import Rollout
+from rlmega.runs.metrics import Metrics
 from rlmega.trainer.learner import Models
-from rlmega.trainer.meter import Meter
 
 # The mean log-prob gap that rounding can explain. Wrong weights give whole nats.
 _GAP_LIMIT = {torch.float32: 2e-3, torch.bfloat16: 0.15}
@@ -47,12 +47,16 @@ def fits_unmoved(moved: Mapping[str, int], metrics: Mapping[str, float], used: i
 class Handoff:
     """`offload` is rollout.offload, or "never" on CPUs, where there is nowhere for memory to go."""
 
-    def __init__(self, models: Models, rollout: Rollout, meter: Meter, probe: list[int], offload: str) -> None:
+    def __init__(self, models: Models, rollout: Rollout, meter: Metrics, probe: list[int], offload: str) -> None:
         actor = models.actor
-        self.actor, self._rollout, self._meter = actor, rollout, meter
+        self.actor = actor
+        self._rollout = rollout
+        self._meter = meter
         self._movable = [] if offload == "never" else [each for each in vars(models).values() if each]
-        self._staged, self._may_stay = offload != "never", offload == "auto"
-        self._probe, self._checked = probe, False
+        self._staged = offload != "never"
+        self._may_stay = offload == "auto"
+        self._probe = probe
+        self._checked = False
         self._moved: dict[str, int] = {}  # bytes that left the GPU, by what they were
         self._updates_at_start = actor.updates
         self.generating = False  # whether the engine has the GPUs
@@ -65,7 +69,8 @@ class Handoff:
 
     def to_rollout(self) -> None:
         """The critic and the reference have been parked already."""
-        actor, rollout = self.actor, self._rollout
+        actor = self.actor
+        rollout = self._rollout
         self.generating = True
         if not rollout.needs_weights:
             return
@@ -82,7 +87,8 @@ class Handoff:
         with self._meter.phase("wake"):
             rollout.wake_cache()
         if self._may_stay and self.actor.updates > self._updates_at_start:
-            self._may_stay, self._staged = False, not self._has_room()
+            self._may_stay = False
+            self._staged = not self._has_room()
         if expected:
             self._check(expected, rollout.logprobs(self._probe))
             self._checked = True
@@ -138,7 +144,7 @@ class Handoff:
     def _trainer_logprobs(self, ids: list[int]) -> list[float]:
         sample = Sample(0, ids[:1], ids[1:], reward=0.0)
         plan = plan_updates([sample.summary()], 1, 1, self.actor.source.family.flops(), share_prompts=False)
-        return self.actor.forward(Shard([sample], plan, replica=0))[0].tolist()
+        return self.actor.forward(Batch([sample], plan, replica=0))[0].tolist()
 
     def _check(self, expected: list[float], found: list[float] | None) -> None:
         gap = 0.0

@@ -10,32 +10,32 @@ import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
 
-from rlmega.checkpoint.writer import remove_leftovers
 from rlmega.config import Config
 from rlmega.config.schema import RoleConfig
-from rlmega.engine.engine import Engine, Saved
-from rlmega.engine.mesh import Mesh
+from rlmega.distributed.launch import Placement
+from rlmega.distributed.watchdog import Terminated, Watchdog
+from rlmega.distributed.world import World, join_world, pick_device, pick_dtype
 from rlmega.errors import RlmegaError
-from rlmega.launch import Placement
+from rlmega.megatron.mesh import Mesh
+from rlmega.megatron.model import Engine, Saved
 from rlmega.models.source import ModelSource
+from rlmega.rollout.live import Sampler
+from rlmega.runs.display import Display
+from rlmega.runs.folder import describe_run, run_folder
+from rlmega.runs.metrics import Metrics
+from rlmega.runs.origins import keep_origins
+from rlmega.runs.resume import Start
+from rlmega.runs.saver import Saver
+from rlmega.runs.trackers import TRACKERS, Tracker
+from rlmega.runs.writer import remove_leftovers
 from rlmega.trainer.backends import open_rollout
-from rlmega.trainer.display import Display
-from rlmega.trainer.folder import describe_run, run_folder
 from rlmega.trainer.handoff import Handoff, probe_ids
-from rlmega.trainer.judge import Judge
 from rlmega.trainer.launch_checks import check_job
 from rlmega.trainer.learner import Learner, Models
-from rlmega.trainer.meter import Meter
-from rlmega.trainer.origins import keep_origins
 from rlmega.trainer.preflight import Inputs
-from rlmega.trainer.resume import Start
-from rlmega.trainer.sampler import Sampler
-from rlmega.trainer.saver import Saver
+from rlmega.trainer.reward_model import RewardModel
 from rlmega.trainer.sft_preflight import SFTInputs
 from rlmega.trainer.stops import Stops
-from rlmega.trainer.trackers import TRACKERS, Tracker
-from rlmega.trainer.watch import Terminated, Watch
-from rlmega.world import World, join_world, pick_device, pick_dtype
 
 
 @dataclass
@@ -44,11 +44,11 @@ class Job:
     sampler: Sampler | None  # SFT has neither this nor the handoff
     learner: Learner
     handoff: Handoff | None
-    meter: Meter
+    meter: Metrics
     display: Display
     trackers: list[Tracker]
     saver: Saver
-    watch: Watch
+    watch: Watchdog
     start: Start
     stops: Stops
 
@@ -83,7 +83,7 @@ class Job:
 
 @contextlib.contextmanager
 def open_job(
-    config: Config, inputs: Inputs, start: Start, placement: Placement, display: Display, watch: Watch
+    config: Config, inputs: Inputs, start: Start, placement: Placement, display: Display, watch: Watchdog
 ) -> Iterator[Job]:
     device = pick_device(placement)
     world = join_world(placement, device)
@@ -122,7 +122,7 @@ def _build_job(
     start: Start,
     world: World,
     display: Display,
-    watch: Watch,
+    watch: Watchdog,
     stack: contextlib.ExitStack,
 ) -> Job:
     dtype = pick_dtype(config.model.dtype, world.device)
@@ -150,9 +150,9 @@ def _build_job(
         names = dict.fromkeys(["jsonl", *config.trainer.loggers])
         trackers = [stack.enter_context(TRACKERS[name](config, start.step + start.logged)) for name in names]
 
-    meter = Meter(world.device, announce)
+    meter = Metrics(world.device, announce)
     if rollout:
-        judge = Judge(config, inputs.reward_model, models.actor, staged) if inputs.reward_model else None
+        judge = RewardModel(config, inputs.reward_model, models.actor, staged) if inputs.reward_model else None
         probe = probe_ids(inputs.train, min(128, config.context))
         handoff = Handoff(models, rollout, meter, probe, config.rollout.offload if staged else "never")
         sampler = Sampler(config, inputs, rollout, handoff, judge, meter, display)

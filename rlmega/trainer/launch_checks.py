@@ -14,15 +14,15 @@ from rlmega.config import Config
 from rlmega.config.checks import require
 from rlmega.config.paths import PATH_KEYS, PLUGIN_KEYS, map_texts, plugin_file, texts
 from rlmega.config.unused import unused_keys
+from rlmega.distributed.world import World
 from rlmega.errors import InputError
 from rlmega.models.source import ModelSource
-from rlmega.trainer.folder import run_folder
-from rlmega.trainer.identity import CONTENTS, Identity
+from rlmega.runs.folder import run_folder
+from rlmega.runs.identity import CONTENTS, Identity
+from rlmega.runs.resume import Start
+from rlmega.runs.weight_sums import checksums, stamp, weight_files
 from rlmega.trainer.preflight import Inputs
-from rlmega.trainer.resume import Start
 from rlmega.trainer.room import check_disk, check_memory
-from rlmega.trainer.weight_sums import checksums, stamp, weight_files
-from rlmega.world import World
 
 # Each node may keep its files where it likes, and suit these to its size.
 _PER_NODE = (*PATH_KEYS, "reward.workers", "reward.concurrency", "trainer.loggers", "trainer.project")

@@ -14,15 +14,15 @@ from rlmega.algorithms.advantages import Episodes, moments, overlong_penalties, 
 from rlmega.algorithms.custom import PolicyLoss, find_advantage
 from rlmega.algorithms.kl import kl_estimate, next_kl_coef
 from rlmega.algorithms.losses import token_weights, value_loss
+from rlmega.algorithms.objective import Objective, PolicyObjective, UpdateLoss, needs_old_logprobs
 from rlmega.algorithms.schedule import learning_rate
-from rlmega.batch.shard import Shard
+from rlmega.batch.batch import Batch
 from rlmega.config import Config
-from rlmega.engine.engine import Engine
 from rlmega.errors import RunError
-from rlmega.trainer.health import Health, check_gap
-from rlmega.trainer.meter import Meter
-from rlmega.trainer.metrics import peak_flops
-from rlmega.trainer.objective import Objective, PolicyObjective, UpdateLoss, needs_old_logprobs
+from rlmega.megatron.model import Engine
+from rlmega.rollout.metrics import peak_flops
+from rlmega.runs.health import Health, check_gap
+from rlmega.runs.metrics import Metrics
 
 
 @dataclass
@@ -34,17 +34,26 @@ class Models:
 
 class Learner:
     def __init__(
-        self, config: Config, steps: int, models: Models, meter: Meter, park: Callable[[Engine], None]
+        self, config: Config, steps: int, models: Models, meter: Metrics, park: Callable[[Engine], None]
     ) -> None:
-        self._config, self._steps, self._models, self._meter, self._park = config, steps, models, meter, park
+        self._config = config
+        self._steps = steps
+        self._models = models
+        self._meter = meter
+        self._park = park
         self._mesh = models.actor.mesh
-        self._advantage, self._loss = find_advantage(config.algorithm), PolicyLoss(config.algorithm)
+        self._advantage = find_advantage(config.algorithm)
+        self._loss = PolicyLoss(config.algorithm)
         self.kl_coef = config.algorithm.kl_reward_coef
         self.health = Health()
 
-    def learn(self, shard: Shard, step: int) -> None:
-        algorithm, temperature, phase = self._config.algorithm, self._config.rollout.temperature, self._meter.phase
-        actor, critic, reference = self._models.actor, self._models.critic, self._models.reference
+    def learn(self, shard: Batch, step: int) -> None:
+        algorithm = self._config.algorithm
+        temperature = self._config.rollout.temperature
+        phase = self._meter.phase
+        actor = self._models.actor
+        critic = self._models.critic
+        reference = self._models.reference
         ref_logprobs = old_logprobs = values = None
         drawn = [value for sample in shard.samples for value in sample.loss_logprobs()]
         sampled = torch.tensor(drawn, dtype=torch.float32, device=self._mesh.device)
@@ -71,7 +80,8 @@ class Learner:
                 self._train(critic, shard, step, functools.partial(self._value_terms, values, returns.float()))
                 self._park(critic)
         objective = PolicyObjective(algorithm, self._loss, episodes, advantages, old_logprobs, ref_logprobs, sampled)
-        idle, actor_step = objective.idle(), step - self._config.trainer.critic_warmup
+        idle = objective.idle()
+        actor_step = step - self._config.trainer.critic_warmup
         # The update would give no log-probs. A broken engine makes just such steps, with every score the same.
         if old_logprobs is None and (actor_step < 1 or not self._mesh.total((~idle).sum())):
             with phase("old_log_prob"):
@@ -90,7 +100,7 @@ class Learner:
                 self._train(actor, shard, actor_step, objective, idle, follow, review)
         self.kl_coef = kl_coef  # only now, since a step that fails is saved as it began
 
-    def imitate(self, shard: Shard, step: int) -> None:
+    def imitate(self, shard: Batch, step: int) -> None:
         """SFT. It leaves the algorithm at its defaults: one update, a mean over tokens, and a temperature of 1."""
 
         def objective(outputs: Tensor, _slots: Tensor) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
@@ -113,14 +123,15 @@ class Learner:
             if not isinstance(advantages, Tensor) or advantages.shape != episodes.rewards.shape:
                 raise RunError(f"algorithm.advantage {self._config.algorithm.advantage} must return one value a token.")
         # A GPU adds in any order, so an advantage may be 0 on one rank alone. All must skip the same samples.
-        return mesh.agree(advantages.float().contiguous())
+        return mesh.broadcast(advantages.float().contiguous())
 
     def _episodes(
-        self, shard: Shard, values: Tensor | None, old: Tensor | None, ref: Tensor | None
+        self, shard: Batch, values: Tensor | None, old: Tensor | None, ref: Tensor | None
     ) -> tuple[Episodes, float]:
         """In float64, since whitening and long discounted sums magnify rounding. Also the next KL coefficient."""
         kl_coef = self.kl_coef
-        device, algorithm = self._mesh.device, self._config.algorithm
+        device = self._mesh.device
+        algorithm = self._config.algorithm
         lengths = torch.tensor(shard.lengths, dtype=torch.long, device=device)
         groups = torch.tensor([sample.group for sample in shard.samples], dtype=torch.long, device=device)
         rewards = torch.zeros(shard.size, dtype=torch.float64, device=device)
@@ -155,7 +166,7 @@ class Learner:
     def _train(
         self,
         engine: Engine,
-        shard: Shard,
+        shard: Batch,
         step: int,
         objective: Objective,
         idle: Tensor | None = None,
@@ -167,16 +178,20 @@ class Learner:
         `idle` marks samples that need not run. They still count in the denominators of the loss. `moved` is told
         the samples of each update but the first, before it runs. `review` sees its outputs before the weights move.
         """
-        config, mesh = self._config, self._mesh
+        config = self._config
+        mesh = self._mesh
         steps = self._steps - (config.trainer.critic_warmup if engine.kind == "actor" else 0)
-        lr, weights = learning_rate(engine.role, step, steps), self._token_weights(shard)
+        lr = learning_rate(engine.role, step, steps)
+        weights = self._token_weights(shard)
         skipped = [False] * len(shard.samples) if idle is None else idle.tolist()
         runs = ~torch.tensor(skipped, dtype=torch.bool).repeat_interleave(torch.tensor(shard.lengths, dtype=torch.long))
         runs = runs.to(mesh.device)
         history: dict[str, list[float]] = defaultdict(list)
-        work, start = [], self._meter.clock()
+        work = []
+        start = self._meter.clock()
         for update in list(range(len(shard.updates))) * config.algorithm.epochs:
-            chosen, span = [index for index in shard.updates[update] if not skipped[index]], shard.slots(update)
+            chosen = [index for index in shard.updates[update] if not skipped[index]]
+            span = shard.slots(update)
             if history:
                 moved(chosen)
             slots = span.start + runs[span].nonzero()[:, 0]
@@ -197,12 +212,14 @@ class Learner:
 
     def _measure_work(self, kind: str, work: Tensor, start: float) -> None:
         """work: [updates, 2], the tokens and the FLOPs that this replica ran."""
-        mesh, meter = self._mesh, self._meter
+        mesh = self._mesh
+        meter = self._meter
         tokens, flops = mesh.total(work.sum(0)).tolist()
         if kind == "actor":
             waited_for = float(mesh.largest(work)[:, 1].sum()) * mesh.replicas
             meter.add({"perf/computed_tokens": tokens, "perf/dp_imbalance": waited_for / flops if flops else 1.0})
-        if peak := peak_flops(mesh.device):
+        peak = peak_flops(mesh.device)
+        if peak:
             meter.add({f"perf/mfu/{kind}": flops / (meter.clock() - start) / peak / mesh.world.size})
 
     def _aggregate(
@@ -219,9 +236,10 @@ class Learner:
             metrics["entropy"] *= whole / weight
         return metrics | {name: metrics[name] / tokens for name in statistics}
 
-    def _token_weights(self, shard: Shard) -> Tensor:
+    def _token_weights(self, shard: Batch) -> Tensor:
         lengths = torch.tensor(shard.lengths, dtype=torch.long)
-        aggregation, horizon = self._config.algorithm.aggregation, self._config.rollout.max_response_tokens
+        aggregation = self._config.algorithm.aggregation
+        horizon = self._config.rollout.max_response_tokens
         weights = [
             token_weights(aggregation, lengths[span.start : span.stop], update.samples, update.loss_tokens, horizon)
             for span, update in zip(shard.updates, shard.plan, strict=True)
@@ -231,7 +249,8 @@ class Learner:
     def _check_engine_gap(self, step: int, sampled: Tensor, logprobs: Tensor) -> None:
         """Logs how far the distribution that was sampled from lies from the one that is trained, and limits that."""
         known = ~(sampled.isnan() | logprobs.isnan())
-        ours, theirs = logprobs[known], sampled[known]
+        ours = logprobs[known]
+        theirs = sampled[known]
         gaps = (ours - theirs).abs()
         count, of_probs, of_logs = self._mesh.total(
             torch.stack([known.sum(), (ours.exp() - theirs.exp()).abs().sum(), gaps.sum()])

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from rlmega.config import Config
-from rlmega.launch import Placement
+from rlmega.distributed.launch import Placement
 from rlmega.trainer.preflight import Inputs, preflight
 from rlmega.trainer.run import due, run
 
@@ -17,7 +17,10 @@ def train(config: Config, placement: Placement | None = None) -> None:
 
 
 def _loop(config: Config, inputs: Inputs, job: "Job") -> None:
-    sampler, learner, handoff, meter = job.sampler, job.learner, job.handoff, job.meter
+    sampler = job.sampler
+    learner = job.learner
+    handoff = job.handoff
+    meter = job.meter
     assert sampler and handoff
 
     def finish(step: int) -> None:

@@ -20,19 +20,19 @@ from rlmega.data.messages import function_of
 from rlmega.data.prompts import Prompt, encode_prompts
 from rlmega.data.rows import Row, load_rows
 from rlmega.data.store import progress
+from rlmega.distributed.launch import Placement
 from rlmega.errors import InputError
-from rlmega.launch import Placement
+from rlmega.inference.sglang_server import check_installed
 from rlmega.models.positions import check_positions
 from rlmega.models.source import ModelSource
 from rlmega.plan.scenario import Work
 from rlmega.rewards.checks import check_scorable
 from rlmega.rewards.model import Classifier
 from rlmega.rewards.pool import RewardPool
-from rlmega.rollout.dialogue import check_tool_template, open_dialogue
 from rlmega.rollout.dumps import check_images, count_steps, read_step, step_file
-from rlmega.rollout.sglang_server import check_installed
-from rlmega.trainer.folder import check_folder, replay_folder
-from rlmega.trainer.origins import open_model
+from rlmega.rollout.function import check_tool_template, open_rollout_function
+from rlmega.runs.folder import check_folder, replay_folder
+from rlmega.runs.origins import open_model
 
 
 @dataclass
@@ -63,7 +63,7 @@ class Inputs:
         """The training rows, for the hash that tells runs apart."""
         for prompt in progress(self.train, "hashing", len(self.train)):
             row = prompt.row
-            rare = [*(slot.digest for slot in prompt.slots), *([row.variables] if row.variables else [])]
+            rare = [*(span.digest for span in prompt.image_spans), *([row.variables] if row.variables else [])]
             yield row.prompt, row.data_source, row.ground_truth, row.extra_info, *rare
 
 
@@ -107,7 +107,7 @@ def _check_own_algorithm(config: Config, placement: Placement) -> None:
 
 def read_data(config: Config) -> tuple[DataConfig, Sequence[Row], Sequence[Row]]:
     """What needs no model: the settings with the tools added, and the training and validation rows."""
-    _, data = open_dialogue(config)
+    _, data = open_rollout_function(config)
     train_rows = load_rows(data.train_files, data)
     val_rows = load_rows(data.val_files, data)
     check_enough(config, train_rows, "rows")
@@ -135,12 +135,13 @@ def encode_data(
     config: Config, inputs: Inputs, data: DataConfig, train_rows: Sequence[Row], val_rows: Sequence[Row]
 ) -> None:
     """Fills `inputs` from what `read_data` gave. `rlmega data check` runs these two, and so sees what training sees."""
-    inputs.tokenizer, vocabulary = inputs.policy.tokenizer(config.model.trust_remote_code), inputs.policy.hf.vocab_size
+    inputs.tokenizer = inputs.policy.tokenizer(config.model.trust_remote_code)
+    vocabulary = inputs.policy.hf.vocab_size
     layout = image_layout(config, inputs)
     inputs.train, inputs.lengths["train"] = encode_prompts(train_rows, inputs.tokenizer, data, vocabulary, layout)
     inputs.warnings += layout.warnings() if layout else []
     inputs.val, inputs.lengths["val"] = encode_prompts(val_rows, inputs.tokenizer, data, vocabulary, layout)
-    if layout and inputs.critic and any(prompt.slots for prompt in inputs.train):
+    if layout and inputs.critic and any(prompt.image_spans for prompt in inputs.train):
         _check_critic_sees(inputs)
     check_enough(config, inputs.train, f"prompts within data.max_prompt_tokens ({data.max_prompt_tokens})")
     require(
@@ -160,14 +161,16 @@ def encode_data(
 
 
 def image_layout(config: Config, inputs: Inputs) -> ImageLayout | None:
-    if not (tower := inputs.policy.family.tower):
+    tower = inputs.policy.family.tower
+    if not (tower):
         return None
     return ImageLayout(tower, inputs.policy.image_processor, inputs.tokenizer, config.data.max_image_pixels)
 
 
 def _check_critic_sees(inputs: Inputs) -> None:
     if inputs.critic:
-        ours, theirs = inputs.policy.family.tower, inputs.critic.family.tower
+        ours = inputs.policy.family.tower
+        theirs = inputs.critic.family.tower
         require(
             bool(ours and theirs and ours.side == theirs.side),
             f"critic.path: {inputs.critic.name} cannot read the actor's images. Choose one of the actor's family.",
@@ -217,7 +220,8 @@ def _for_replay(config: Config, placement: Placement) -> Inputs:
     inputs = open_models(config, placement)
     inputs.steps = steps
     for step in range(1, steps + 1):
-        samples, file = read_step(folder, step, inputs.policy.hf.vocab_size), step_file(folder, step)
+        samples = read_step(folder, step, inputs.policy.hf.vocab_size)
+        file = step_file(folder, step)
         inputs.replayed = inputs.replayed.holding(samples)
         longest = inputs.replayed.longest  # if it is too long, it is this file's: the earlier ones have passed
         check_fits(config, longest, f"The longest sample in {file}")

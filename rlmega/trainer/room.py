@@ -17,15 +17,15 @@ import torch
 from rlmega.config import Config
 from rlmega.config.checks import require
 from rlmega.config.schema import ParallelConfig
-from rlmega.models.manifest import START, step_folders
+from rlmega.distributed.world import World, pick_dtype
+from rlmega.models.checkpoint.manifest import START, step_folders
 from rlmega.plan import parameters
-from rlmega.plan.model import Model
+from rlmega.plan.model import ModelPlan
 from rlmega.plan.scenario import Cluster, Scenario, Work
-from rlmega.trainer.folder import run_folder
-from rlmega.trainer.origins import needed_files, perishable
+from rlmega.runs.folder import run_folder
+from rlmega.runs.origins import needed_files, perishable
+from rlmega.runs.resume import Start
 from rlmega.trainer.preflight import Inputs
-from rlmega.trainer.resume import Start
-from rlmega.world import World, pick_dtype
 
 _OWN_CGROUPS = Path("/proc/self/cgroup")
 _CGROUPS = Path("/sys/fs/cgroup")
@@ -104,7 +104,7 @@ def _checkpoint_bytes(config: Config, inputs: Inputs, world: World) -> float:
     actor = replace(config.actor, transformer_overrides={})
     critic = replace(config.critic, transformer_overrides={})
     job = _scenario(replace(config, parallel=ParallelConfig(), actor=actor, critic=critic), inputs, world, ranks=1)
-    saved = sum(Model(job, kind).states[0].saved for kind in config.trained_roles())
+    saved = sum(ModelPlan(job, kind).states[0].saved for kind in config.trained_roles())
     width = 4 if config.actor.lora.rank else job.width  # adapters are merged in fp32
     return saved + config.trainer.save_hf * parameters.total(job.actor) * width
 
@@ -114,7 +114,7 @@ def _host_bytes(config: Config, inputs: Inputs, world: World) -> tuple[float, fl
     job = _scenario(config, inputs, world, world.size)
     stage = world.rank * config.parallel.pp // world.size  # PP varies slowest
     kinds = [*config.trained_roles(), *(["reference"] if config.has_reference and not config.actor.lora.rank else [])]
-    states = [Model(job, kind).states[stage] for kind in kinds]
+    states = [ModelPlan(job, kind).states[stage] for kind in kinds]
     memory = psutil.Process().memory_info()
     held: float = memory.rss - getattr(memory, "shared", 0)  # without the pages of files, which can be dropped
     if world.device.type == "cpu":

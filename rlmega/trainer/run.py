@@ -5,15 +5,15 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeVar
 
 from rlmega.config import Config
-from rlmega.launch import Placement
+from rlmega.distributed.launch import Placement
+from rlmega.distributed.watchdog import Watchdog
 from rlmega.plan.launch import gpu_memory, launch_warnings, settle_budgets
 from rlmega.plan.scenario import Cluster, Scenario, Work
-from rlmega.scratch import sweep
-from rlmega.trainer.display import open_display
-from rlmega.trainer.folder import claim_folder, run_folder
+from rlmega.runs.display import open_display
+from rlmega.runs.folder import claim_folder, run_folder
+from rlmega.runs.resume import find_start
+from rlmega.support.scratch import sweep
 from rlmega.trainer.preflight import Inputs
-from rlmega.trainer.resume import find_start
-from rlmega.trainer.watch import Watch
 
 if TYPE_CHECKING:
     from rlmega.trainer.job import Job
@@ -22,12 +22,13 @@ _Inputs = TypeVar("_Inputs", bound=Inputs)
 
 
 def run(config: Config, inputs: _Inputs, placement: Placement, loop: Callable[[Config, _Inputs, "Job"], None]) -> None:
-    logs, config = run_folder(config) / "logs", copy.deepcopy(config)  # its budgets will be settled in place
+    logs = run_folder(config) / "logs"
+    config = copy.deepcopy(config)  # its budgets will be settled in place
     sweep()
     with claim_folder(config, placement):
         start = find_start(config, inputs)
         with (
-            Watch(logs, placement) as watch,
+            Watchdog(logs, placement) as watch,
             open_display(logs, placement.rank, inputs.steps, start.step, watch.request) as display,
         ):
             watch.say = display.say

@@ -4,16 +4,16 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from rlmega.batch.balance import plan_updates
-from rlmega.batch.shard import Shard
+from rlmega.batch.batch import Batch
 from rlmega.config import Config
-from rlmega.data.conversations import Example
 from rlmega.data.prompts import PromptStream
-from rlmega.launch import Placement
+from rlmega.data.transcripts import Example
+from rlmega.distributed.launch import Placement
 from rlmega.trainer.run import due, run
 from rlmega.trainer.sft_preflight import SFTInputs, preflight
 
 if TYPE_CHECKING:
-    from rlmega.engine.engine import Engine
+    from rlmega.megatron.model import Engine
     from rlmega.trainer.job import Job
 
 
@@ -23,7 +23,8 @@ def train(config: Config, placement: Placement | None = None) -> None:
 
 
 def _loop(config: Config, inputs: SFTInputs, job: "Job") -> None:
-    actor, meter = job.models.actor, job.meter
+    actor = job.models.actor
+    meter = job.meter
     stream = PromptStream(inputs.examples, config.data, config.trainer.seed)
 
     def finish(step: int) -> None:
@@ -36,7 +37,8 @@ def _loop(config: Config, inputs: SFTInputs, job: "Job") -> None:
         finish(job.start.step)
 
     for step in job.stops.steps():
-        start, examples = meter.clock(), stream.batch(step)
+        start = meter.clock()
+        examples = stream.batch(step)
         shard = _shard(actor, examples)
         job.learner.imitate(shard, step)
         tokens = sum(len(passage.ids) for example in examples for passage in example)
@@ -46,12 +48,13 @@ def _loop(config: Config, inputs: SFTInputs, job: "Job") -> None:
         finish(step)
 
 
-def _shard(actor: "Engine", examples: Sequence[Example]) -> Shard:
+def _shard(actor: "Engine", examples: Sequence[Example]) -> Batch:
     """Every rank has all the data, so no tokens travel."""
     passages = [passage for example in examples for passage in example]
     samples = [passage.sample(group) for group, passage in enumerate(passages)]
-    summaries, mesh = [sample.summary() for sample in samples], actor.mesh
-    shard = Shard(samples, plan_updates(summaries, 1, mesh.replicas, actor.source.family.flops(), False), mesh.replica)
+    summaries = [sample.summary() for sample in samples]
+    mesh = actor.mesh
+    shard = Batch(samples, plan_updates(summaries, 1, mesh.replicas, actor.source.family.flops(), False), mesh.replica)
     with mesh.world.together("loading images"):
         for sample in shard.samples:  # only this replica's
             sample.images = passages[sample.group].images()
@@ -60,7 +63,8 @@ def _shard(actor: "Engine", examples: Sequence[Example]) -> Shard:
 
 def _mean_loss(actor: "Engine", examples: Sequence[Example], size: int) -> float:
     """Over all tokens that carry loss. `size` rows run at a time, so this needs no more memory than a step."""
-    total, tokens = 0.0, 0
+    total = 0.0
+    tokens = 0
     for start in range(0, len(examples), size):
         shard = _shard(actor, examples[start : start + size])
         total -= float(actor.mesh.total(actor.forward(shard)[0].double().sum()))

@@ -8,28 +8,28 @@ from typing import Any
 from rlmega.config import Config
 from rlmega.config.checks import require
 from rlmega.config.layout import check_layout
-from rlmega.data.conversations import Conversation, Example, load_conversations
 from rlmega.data.encoder import Encoder
 from rlmega.data.images import ImageLayout
 from rlmega.data.store import Lazy, progress, store
-from rlmega.launch import Placement
+from rlmega.data.transcripts import Example, Transcript, load_transcripts
+from rlmega.distributed.launch import Placement
 from rlmega.models.positions import check_positions
-from rlmega.trainer.folder import check_folder
+from rlmega.runs.folder import check_folder
 from rlmega.trainer.preflight import Inputs, check_enough, check_weights, image_layout, open_models
 
 
 @dataclass
 class SFTInputs(Inputs):
     trainer = "sft"
-    rows: Sequence[Conversation] = ()  # those of `examples`
+    rows: Sequence[Transcript] = ()  # those of `examples`
     examples: Sequence[Example] = ()
     val_examples: Sequence[Example] = ()
 
     def contents(self) -> Iterator[Any]:
         for index, row in enumerate(progress(self.rows, "hashing", len(self.rows))):
-            slots = self.examples[index][0].slots if row.images else ()
+            image_spans = self.examples[index][0].image_spans if row.images else ()
             others = {name: value for name, value in row.variables.items() if name != "tools"}
-            rare = [*(slot.digest for slot in slots), *([others] if others else [])]
+            rare = [*(span.digest for span in image_spans), *([others] if others else [])]
             yield row.messages, row.taught, row.variables.get("tools"), *rare
 
 
@@ -45,20 +45,21 @@ def preflight(config: Config, placement: Placement) -> SFTInputs:
     return inputs
 
 
-def read_data(config: Config) -> tuple[Sequence[Conversation], Sequence[Conversation]]:
+def read_data(config: Config) -> tuple[Sequence[Transcript], Sequence[Transcript]]:
     """What needs no model: the training and validation rows."""
     train_rows, val_rows = (
-        load_conversations(files, config) for files in (config.data.train_files, config.data.val_files)
+        load_transcripts(files, config) for files in (config.data.train_files, config.data.val_files)
     )
     check_enough(config, train_rows, "rows")
     return train_rows, val_rows
 
 
 def encode_data(
-    config: Config, inputs: SFTInputs, train_rows: Sequence[Conversation], val_rows: Sequence[Conversation]
+    config: Config, inputs: SFTInputs, train_rows: Sequence[Transcript], val_rows: Sequence[Transcript]
 ) -> None:
     """Fills `inputs` from what `read_data` gave. `rlmega data check` runs these two, and so sees what training sees."""
-    data, limit = config.data, f"sft.max_tokens ({config.sft.max_tokens})"
+    data = config.data
+    limit = f"sft.max_tokens ({config.sft.max_tokens})"
     inputs.tokenizer = inputs.policy.tokenizer(config.model.trust_remote_code)
     layout = image_layout(config, inputs)
     inputs.rows, inputs.examples = _encode(config, inputs, "train", train_rows, layout)
@@ -72,16 +73,19 @@ def encode_data(
 
 
 def _encode(
-    config: Config, inputs: SFTInputs, split: str, rows: Sequence[Conversation], layout: ImageLayout | None
-) -> tuple[Sequence[Conversation], Sequence[Example]]:
+    config: Config, inputs: SFTInputs, split: str, rows: Sequence[Transcript], layout: ImageLayout | None
+) -> tuple[Sequence[Transcript], Sequence[Example]]:
     """The rows that are kept, and their examples."""
-    stop_ids, vocabulary = inputs.policy.stop_ids(inputs.tokenizer), inputs.policy.hf.vocab_size
+    stop_ids = inputs.policy.stop_ids(inputs.tokenizer)
+    vocabulary = inputs.policy.hf.vocab_size
     encoder = Encoder(inputs.tokenizer, stop_ids, vocabulary, config, layout)
-    inputs.lengths[split], kept = encoder.lengths, array("I")
+    inputs.lengths[split] = encoder.lengths
+    kept = array("I")
 
     def examples() -> Iterator[Example]:
         for index, row in enumerate(progress(rows, "tokenising", len(rows))):
-            if example := encoder.encode(row):
+            example = encoder.encode(row)
+            if example:
                 kept.append(index)
                 yield example
 

@@ -6,17 +6,17 @@ import traceback
 from collections.abc import Iterator
 from typing import NoReturn
 
-from rlmega import signals
 from rlmega.config.schema import TrainerConfig
+from rlmega.distributed import signals
+from rlmega.distributed.watchdog import RankFailure, Terminated, Watchdog
 from rlmega.errors import RlmegaError, RolloutError, RunError, SharedError, first_line
-from rlmega.trainer.display import Display
+from rlmega.runs.display import Display
+from rlmega.runs.health import Health
+from rlmega.runs.metrics import Metrics
+from rlmega.runs.saver import Saver
 from rlmega.trainer.handoff import Handoff
-from rlmega.trainer.health import Health
 from rlmega.trainer.learner import Models
-from rlmega.trainer.meter import Meter
 from rlmega.trainer.run import due
-from rlmega.trainer.saver import Saver
-from rlmega.trainer.watch import RankFailure, Terminated, Watch
 
 
 class Stops:
@@ -30,8 +30,8 @@ class Stops:
         health: Health,
         saver: Saver,
         handoff: Handoff | None,
-        meter: Meter,
-        watch: Watch,
+        meter: Metrics,
+        watch: Watchdog,
         display: Display,
     ) -> None:
         self._settings = settings

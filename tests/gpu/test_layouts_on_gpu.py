@@ -16,14 +16,14 @@ from tiny import uneven_steps, write_steps
 from transformers import AutoModelForCausalLM
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-needs_te = pytest.mark.skipif(not importlib.util.find_spec("transformer_engine"), reason="needs Transformer Engine")
+needs_te = pytest.mark.skipif(not importlib.util.find_spec("transformer_engine"), reason="needs Transformer Model")
 GAP, NORM = "training/rollout_logprobs_diff_mean", "actor/grad_norm"
 TIMEOUT = 150  # seconds for one job: ranks that disagree on a collective wait for ever
 
 
 def share_one_card(layers):
     """NCCL refuses two ranks of one host on one GPU, so each rank poses as a host of its own, over loopback."""
-    from rlmega.engine import engine
+    from rlmega.megatron import model as engine
     from rlmega.trainer import job
 
     os.environ.update(NCCL_HOSTID=f"rank{os.getpid()}", NCCL_SOCKET_IFNAME="lo", NCCL_NVLS_ENABLE="0")
@@ -115,7 +115,7 @@ def test_in_fp32_pp2_vpp2_ep2_equals_transformers(tmp_path):
 
 
 def test_grouped_products_take_experts_with_any_number_of_tokens(device="cuda"):
-    """What models/experts.py asks of torch: no padding, and a zero gradient for an expert that got no token."""
+    """What megatron/experts.py asks of torch: no padding, and a zero gradient for an expert that got no token."""
     torch.manual_seed(0)
     counts = [0, 1, 13, 0, 150, 3, 0]
     ends = torch.tensor(counts, device=device).cumsum(0, dtype=torch.int32)

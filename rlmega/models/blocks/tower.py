@@ -69,7 +69,9 @@ class Tower(Block):
         return self.config.in_channels * self.config.temporal_patch_size * self.config.patch_size**2
 
     def _of_patches(self) -> list[Weight]:
-        config, width, units = self.config, self.width, self.units
+        config = self.config
+        width = self.width
+        units = self.units
         kernel = (width, config.in_channels, config.temporal_patch_size, config.patch_size, config.patch_size)
         weights = [Weight("visual.patch_embed.proj.weight", kernel), *self._norm("visual.merger.ln_q")]
         for block in (f"visual.blocks.{number}" for number in range(config.depth)):

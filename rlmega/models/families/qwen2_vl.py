@@ -18,7 +18,8 @@ class Qwen2VL(Qwen2):
         self.hf.tie_word_embeddings = hf.tie_word_embeddings
         if getattr(hf, "quantization_config", None):
             self.hf.quantization_config = hf.quantization_config
-        hf.vocab_size, hf.pad_token_id = self.hf.vocab_size, self.hf.pad_token_id
+        hf.vocab_size = self.hf.vocab_size
+        hf.pad_token_id = self.hf.pad_token_id
 
     @functools.cached_property
     def tower(self) -> Tower:

@@ -1,0 +1,146 @@
+"""The best and the worst samples of one dumped step."""
+
+import contextlib
+import json
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+from huggingface_hub import try_to_load_from_cache
+from tokenizers import Tokenizer
+
+from rlmega.commands.report.runs import Run
+from rlmega.errors import InputError
+from rlmega.models.checkpoint.manifest import HF_FILES
+from rlmega.rollout.dumps import FORMAT, step_file
+
+_SHOWN = 3
+_CHARACTERS = 4000  # of a prompt or a response
+_TOKENIZER = "tokenizer.json"
+_IMAGE = re.compile(r"(<\|\w+\|>)\1{3,}")  # its place in a prompt is one special token, many times
+
+
+class Shown(NamedTuple):
+    reward: float
+    group: int
+    tokens: int
+    truncated: bool
+    prompt: str | None  # None without a tokenizer
+    response: str | None
+
+
+class Samples(NamedTuple):
+    step: int
+    scored: int
+    unscored: int
+    groups: int
+    level_groups: int  # whose scored samples all have one reward
+    best: list[Shown]
+    worst: list[Shown]
+
+
+class _Entry(NamedTuple):
+    reward: float  # NaN if scoring failed
+    group: int
+    offset: int  # in the file: a step can hold gigabytes, so only the chosen rows are kept
+
+
+def dumped_steps(run: Run) -> list[int]:
+    names = (re.fullmatch(r"step_([1-9]\d*)\.jsonl", path.name) for path in run.folder.glob("rollouts/*"))
+    return sorted(int(name[1]) for name in names if name)
+
+
+def read_samples(run: Run, step: int) -> Samples:
+    """Raises InputError if the dump is damaged."""
+    path = step_file(run.folder / "rollouts", step)
+    try:
+        with path.open("rb") as file:
+            entries = list(_index(file, path.name))
+            scored = sorted(entry for entry in entries if math.isfinite(entry.reward))
+            best = _pick(reversed(scored))
+            if scored and scored[0].reward < scored[-1].reward:  # neither side is padded with the other's reward
+                best = [entry for entry in best if entry.reward > scored[0].reward]
+                worst = _pick(entry for entry in scored if entry.reward < best[-1].reward)
+            else:
+                worst = []
+            tokenizer = _tokenizer(run)
+            sides = [[_show(file, entry, tokenizer) for entry in side] for side in (best, worst)]
+    except OSError as error:
+        raise InputError(f"Cannot read {path.name}: {error.strerror}.") from None
+    rewards = defaultdict(set)
+    for entry in scored:
+        rewards[entry.group].add(entry.reward)
+    level = sum(len(distinct) == 1 for distinct in rewards.values())
+    return Samples(step, len(scored), len(entries) - len(scored), len(rewards), level, *sides)
+
+
+def _index(file: BinaryIO, name: str) -> Iterator[_Entry]:
+    offset = 0
+    for number, line in enumerate(file, 1):
+        if line.strip():
+            try:
+                row = json.loads(line)
+                reward = math.nan if row["reward"] is None else float(row["reward"])
+                whole = isinstance(row["prompt_ids"], list) and isinstance(row["response_ids"], list)
+                entry = _Entry(reward, int(row["group"]), offset)
+            except (ValueError, LookupError, TypeError, OverflowError):
+                whole = False
+            if not whole or row.get("format", FORMAT) != FORMAT:
+                raise InputError(f"Line {number} of {name} is not a sample of format {FORMAT}. Choose another --step.")
+            yield entry
+        offset += len(line)
+
+
+def _pick(ranked: Iterable[_Entry]) -> list[_Entry]:
+    """The first few, each for a different prompt."""
+    firsts: dict[int, _Entry] = {}
+    for entry in ranked:
+        firsts.setdefault(entry.group, entry)
+    return list(firsts.values())[:_SHOWN]
+
+
+def _tokenizer(run: Run) -> Any:
+    """From the run's checkpoints, the model's folder or the hub's cache. A report downloads nothing."""
+    model = str(run.settings.get("model.path", ""))
+    files = [*run.folder.glob(f"global_step_*/actor/{HF_FILES}/{_TOKENIZER}")]
+    if model:
+        for inside in ("", f"{HF_FILES}/", f"actor/{HF_FILES}/", f"global_step_*/actor/{HF_FILES}/"):
+            files += Path(model).expanduser().glob(inside + _TOKENIZER)
+        with contextlib.suppress(ValueError):  # not a hub name
+            if isinstance(cached := try_to_load_from_cache(model, _TOKENIZER), str):
+                files.append(Path(cached))
+    for file in files:
+        with contextlib.suppress(Exception):  # the library raises bare ones; the run may be removing this checkpoint
+            return Tokenizer.from_file(str(file))
+    return None
+
+
+def _show(file: BinaryIO, entry: _Entry, tokenizer: Any) -> Shown:
+    def decode(ids: list[int]) -> str | None:
+        with contextlib.suppress(TypeError, OverflowError):  # not token ids
+            return tokenizer.decode(ids, skip_special_tokens=False) if tokenizer else None
+        return None
+
+    file.seek(entry.offset)
+    row = json.loads(file.readline())
+    ids = row["response_ids"]
+    text = row.get("response")
+    if not isinstance(text, str):
+        text = decode(ids)
+    elif row.get("loss_mask"):  # a conversation: only the ids hold every turn
+        text = decode(ids) or text
+    prompt = decode(row["prompt_ids"])
+    if prompt:
+        prompt = _IMAGE.sub(lambda match: f"[{len(match[0]) // len(match[1]):,} x {match[1]}]", prompt)
+    return Shown(entry.reward, entry.group, len(ids), bool(row.get("truncated")), _cut(prompt), _cut(text))
+
+
+def _cut(text: str | None) -> str | None:
+    """Keeps both ends, since the question and the answer come last."""
+    if text is None or len(text) <= _CHARACTERS:
+        return text
+    half = _CHARACTERS // 2
+    return f"{text[:half]}\n[… {len(text) - _CHARACTERS:,} characters left out …]\n{text[-half:]}"

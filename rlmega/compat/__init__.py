@@ -1,1 +1,0 @@
-"""Every patch to another library, each with its reason."""

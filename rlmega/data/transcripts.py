@@ -1,0 +1,159 @@
+"""SFT rows: a prompt with its response, or a conversation. They are checked without a model."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rlmega.batch.sample import Image, Sample
+from rlmega.config import Config
+from rlmega.config.checks import require
+from rlmega.config.sft import SFTConfig
+from rlmega.data.cells import unpack
+from rlmega.data.columns import Columns
+from rlmega.data.files import load
+from rlmega.data.images import ImageSpan, Source, load_images
+from rlmega.data.messages import Message, check_asks, loss_flag, parse_messages
+from rlmega.data.rows import as_messages, text_or_messages
+from rlmega.data.spreadsheets import Expected
+from rlmega.data.task import TaskReader
+from rlmega.errors import InputError
+
+_DEFAULTS = SFTConfig()
+_WEIGHTS = ("weight", "sample_weight", "loss_weight", "loss_mask", "step_loss_mask")  # of a whole row
+
+
+@dataclass
+class Transcript:
+    place: str
+    messages: list[Message]
+    taught: list[int]  # the messages that carry loss
+    variables: dict[str, Any] = field(default_factory=dict)  # its own for the chat template, such as `tools`
+    plain: bool = False  # a prompt and a response that are both text, and so need no chat template
+    images: tuple[Source, ...] = ()
+
+
+class Passage(NamedTuple):
+    """Starts with a token that carries no loss, and ends with one that does."""
+
+    ids: np.ndarray
+    mask: np.ndarray
+    image_spans: Sequence[ImageSpan] = ()
+    sources: Sequence[Source] = ()
+    place: str = ""
+
+    def sample(self, group: int) -> Sample:
+        """Only a sample with a reward trains, and nothing reads this one. Its images have no pixels yet."""
+        first = int(self.mask.argmax())
+        mask = self.mask[first:].astype(int).tolist()
+        images = tuple(Image(b"", span.start, span.rows, span.columns) for span in self.image_spans)
+        return Sample(group, self.ids[:first].tolist(), self.ids[first:].tolist(), 0.0, mask, images=images)
+
+    def images(self) -> tuple[Image, ...]:
+        return load_images(self.place, self.sources, self.image_spans)
+
+
+Example = list[Passage]  # a row: one passage, or several where the template rewrites earlier turns
+
+
+def load_transcripts(files: Sequence[str], config: Config) -> Sequence[Transcript]:
+    expected = Expected([config.data.prompt_key, config.sft.messages_key], config.sft.response_key)
+    return load(files, lambda columns: _parse(columns, config.data.prompt_key, config.sft), expected)
+
+
+def _parse(columns: Columns, prompt_key: str, keys: SFTConfig) -> Transcript:
+    place = columns.place
+    prompt, response = _prompt_and_response(columns, prompt_key, keys)
+    reader = TaskReader(columns, [prompt_key if response else keys.messages_key, keys.response_key])
+    answer = [{"role": "assistant", "content": response}] if isinstance(response, str) else reader.messages(response)
+    task = reader.read(prompt, answer)
+    messages = task.messages
+    taught = _taught(place, messages, len(messages) - len(answer) if answer else 0)
+    check_asks(place, messages[: taught[0]])
+    _refuse_weights(columns)
+
+    reasoning = columns.filled("reasoning_content")
+    if reasoning is not None and keys.response_key != "reasoning_content":
+        require(isinstance(reasoning, str), f"{place}: reasoning_content must be text.")
+        own = messages[taught[-1]].setdefault("reasoning_content", reasoning)
+        require(own == reasoning, f"{place} has one reasoning_content as a column, another in its message. Keep one.")
+    plain = task.is_text and isinstance(response, str) and reasoning is None
+    return Transcript(place, messages, taught, task.variables, plain, task.images)
+
+
+def _prompt_and_response(columns: Columns, prompt_key: str, keys: SFTConfig) -> tuple[str | list[Any], str | list[Any]]:
+    """A whole conversation is a prompt with no response. A column that a key was set to name must exist."""
+    has_response = columns.get(keys.response_key) is not None
+    has_prompt = columns.get(prompt_key) is not None
+    has_whole = columns.get(keys.messages_key) is not None and keys.response_key == _DEFAULTS.response_key
+    if has_whole and (not has_response or keys.messages_key != _DEFAULTS.messages_key):
+        return _whole(columns, keys.messages_key), []
+    if not has_response:
+        raise columns.missing(
+            keys.response_key,
+            "Name the response's column in sft.response_key, or leave that unset and name a conversation's in "
+            "sft.messages_key.",
+        )
+    response = text_or_messages(columns, keys.response_key, answer=True)
+    if has_whole and columns.filled(keys.messages_key) and prompt_key != keys.messages_key:
+        prompt = text_or_messages(columns, prompt_key) if has_prompt else None
+        return _reconcile(columns.place, prompt, response, _whole(columns, keys.messages_key))
+    if not has_prompt:
+        raise columns.missing(prompt_key, "Add the column, or name another in data.prompt_key.")
+    return text_or_messages(columns, prompt_key), response
+
+
+def _reconcile(
+    place: str, prompt: str | list[Any] | None, response: str | list[Any], whole: list[Any]
+) -> tuple[str | list[Any], str | list[Any]]:
+    """For a row with both a response and a conversation. Whichever holds all of the other is taken."""
+
+    def texts(value: str | list[Any]) -> list[str]:
+        return [message.get("content", "").strip() for message in parse_messages(place, as_messages(value), [])]
+
+    said = texts(whole)
+    pair = texts(prompt or []) + texts(response)
+    if prompt and said in (pair, texts(prompt)):
+        return prompt, response
+    if set(pair) <= set(said):
+        return whole, []
+    require(
+        set(texts(prompt or [])) <= set(said) and parse_messages(place, whole, [])[-1]["role"] != "assistant",
+        f"{place} has a response and also a conversation, and they differ. Remove or rename one of those columns.",
+    )
+    return whole, response
+
+
+def _whole(columns: Columns, key: str) -> list[Any]:
+    value = unpack(columns.place, key, columns.get(key))
+    if not isinstance(value, list) or not value:
+        raise InputError(f"{columns.place}: {key!r} must be a list of messages, not {value!r:.80}.")
+    return value
+
+
+def _taught(place: str, messages: list[Message], start: int) -> list[int]:
+    """The assistant's messages from `start` on, unless a message's own mark says otherwise."""
+    taught = []
+    for index, message in enumerate(messages):
+        if message["role"] == "assistant":
+            flag = loss_flag(f"{place}: message {index + 1}", message)
+            if flag or (flag is None and index >= start):
+                taught.append(index)
+    require(
+        bool(taught),
+        f'{place} has no message of the role "assistant" to learn from, or marks them all as carrying no loss. '
+        "Add one, or remove the row.",
+    )
+    require(taught[0] > 0, f"{place} starts with the assistant's message. Put a prompt before it.")
+    return taught
+
+
+def _refuse_weights(columns: Columns) -> None:
+    for name in _WEIGHTS:
+        weight = columns.filled(name)
+        if weight is not None and weight not in (1, "1", "1.0"):
+            raise InputError(
+                f"{columns.place} has the column {name}, {weight!r:.80}, and SFT weighs every row alike. "
+                'Mark a message that carries no loss with "weight": 0, or rename the column.'
+            )

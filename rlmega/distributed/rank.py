@@ -1,0 +1,56 @@
+"""The entry point of a rank that one of our launchers started. Its one argument is a connection to that launcher."""
+
+import os
+import pkgutil
+import signal
+import sys
+import threading
+import traceback
+from multiprocessing.connection import Connection
+
+from rlmega.distributed.signals import STOP_SIGNALS, leave, unwinding
+from rlmega.errors import InputError, RlmegaError
+from rlmega.support.streams import flush_output
+from rlmega.support.versions import check_versions
+
+
+def end_with_parent(lifeline: int, closing: int | None = None) -> None:
+    """Forks a guard that kills this process's group once its parent is gone, however that died. A thread would not
+    do: it needs the GIL, and Ray may kill a rank alone. The guard closes `closing`, so its other end sees us exit."""
+    if os.fork() == 0:
+        try:
+            if closing is not None:
+                os.close(closing)
+            for number in STOP_SIGNALS:
+                signal.signal(number, signal.SIG_IGN)
+            os.read(lifeline, 1)  # the parent sends nothing more
+        finally:
+            os.killpg(0, signal.SIGKILL)
+
+
+def _run(launcher: Connection) -> None:
+    function, argument = launcher.recv()
+    end_with_parent(launcher.fileno())
+    try:
+        check_versions()  # on a cluster, this node's libraries need not be the launcher's
+        pkgutil.resolve_name(function)(argument)
+        return
+    except RlmegaError as error:
+        report = 2 if isinstance(error, InputError) else 1, str(error)
+    except Exception:
+        report = 1, traceback.format_exc().rstrip()
+    flush_output()
+    launcher.send(report)
+    threading.Event().wait()  # leaving would fail the other ranks' collectives, and bury this error under theirs
+
+
+if __name__ == "__main__":
+    # Ray's workers block SIGINT and a shell's background jobs ignore it. Children inherit both.
+    for stop in STOP_SIGNALS:
+        signal.signal(stop, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+    with unwinding():
+        try:
+            _run(Connection(int(sys.argv[1])))
+        except EOFError:  # the launcher has gone
+            leave(signal.SIGINT)

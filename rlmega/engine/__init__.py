@@ -1,1 +1,0 @@
-"""Megatron's set-up, schedules, optimizer and offload, behind one class for actor, critic and reference."""

@@ -1,0 +1,1 @@
+"""The engines that generate, and the weight sync to them."""

@@ -1,0 +1,176 @@
+"""Generation inside the trainer's process, with transformers, for machines without SGLang. Every rank is an engine."""
+
+import asyncio
+import contextlib
+import copy
+from collections.abc import AsyncIterator, Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers.initialization import no_init_weights
+
+from rlmega.batch.images import place_images
+from rlmega.batch.sample import Image
+from rlmega.distributed.world import World
+from rlmega.errors import RolloutError, RunError
+from rlmega.inference.sampling import draw
+from rlmega.inference.views import checkpoint_views
+from rlmega.models.families import FAMILIES
+from rlmega.models.pixels import decode, patches
+from rlmega.models.source import ModelSource
+from rlmega.rollout.request import Sampling
+from rlmega.rollout.scheduler import Completion, LiveRollout, Task
+
+
+class _Prompt(NamedTuple):
+    ids: tuple[int, ...]
+    images: tuple[Image, ...]
+
+
+@dataclass
+class _Request:
+    prompt: _Prompt
+    sampling: Sampling
+    random: np.random.Generator
+    done: asyncio.Future[Completion]
+    reply: Completion = field(default_factory=lambda: Completion([], []))
+
+
+class EmbeddedRollout(LiveRollout):
+    def __init__(self, hf_config: Any, dtype: torch.dtype, batch: int, task: Task, world: World) -> None:
+        super().__init__(task, world.rank, world.size)
+        self._batch = batch
+        self._device = world.device
+        family = FAMILIES[hf_config.model_type](hf_config)
+        self._processor = ModelSource(hf_config.name_or_path).image_processor if family.tower else None
+        with world.device, no_init_weights():
+            kind = AutoModelForImageTextToText if family.tower else AutoModelForCausalLM
+            self._model = kind.from_config(copy.deepcopy(hf_config), dtype=dtype).eval()
+        self._model.tie_weights()
+        self._parameters = dict(self._model.requires_grad_(False).named_parameters())
+        views = checkpoint_views(self._model)
+        self._views = {family.published_name(name): view for name, view in views.items()}
+        self.sleep()
+
+    def wake_weights(self) -> None:
+        for parameter in self._parameters.values():
+            parameter.untyped_storage().resize_(parameter.nbytes)
+
+    def load_weights(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
+        for name, tensor in tensors:
+            if name not in self._views:
+                raise RunError(f"The trainer sent the tensor {name}, which the embedded engine's model does not have.")
+            self._views[name].copy_(tensor)
+
+    def wake_cache(self) -> None:
+        """The KV cache lives only as long as its batch."""
+
+    def logprobs(self, ids: list[int]) -> list[float]:
+        tokens = torch.tensor(ids, device=self._device)
+        logits = self._model(tokens[None, :-1], use_cache=False).logits[0]
+        return logits.float().log_softmax(-1).gather(1, tokens[1:, None])[:, 0].tolist()
+
+    def sleep(self) -> None:
+        for parameter in self._parameters.values():
+            parameter.untyped_storage().resize_(0)
+
+    def restart(self) -> None:
+        """It has no process that could fail."""
+
+    def close(self) -> None:
+        """There is no process to end."""
+
+    async def generate(
+        self, ids: list[int], sampling: Sampling, seed: tuple[int, ...], images: tuple[Image, ...]
+    ) -> Completion:
+        request = _Request(_Prompt(tuple(ids), images), sampling, np.random.default_rng(seed), asyncio.Future())
+        self._waiting.append(request)
+        self._arrival.set()
+        return await request.done
+
+    @contextlib.asynccontextmanager
+    async def serving(self, tasks: asyncio.TaskGroup) -> AsyncIterator[None]:
+        self._waiting: list[_Request] = []
+        self._arrival = asyncio.Event()
+        server = tasks.create_task(self._serve())
+        yield
+        server.cancel()
+
+    async def _serve(self) -> None:
+        while True:
+            await self._arrival.wait()
+            sampling = replace(self._waiting[0].sampling, max_tokens=0)  # each request keeps its own limit
+            batch = [r for r in self._waiting if replace(r.sampling, max_tokens=0) == sampling][: self._batch]
+            taken = set(map(id, batch))
+            self._waiting = [request for request in self._waiting if id(request) not in taken]
+            if not self._waiting:
+                self._arrival.clear()
+            for _ in self._decode(batch, sampling):
+                await asyncio.sleep(0)  # lets the responses that have ended go off to be scored
+
+    def _decode(self, batch: list[_Request], sampling: Sampling) -> Iterator[None]:
+        """Yields after each token. Each distinct prompt is read once, and a response that ends leaves the batch."""
+        prompts = {prompt: row for row, prompt in enumerate(dict.fromkeys(request.prompt for request in batch))}
+        output, mask, positions = self._read(list(prompts))
+        cache = output.past_key_values
+        rows = self._tensor([prompts[request.prompt] for request in batch])
+        cache.batch_select_indices(rows)
+        logits = output.logits[rows, -1]
+        mask = mask[rows]
+        positions = positions[rows]
+
+        while True:
+            uniform = self._tensor([request.random.random() for request in batch], torch.float64)
+            tokens, logprobs = draw(logits, sampling, uniform)
+            if not logprobs.isfinite().all():
+                raise RolloutError(
+                    "The model's logits are not finite, so nothing can be drawn from them. "
+                    "If an update has ruined it, lower actor.lr."
+                )
+            for request, token, logprob in zip(batch, tokens.tolist(), logprobs.tolist(), strict=True):
+                request.reply.ids.append(token)
+                request.reply.logprobs.append(logprob)
+                if token in self.task.stop_ids or len(request.reply.ids) == request.sampling.max_tokens:
+                    request.done.set_result(request.reply)
+            alive = [row for row, request in enumerate(batch) if not request.done.done()]
+            yield
+            if not alive:
+                return
+            if len(alive) < len(batch):
+                batch = [batch[row] for row in alive]
+                rows = self._tensor(alive)
+                cache.batch_select_indices(rows)
+                tokens = tokens[rows]
+                mask = mask[rows]
+                positions = positions[rows]
+            positions = positions + 1
+            mask = torch.nn.functional.pad(mask, (0, 1), value=1)
+            logits = self._model(tokens[:, None], mask, positions, past_key_values=cache, use_cache=True).logits[:, -1]
+
+    def _read(self, prompts: list[_Prompt]) -> tuple[Any, Tensor, Tensor]:
+        """The model's output, the mask, and the [prompts, 1] positions of the last tokens. Padding is on the left."""
+        width = max(len(prompt.ids) for prompt in prompts)
+        gaps = [width - len(prompt.ids) for prompt in prompts]
+        ids = self._tensor([(0,) * gap + prompt.ids for gap, prompt in zip(gaps, prompts, strict=True)])
+        counted = np.arange(width) - np.array(gaps)[:, None]
+        mask = self._tensor(counted >= 0)
+        positions = counted.clip(min=0)
+        embeddings = self._model.get_input_embeddings()(ids)
+        if any(prompt.images for prompt in prompts):
+            positions = np.tile(positions, (3, 1, 1))
+            for row, (gap, prompt) in enumerate(zip(gaps, prompts, strict=True)):
+                place_images(positions[:, row, gap:], prompt.images)
+                for image in prompt.images:
+                    pixels, grid = patches([decode(image)], self._processor, self._device)
+                    features = self._model.model.visual(pixels, grid_thw=grid).pooler_output
+                    embeddings[row, gap + image.start :][: image.tokens] = features
+        inputs = {"inputs_embeds": embeddings, "attention_mask": mask, "position_ids": self._tensor(positions)}
+        last = positions[..., -1].reshape(-1, len(prompts), 1)[0]  # a prompt ends in text, where the axes agree
+        return self._model(**inputs, use_cache=True, logits_to_keep=1), mask, self._tensor(last)
+
+    def _tensor(self, values: list[Any] | np.ndarray, dtype: torch.dtype = torch.long) -> Tensor:
+        return torch.tensor(values, dtype=dtype, device=self._device)

@@ -1,0 +1,183 @@
+"""Starts, watches and stops one SGLang server process, and makes its blocking control calls."""
+
+import contextlib
+import http.client
+import json
+import os
+import re
+import secrets
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from rlmega.config.checks import require
+from rlmega.config.rl import SGLangConfig
+from rlmega.errors import RolloutError
+from rlmega.support.scratch import SHARED_MEMORY, Scratch
+from rlmega.support.versions import check_version
+
+CONNECTIONS = 2048  # requests in flight at one server
+# With torchrun's variables the server would try to join the trainer's job, and hang.
+_LAUNCHER_PREFIXES = ("TORCHELASTIC_", "MASTER_", "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD", "GROUP_", "ROLE_")
+# Expandable segments would turn its memory saver off.
+ALLOCATOR_SETTINGS = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
+_HINTS = {  # by what its log says
+    "out of memory": " It ran out of GPU memory: lower rollout.memory_fraction, or raise rollout.tp.",
+    "not enough memory": " The model leaves it no room for a KV cache: raise rollout.memory_fraction or rollout.tp.",
+}
+# It prints nothing for a checkout on PYTHONPATH, which has no version on record.
+_FIND_SGLANG = """
+import importlib.metadata, importlib.util
+assert importlib.util.find_spec("sglang")
+print(*[found.version for found in importlib.metadata.distributions(name="sglang")][:1])
+"""
+
+
+class Server:
+    """Construction returns at once. The server puts no model on the GPU before `wait_until_ready`, which blocks."""
+
+    def __init__(
+        self, config: SGLangConfig, flags: Mapping[str, Any], env: Mapping[str, str], log: Path, engine: int
+    ) -> None:
+        self.timeout_s = config.timeout_s
+        self.log = log
+        self.port = _free_port(engine)
+        key = secrets.token_hex(24)
+        self.headers = {"Authorization": f"Bearer {key}", "Content-Type": "application/json"}
+        self._context = flags["context_length"]
+        self._scratch = Scratch("sglang", SHARED_MEMORY)
+        self._gate = self._scratch.path / "go"
+        inherited = {k: v for k, v in os.environ.items() if not k.startswith(_LAUNCHER_PREFIXES + ALLOCATOR_SETTINGS)}
+        private = {
+            "SGLANG_HOST_IP": "127.0.0.1",  # or it probes an outside address to learn its own
+            "GLOO_SOCKET_IFNAME": "lo",
+            "NCCL_SOCKET_IFNAME": "lo",
+            # Its default rendezvous is a TCP store, which listens on every interface.
+            "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{self._scratch.path}/rendezvous",
+            "SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION": "0",  # generating while asleep kills it
+            "RLMEGA_GATE": str(self._gate),
+            "RLMEGA_SCRATCH": str(self._scratch.path),
+        }
+        own = {name.replace("-", "_"): value for name, value in config.args.items()}
+        flags = {"log_level": "warning", **flags, **own, "host": "127.0.0.1", "port": self.port}
+        with log.open("ab") as output:
+            self._quote_from = output.tell()  # what comes before says nothing of a later failure
+            self._process = subprocess.Popen(
+                [str(interpreter(config)), "-P", str(Path(__file__).with_name("sglang_main.py"))],
+                env=inherited | private | dict(env),
+                stdin=subprocess.PIPE,
+                stdout=output,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
+        assert self._process.stdin
+        self._process.stdin.write(json.dumps({"key": key, "arguments": _arguments(flags)}).encode() + b"\n")
+        self._process.stdin.flush()
+
+    @property
+    def running(self) -> bool:
+        return self._process.poll() is None
+
+    def wait_until_ready(self) -> None:
+        self._gate.touch()
+        deadline = time.monotonic() + self.timeout_s
+        while self.running and time.monotonic() < deadline:
+            with contextlib.suppress(OSError, http.client.HTTPException):
+                if self._request("GET", "health", None, timeout=5)[0] == 200:
+                    self._quote_from = self.log.stat().st_size
+                    return self._check_cache()
+            time.sleep(0.2)
+        raise self.failure(
+            f"did not start in {self.timeout_s:g} s (rollout.sglang.timeout_s)" if self.running else "did not start"
+        )
+
+    def call(self, route: str, method: str = "POST", **body: Any) -> Any:
+        try:
+            status, text = self._request(method, route, json.dumps(body), self.timeout_s)
+        except (OSError, http.client.HTTPException) as error:
+            raise self.failure(f"did not answer /{route} ({type(error).__name__})") from None
+        if status != 200:
+            raise self.failure(f"refused /{route} with HTTP {status}: {text[:300]}")
+        return json.loads(text) if text.startswith("{") else None
+
+    def failure(self, what: str) -> RolloutError:
+        """An error that quotes the server's own last words."""
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            what += f" and exited with code {self._process.wait(timeout=2)}"
+        lines = self.log.read_bytes()[self._quote_from :][-20000:].decode(errors="replace").strip().splitlines()
+        errors = [line for line in lines if re.match(r"(?! )(?!.*Ignore import).*error", line, re.IGNORECASE)]
+        quoted = "".join(f"\n  {line[:400]}" for line in (errors or lines)[-3:])
+        hint = next((hint for sign, hint in _HINTS.items() if any(sign in line.lower() for line in lines)), "")
+        return RolloutError(f"SGLang {what}.{hint} Its log is {self.log}.{quoted}")
+
+    def stop(self) -> None:
+        assert self._process.stdin
+        if not self._process.stdin.closed:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+            self._process.wait()
+            self._process.stdin.close()
+            self._scratch.cleanup()
+
+    def _check_cache(self) -> None:
+        """SGLang shortens, without a word, a response that its KV cache could not hold."""
+        info = self.call("server_info", "GET")
+        needed = self._context + 2 * (info["page_size"] - 1)  # it rounds a prompt up to a page, and keeps one spare
+        if info["max_total_num_tokens"] < needed:
+            capped = info["max_total_tokens"] is not None and info["max_total_tokens"] < needed
+            fix = "rollout.sglang.args.max_total_tokens" if capped else "rollout.memory_fraction or rollout.tp"
+            raise RolloutError(
+                f"SGLang's KV cache holds {info['max_total_num_tokens']} tokens, and a sample of "
+                f"data.max_prompt_tokens + rollout.max_response_tokens needs {needed}. Lower those, or raise {fix}."
+            )
+
+    def _request(self, method: str, route: str, body: str | None, timeout: float) -> tuple[int, str]:
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=timeout)) as connection:
+            connection.request(method, f"/{route}", body, self.headers)
+            reply = connection.getresponse()
+            return reply.status, reply.read().decode(errors="replace")
+
+
+def interpreter(config: SGLangConfig) -> str | None:
+    """None if the config names no program."""
+    return shutil.which(os.path.expanduser(config.python)) if config.python else sys.executable
+
+
+def check_installed(config: SGLangConfig) -> None:
+    """Raises InputError unless the server's interpreter has a version of SGLang that the tests run."""
+    program = interpreter(config)
+    require(
+        program is not None,
+        f"rollout.sglang.python: {config.python} is not a program. Give an environment's bin/python.",
+    )
+    found = subprocess.run([str(program), "-P", "-c", _FIND_SGLANG], capture_output=True, text=True)
+    require(
+        found.returncode == 0,
+        f"SGLang is not installed for {program}. Install the `sglang` extra, point rollout.sglang.python at an "
+        "environment that has it, or set rollout.backend=embedded.",
+    )
+    check_version("sglang", found.stdout.strip(), str(program))
+
+
+def _arguments(flags: Mapping[str, Any]) -> list[str]:
+    arguments = []
+    for name, value in flags.items():
+        if value is not False and value is not None:
+            values = [] if value is True else value if isinstance(value, list) else [value]
+            arguments += [f"--{name.replace('_', '-')}", *(v if isinstance(v, str) else json.dumps(v) for v in values)]
+    return arguments
+
+
+def _free_port(engine: int) -> int:
+    """Below the kernel's own range, so that no outgoing connection takes it while the server loads. SGLang also
+    refuses any port above 55535. A node's engines choose at the same moment, so each has ports of its own."""
+    while True:
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("127.0.0.1", port := 10000 + secrets.randbelow(300) * 64 + engine % 64))
+            return port

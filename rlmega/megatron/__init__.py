@@ -1,0 +1,1 @@
+"""A model on Megatron: its mesh, layers, optimizer, offload and sharded state."""

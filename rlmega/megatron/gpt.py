@@ -1,0 +1,182 @@
+"""The one place that builds Megatron's GPTModel. It returns hidden states; a head then runs on the targets alone."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from megatron.core import parallel_state
+from megatron.core.models.gpt import GPTModel
+from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
+from megatron.core.transformer import TransformerConfig
+from torch import Tensor
+
+from rlmega.config.overrides import megatron_settings
+from rlmega.config.schema import ParallelConfig, RoleConfig
+from rlmega.kernels import linear_logprobs, linear_loss_gradients
+from rlmega.kernels.attention import repeat_rows
+from rlmega.megatron.patches import wgrad
+from rlmega.megatron.spec import architecture, block_spec, transformer_impl
+from rlmega.megatron.tower import build_tower
+from rlmega.models.families import Family
+
+
+def transformer_config(
+    family: Family, parallel: ParallelConfig, role: RoleConfig, dtype: torch.dtype
+) -> TransformerConfig:
+    wgrad.install()
+    return TransformerConfig(
+        **architecture(family, parallel),
+        **megatron_settings(role, parallel, family.divisible()),
+        transformer_impl=transformer_impl("torch" if role.lora.rank else role.layers),
+        normalization="RMSNorm",
+        gated_linear_unit=True,
+        activation_func=F.silu,
+        add_bias_linear=False,
+        # Megatron's default is 0.1. Any dropout makes the first update's ratio differ from 1.
+        hidden_dropout=0.0,
+        attention_dropout=0.0,
+        params_dtype=dtype,
+        pipeline_dtype=dtype,
+        bf16=dtype == torch.bfloat16,
+        # Real weights are loaded over these. Skipping initialisation would also skip marking a weight as TP-sharded.
+        init_method=torch.nn.init.zeros_,
+        output_layer_init_method=torch.nn.init.zeros_,
+        tensor_model_parallel_size=parallel.tp,
+        context_parallel_size=parallel.cp,
+        pipeline_model_parallel_size=parallel.pp,
+        virtual_pipeline_model_parallel_size=parallel.vpp,
+        variable_seq_lengths=True,
+        gradient_accumulation_fusion=True,
+        cuda_graph_scope=[],  # the default warns that it is deprecated
+        moe_token_dispatcher_type="alltoall",  # variable_seq_lengths refuses the default, even for a dense model
+        batch_p2p_comm=False,
+        overlap_p2p_comm=parallel.vpp is not None,
+        calculate_per_token_loss=True,  # gradients are summed, never averaged: the loss has its own denominators
+    )
+
+
+class ValueHead(torch.nn.Module):
+    """The same on every TP rank. It starts at zero, so a new critic is the same under every layout."""
+
+    def __init__(self, config: TransformerConfig) -> None:
+        super().__init__()
+        options: dict[str, Any] = {"dtype": config.params_dtype, "device": torch.cuda.current_device()}
+        self.weight = torch.nn.Parameter(torch.zeros(1, config.hidden_size, **options))
+        self.bias = torch.nn.Parameter(torch.zeros(1, **options))
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return F.linear(hidden.float(), self.weight.float(), self.bias.float())[:, 0]
+
+
+class Chunk(GPTModel):
+    """One pipeline stage of a model, or one of a stage's interleaved chunks."""
+
+    def __init__(self, config: TransformerConfig, family: Family, critic: bool, vp_stage: int | None) -> None:
+        # Equal shards that start on a multiple of 128 rows; the kernel leaves the padding out.
+        multiple = 128 * config.tensor_model_parallel_size
+        super().__init__(
+            config,
+            block_spec(config, family, vp_stage),
+            vocab_size=-(-family.hf.vocab_size // multiple) * multiple,
+            max_sequence_length=family.hf.max_position_embeddings,
+            pre_process=parallel_state.is_pipeline_first_stage(ignore_virtual=False, vp_stage=vp_stage),
+            post_process=parallel_state.is_pipeline_last_stage(ignore_virtual=False, vp_stage=vp_stage),
+            share_embeddings_and_output_weights=family.hf.tie_word_embeddings and not critic,
+            position_embedding_type="none",  # PackedAttention applies RoPE
+            vp_stage=vp_stage,
+        )
+        self.true_vocab_size = family.hf.vocab_size
+        self.adapters: torch.nn.Module | None = None  # LoRA's, which freeze the rest
+        self.visual = build_tower(family.tower, config) if family.tower and self.pre_process else None
+        if critic and self.post_process:
+            self.output_layer = ValueHead(config)
+        self.to(torch.cuda.current_device())  # Megatron leaves a shared expert's gate on the host
+        self.register_load_state_dict_pre_hook(_keep_extra_state)
+
+    def sharded_state_dict(
+        self, prefix: str = "", sharded_offsets: tuple[Any, ...] = (), metadata: dict[str, Any] | None = None
+    ) -> dict[str, Any]:
+        """Tensors only, with the same keys under every layout and layer spec. Only vocabulary padding may differ.
+
+        With adapters, only what trains.
+        """
+        state = super().sharded_state_dict(prefix, sharded_offsets, metadata)
+        if self.post_process and isinstance(self.output_layer, ValueHead):
+            for name in ("weight", "bias"):  # or a policy's first vocabulary row would load as a value head
+                state[f"{prefix}output_layer.{name}"].allow_shape_mismatch = False
+        state = {name: shard for name, shard in state.items() if not name.endswith("_extra_state")}
+        return {name: shard for name, shard in state.items() if self.adapters is None or shard.data.requires_grad}
+
+    def _postprocess(self, hidden_states: Tensor, **_: Any) -> Tensor:
+        return hidden_states
+
+    def head(self, hidden: Tensor, rows: Tensor, labels: Tensor, temperature: float) -> Tensor:
+        """[2, targets] log-probs and entropies, or [1, targets] values; the same on every TP rank."""
+        hidden = self._at_targets(hidden, rows)
+        if isinstance(self.output_layer, ValueHead):
+            return self.output_layer(hidden)[None]
+        return torch.stack(linear_logprobs(hidden, self._vocabulary(), labels, temperature, **self._sharding()))
+
+    def head_and_loss(
+        self, hidden: Tensor, rows: Tensor, labels: Tensor, temperature: float, loss: Callable[[Tensor, slice], Tensor]
+    ) -> tuple[Tensor, Tensor]:
+        """What `head` gives, and a scalar to call backward on, unscaled.
+
+        `loss` takes the outputs of any span of the targets, and the span, and gives their share.
+        """
+        if isinstance(self.output_layer, ValueHead):
+            values = self.head(hidden, rows, labels, temperature)
+            return values.detach(), loss(values, slice(None))
+        hidden = self._at_targets(hidden, rows)
+        weight = self._vocabulary()
+        *outputs, d_hidden = linear_loss_gradients(
+            hidden,
+            weight,
+            labels,
+            lambda logprobs, entropy, span: loss(torch.stack([logprobs, entropy]), span),
+            weight.main_grad if weight.requires_grad else None,
+            temperature,
+            **self._sharding(),
+        )
+        return torch.stack(outputs), _KnownGradient.apply(hidden, weight, d_hidden)
+
+    def _at_targets(self, hidden: Tensor, rows: Tensor) -> Tensor:
+        if self.config.sequence_parallel:  # either head returns the whole gradient on every rank, so none is summed
+            group = self.pg_collection.tp
+            hidden = gather_from_sequence_parallel_region(hidden, tensor_parallel_output_grad=False, group=group)
+        return repeat_rows(hidden[:, 0], rows)
+
+    def _vocabulary(self) -> Tensor:
+        tied = self.share_embeddings_and_output_weights
+        return self.shared_embedding_or_output_weight() if tied else self.output_layer.weight
+
+    def _sharding(self) -> dict[str, Any]:
+        return {"tp_group": self.pg_collection.tp, "vocab_size": self.true_vocab_size}
+
+
+class _KnownGradient(torch.autograd.Function):
+    """The weight's gradient is in Megatron's buffer already. It gets zeros, since DDP waits to hear of every weight."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, d_hidden: Tensor) -> Tensor:
+        ctx.save_for_backward(weight, d_hidden)
+        return hidden.new_zeros((), dtype=torch.float32)
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> tuple[Tensor, Tensor | None, None]:
+        weight, d_hidden = ctx.saved_tensors
+        return d_hidden, torch.zeros_like(weight) if ctx.needs_input_grad[1] else None, None
+
+
+def _keep_extra_state(chunk: Chunk, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """Transformer Engine keeps FP8 scales there. We use none and save none, but a strict load asks for them."""
+    for name, value in chunk.state_dict(prefix=prefix).items():
+        if name.endswith("_extra_state"):
+            state.setdefault(name, value)
+
+
+def build_chunks(config: TransformerConfig, family: Family, critic: bool) -> list[Chunk]:
+    """This rank's chunks, with weights not yet set."""
+    interleaved = config.virtual_pipeline_model_parallel_size
+    return [Chunk(config, family, critic, stage) for stage in (range(interleaved) if interleaved else [None])]

@@ -1,0 +1,69 @@
+"""Takes tensors off the GPU and brings them back, in place.
+
+Only the storage under a tensor is freed and allocated again, so every view of it that Megatron holds stays valid.
+"""
+
+import mmap
+import weakref
+from collections.abc import Callable, Iterable
+
+import torch
+from torch import Tensor
+
+
+class OffloadBuffer:
+    """Tensors that leave the device together. With `keep=False` their contents are dropped, not copied."""
+
+    def __init__(self, tensors: Callable[[], Iterable[Tensor]], keep: bool = True) -> None:
+        self._tensors = tensors
+        self._keep = keep
+        self._away: dict[torch.UntypedStorage, int] = {}  # with the bytes that each had
+        self._host: dict[torch.UntypedStorage, Tensor] = {}
+        self.changed = True  # since the host's copy was made
+
+    def offload(self) -> None:
+        if self._away:
+            return
+        # Scalars, such as Adam's step counts, are not worth a copy each.
+        self._away = {
+            tensor.untyped_storage(): tensor.untyped_storage().nbytes() for tensor in self._tensors() if tensor.dim()
+        }
+        if self._keep and self.changed:
+            # Adam's moments appear with its first step, and then get a buffer of their own.
+            new = {storage: size for storage, size in self._away.items() if storage not in self._host}
+            if new:
+                buffer = _host_buffer(sum(new.values()), pinned=next(iter(new)).device.type == "cuda")
+                self._host |= dict(zip(new, buffer.split(list(new.values())), strict=True))
+            for storage in self._away:
+                self._host[storage].copy_(_bytes(storage), non_blocking=True)
+            self.changed = False
+        for storage in self._away:  # the allocator reuses the memory only after the copies queued above
+            storage.resize_(0)
+
+    def restore(self) -> None:
+        for storage, size in self._away.items():
+            storage.resize_(size)
+            if self._keep:
+                _bytes(storage).copy_(self._host[storage], non_blocking=True)
+        self._away = {}
+
+
+def _bytes(storage: torch.UntypedStorage) -> Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+
+
+def _host_buffer(size: int, pinned: bool) -> Tensor:
+    """Pinned by hand, because torch's own pinned allocator rounds every size up to a power of two."""
+    pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)  # pinning takes whole pages, which no other buffer may share
+    buffer = torch.frombuffer(pages, dtype=torch.uint8)
+    if pinned:
+        pages.madvise(mmap.MADV_HUGEPAGE)  # most of the time of pinning goes to page faults
+        torch.cuda.check_error(int(torch.cuda.cudart().cudaHostRegister(buffer.data_ptr(), size, 0)))
+        weakref.finalize(buffer, _unpin, buffer.data_ptr(), pages).atexit = False
+    return buffer
+
+
+def _unpin(address: int, _pages: mmap.mmap) -> None:
+    """Holds the pages until no copy is in flight."""
+    torch.cuda.synchronize()
+    torch.cuda.cudart().cudaHostUnregister(address)

@@ -1,0 +1,1 @@
+"""Every patch to Megatron, with its reason."""

@@ -1,0 +1,1 @@
+"""Reads and writes a model in Megatron's checkpoint format, with no process group."""

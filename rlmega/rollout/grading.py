@@ -1,0 +1,110 @@
+"""What a run makes of responses that failed, were cut or brought odd extras. Every rank decides alike."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+
+from rlmega.batch.sample import Summary
+from rlmega.config import Config
+from rlmega.rewards.score import check_extras
+from rlmega.rollout.request import RolloutRequest
+from rlmega.runs.folder import run_folder
+from rlmega.support.terminal import printable
+
+_CAUSES_SHOWN = 8
+
+
+def failure_causes(summaries: Sequence[Summary]) -> str:
+    """Each cause with its count and a row, the most common first. Many messages are gathered by their error's type."""
+    failed = [summary for summary in summaries if summary.error]
+    groups = _grouped(failed, str)
+    if len(groups) > _CAUSES_SHOWN:  # they probably quote the response
+        groups = _grouped(failed, _kind)
+    lines = []
+    for group in groups[:_CAUSES_SHOWN]:
+        varies = " and the like" if len({summary.error for summary in group}) > 1 else ""
+        place = f" (first at {group[0].source})" if group[0].source else ""
+        lines.append(f"{len(group)} x {group[0].error}{varies}{place}")
+    if len(groups) > _CAUSES_SHOWN:
+        lines.append(f"{sum(map(len, groups[_CAUSES_SHOWN:]))} with other causes")
+    return printable("; ".join(lines))
+
+
+def _grouped(failed: Sequence[Summary], key: Callable[[str], str]) -> list[list[Summary]]:
+    groups = defaultdict(list)
+    for summary in failed:
+        groups[key(str(summary.error))].append(summary)
+    return sorted(groups.values(), key=len, reverse=True)
+
+
+def _kind(error: str) -> str:
+    """`KeyError` of "KeyError: 'a'", also behind the words that blame a rollout function."""
+    return error.removeprefix("the rollout function failed: ").partition(":")[0].partition(" returned ")[0]
+
+
+class Grading:
+    def __init__(self, config: Config, say: Callable[[str], None]) -> None:
+        self._config = config
+        self._say = say
+        self._names: dict[str, None] = {}  # of all extras so far, in order
+        self._not_finite: set[str] = set()  # those that have been said to be
+        self._mostly_cut = {False: False, True: False}  # in the last step, and in the last validation
+
+    def check_extras(self, request: RolloutRequest, summaries: Sequence[Summary]) -> None:
+        """Raises InputError once the run has seen too many names."""
+        for summary in summaries:
+            if summary.extras.keys() - self._names.keys():
+                self._names |= dict.fromkeys(summary.extras)
+                check_extras(self._names, request.prompts[summary.group].row.place)
+
+    def nothing_scored(self, request: RolloutRequest, summaries: Sequence[Summary]) -> str | None:
+        """Why the run must stop, if there are failures and no score."""
+        if any(summary.reward is not None for summary in summaries) or not any(summary.error for summary in summaries):
+            return None
+        return f"In {_when(request)}, none of the {len(summaries)} responses could be scored: {self._causes(summaries)}"
+
+    def report(self, request: RolloutRequest, summaries: Sequence[Summary]) -> None:
+        """Says what the user should know of all that one step or validation generated."""
+        failed = sum(bool(summary.error) for summary in summaries)
+        if failed:
+            self._warn(
+                request, f"{failed} of {len(summaries)} responses could not be scored: {self._causes(summaries)}"
+            )
+        if all(summary.skipped for summary in summaries):
+            self._warn(request, f"all {len(summaries)} responses were left out with rlmega.SKIP.")
+        self._report_extras(request, summaries)
+        if not self._config.replays:
+            self._report_cuts(request, summaries)
+
+    def _report_extras(self, request: RolloutRequest, summaries: Sequence[Summary]) -> None:
+        names = {name for summary in summaries for name, value in summary.extras.items() if not math.isfinite(value)}
+        new = sorted(names - self._not_finite)
+        self._not_finite |= names
+        if new:
+            self._warn(
+                request,
+                f"some extras are not finite (NaN or infinite): {', '.join(new)}. Such values are left out of the "
+                "means, and their samples keep their scores.",
+            )
+
+    def _report_cuts(self, request: RolloutRequest, summaries: Sequence[Summary]) -> None:
+        """Whenever it starts to be so."""
+        cut = sum(summary.truncated for summary in summaries)
+        mostly = 2 * cut > len(summaries)
+        if mostly and not self._mostly_cut[request.validation]:
+            self._warn(
+                request,
+                f"{cut} of {len(summaries)} responses were cut at rollout.max_response_tokens "
+                f"({request.sampling.max_tokens}). A cut response has no final answer. Raise the limit if they need it.",
+            )
+        self._mostly_cut[request.validation] = mostly
+
+    def _causes(self, summaries: Sequence[Summary]) -> str:
+        return f"{failure_causes(summaries)}. Tracebacks are in {run_folder(self._config) / 'logs'}."
+
+    def _warn(self, request: RolloutRequest, text: str) -> None:
+        self._say(printable(f"warning: in {_when(request)}, {text}"))
+
+
+def _when(request: RolloutRequest) -> str:
+    return "validation" if request.validation else f"step {request.step}"

@@ -1,0 +1,49 @@
+"""Collects a step's metrics, with the seconds and the memory of each phase."""
+
+import contextlib
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+
+import psutil
+import torch
+
+
+class Metrics:
+    def __init__(self, device: torch.device, announce: Callable[[str], None]) -> None:
+        self._device = device
+        self._announce = announce
+        self.metrics: dict[str, float] = defaultdict(float)
+
+    def add(self, metrics: Mapping[str, float]) -> None:
+        self.metrics.update(metrics)
+
+    def take(self) -> dict[str, float]:
+        metrics = dict(self.metrics)
+        self.metrics = defaultdict(float)
+        return metrics
+
+    def clock(self) -> float:
+        """Seconds, read once the GPU has finished what it was given."""
+        if self._device.type == "cuda":
+            torch.cuda.synchronize()
+        return time.perf_counter()
+
+    @contextlib.contextmanager
+    def phase(self, name: str) -> Iterator[None]:
+        """Phases do not nest. One that comes twice in a step adds up its seconds and keeps its higher memory."""
+        self._announce(name)
+        if self._device.type == "cuda":
+            torch.cuda.reset_peak_memory_stats()
+        start = self.clock()
+        yield
+        self.metrics[f"timing_s/{name}"] += self.clock() - start
+        memory = self._memory() / 2**30
+        self.metrics[f"memory/{name}_gib"] = max(self.metrics[f"memory/{name}_gib"], memory)
+
+    def _memory(self) -> int:
+        """The whole card, the engine included, with the trainer at its peak. On a CPU, this process."""
+        if self._device.type != "cuda":
+            return psutil.Process().memory_info().rss
+        free, total = torch.cuda.mem_get_info()
+        return total - free - torch.cuda.memory_reserved() + torch.cuda.max_memory_reserved()

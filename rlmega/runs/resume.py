@@ -1,0 +1,115 @@
+"""Decides, before any model loads, whether a run starts, resumes, or must not touch its folder."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from rlmega.config import Config
+from rlmega.config.checks import require
+from rlmega.config.paths import RUN_FILE, read_identity
+from rlmega.errors import InputError
+from rlmega.models.checkpoint.manifest import check_files, read_manifest, step_folders
+from rlmega.runs.folder import read_metrics, run_folder
+from rlmega.runs.identity import Difference, Identity, differences, identify
+from rlmega.trainer.preflight import Inputs
+
+_ACCEPT = "trainer.accept_changes=true"
+
+
+@dataclass
+class Start:
+    identity: Identity
+    step: int = 0  # that the checkpoint holds
+    checkpoint: Path | None = None
+    manifest: dict[str, Any] = field(default_factory=dict)
+    logged: bool = False  # whether metrics.jsonl has that step
+    again: bool = False  # the same run stopped before its first checkpoint
+    changes: list[str] = field(default_factory=list)
+
+
+def find_start(config: Config, inputs: Inputs) -> Start:
+    """Raises InputError, and changes nothing on disk."""
+    folder = run_folder(config)
+    identity = identify(config, inputs)
+    checkpoints = step_folders(folder)
+    rows = read_metrics(folder)
+    if not checkpoints:
+        # Validation before training is no loss.
+        return _start_over(config, inputs, identity) if any(rows) else Start(identity)
+
+    step = max(checkpoints)
+    start = Start(identity, step, checkpoints[step], _read_latest(checkpoints), logged=step in rows)
+    _check_models(config, inputs, start)
+    saved = start.manifest["run"]
+    found = list(differences(saved, identity, config, inputs))
+    _check_changes(config, inputs, start, found)
+    start.changes = [difference.text for difference in found]
+    if saved["config"].get("algorithm.kl_reward_coef") != config.algorithm.kl_reward_coef:
+        start.manifest["kl_coef"] = None  # the adaptive coefficient starts again from the new value
+    return start
+
+
+def _read_latest(checkpoints: dict[int, Path]) -> dict[str, Any]:
+    """Its manifest. The tensors are verified later, as they are read."""
+    *earlier, step = checkpoints
+    try:
+        manifest = read_manifest(checkpoints[step])
+        check_files(checkpoints[step], manifest)
+    except InputError as error:
+        instead = f"resume from step {earlier[-1]}" if earlier else "leave the run without a checkpoint"
+        raise InputError(f"Cannot resume. {error} Moving {checkpoints[step]} away would {instead}.") from None
+    return manifest
+
+
+def _start_over(config: Config, inputs: Inputs, identity: Identity) -> Start:
+    folder = run_folder(config)
+    old = read_identity(folder / RUN_FILE)
+    refusal = f"{folder} already holds a run, with no checkpoint to resume from."
+    elsewhere = "Choose another trainer.output_dir, or delete that folder."
+    require(bool(old) and old["config"].get("trainer.save_every") is not None, f"{refusal} {elsewhere}")
+    found = list(differences(old, identity, config, inputs))
+    binding = _binding(found)
+    require(
+        not binding or config.trainer.accept_changes,
+        f"{refusal} What differs: {binding}. {elsewhere} To start that run over with these changes, add {_ACCEPT}.",
+    )
+    return Start(identity, again=True, changes=[difference.text for difference in found])
+
+
+def _check_models(config: Config, inputs: Inputs, start: Start) -> None:
+    trainer = start.manifest["run"].get("trainer", "ppo")
+    require(
+        trainer == inputs.trainer,
+        f"{run_folder(config)} holds a run of `rlmega {trainer}`, which `rlmega {inputs.trainer}` cannot resume. "
+        "Choose another trainer.output_dir. To start from that run's weights, give its folder as model.path.",
+    )
+    require(
+        not config.has_critic or "critic" in start.manifest["updates"],
+        f"{start.checkpoint} has no critic, and algorithm.advantage={config.algorithm.advantage} needs one. "
+        "Give that folder as model.path, with another trainer.output_dir.",
+    )
+
+
+def _check_changes(config: Config, inputs: Inputs, start: Start, found: list[Difference]) -> None:
+    """`found` is against the checkpoint. run.json holds what the last start accepted, which may not be saved yet."""
+    folder = run_folder(config)
+    binding = _binding(found)
+    refusal = f"{folder} holds a different run, saved at step {start.step}. What differs: {binding}."
+    fixed = " or ".join(dict.fromkeys(difference.lasting for difference in found if difference.lasting))
+    require(
+        not fixed,
+        f"{refusal} A run cannot change {fixed}. Choose another "
+        f"trainer.output_dir. To start from that run's weights, give {start.checkpoint} as model.path.",
+    )
+    if not binding or config.trainer.accept_changes:
+        return
+    last = read_identity(folder / RUN_FILE)
+    require(
+        bool(last) and not _binding(differences(last, start.identity, config, inputs)),
+        f"{refusal} To continue that run with these changes, add {_ACCEPT}. Or choose another trainer.output_dir.",
+    )
+
+
+def _binding(found: Iterable[Difference]) -> str:
+    return "; ".join(difference.text for difference in found if difference.binds)

@@ -1,0 +1,121 @@
+"""Which of a run's checkpoints stay: the latest, the best, and the last that has proved healthy."""
+
+import contextlib
+import math
+import shutil
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from rlmega.config.schema import TrainerConfig
+from rlmega.errors import InputError
+from rlmega.models.checkpoint.manifest import read_manifest, step_folders
+from rlmega.runs.folder import read_metrics
+from rlmega.runs.writer import LATEST, remove
+from rlmega.support.disk import write_whole
+
+SET_ASIDE = "set_aside"
+_HEALTHY = "last_healthy_step.txt"
+
+Scores = dict[str, float]  # by validation metric; higher is better
+
+
+class Retention:
+    """Only the first rank has one. It reads the folder's history once, and is told the rest."""
+
+    def __init__(self, folder: Path, settings: TrainerConfig, start: int, validation: str) -> None:
+        """`start` is the step that the run resumes from, and `validation` tells validation sets apart."""
+        self._folder = folder
+        self._settings = settings
+        self._start = start
+        self._validation = validation
+        self._recorded = _read_healthy(folder)
+        self.healthy = min(self._recorded, start)  # later steps will be taken again
+        rows = read_metrics(folder)
+        earlier = step_folders(folder)
+        self._scores = {step: _scores(rows.get(step, {})) for step in earlier}
+        self._validations = {step: _validation_of(path) for step, path in earlier.items()}
+
+    def note(self, step: int, metrics: Mapping[str, Any]) -> None:
+        scores = _scores(metrics)
+        if scores:
+            self._scores[step] = scores
+            self._validations.pop(step, None)
+
+    def prune(self, warn: Callable[[str], None]) -> None:
+        self._record_health()
+        checkpoints = step_folders(self._folder)
+        steps = list(checkpoints)
+        keep = steps[-self._settings.keep_checkpoints :]
+        keep += [step for step in steps if step <= self.healthy][-1:] or steps[:1]
+        keep += self._best(steps) if self._settings.keep_best else []
+        for step in checkpoints.keys() - keep:
+            try:
+                remove(checkpoints[step])
+            except OSError as error:
+                warn(f"warning: could not delete {checkpoints[step]}: {error}")
+
+    def retreat(self) -> list[int]:
+        """Sets aside, and lists, the checkpoints that came after the last healthy step."""
+        self._record_health()
+        checkpoints = step_folders(self._folder)
+        # Without any record, those before the one that this start read have not been seen to be bad.
+        first = self.healthy + 1 if self.healthy else self._start
+        ruined = [step for step in checkpoints if step >= first]
+        if not ruined:
+            return []
+        shutil.rmtree(self._folder / SET_ASIDE, ignore_errors=True)
+        (self._folder / SET_ASIDE).mkdir(exist_ok=True)
+        for step in reversed(ruined):
+            checkpoints.pop(step).rename(self._folder / SET_ASIDE / f"global_step_{step}")
+        (self._folder / LATEST).unlink(missing_ok=True)
+        if checkpoints:
+            write_whole(self._folder / LATEST, str(max(checkpoints)))
+        return ruined
+
+    def _best(self, steps: list[int]) -> list[int]:
+        """One for each validation set that the run has had, since their scores cannot be compared."""
+        by_set: dict[str, dict[int, Scores]] = defaultdict(dict)
+        for step in steps:
+            if self._scores.get(step):
+                by_set[self._validations.get(step) or self._validation][step] = self._scores[step]
+        return [best_step(scores) for scores in by_set.values()]
+
+    def _record_health(self) -> None:
+        if self.healthy != self._recorded:
+            with contextlib.suppress(OSError):  # a full disk, on which pruning must go on
+                write_whole(self._folder / _HEALTHY, str(self.healthy))
+                self._recorded = self.healthy
+
+
+def best_step(scores: Mapping[int, Scores]) -> int:
+    """By the mean over the same sources at every step. One that a step lacks counts as a failure does: 0, or that
+    source's lowest score if that is less. The later step wins a tie."""
+    floors: Scores = {}
+    for of_step in scores.values():
+        for name, value in of_step.items():
+            floors[name] = min(floors.get(name, 0.0), value)
+    return max(scores, key=lambda step: (fmean((floors | scores[step]).values()), step))
+
+
+def _scores(metrics: Mapping[str, Any]) -> Scores:
+    finite = {name: value for name, value in metrics.items() if isinstance(value, int | float) and math.isfinite(value)}
+    if "val/loss" in finite:
+        return {"val/loss": -finite["val/loss"]}
+    return {name: value for name, value in finite.items() if name.startswith("val-core/")}
+
+
+def _read_healthy(folder: Path) -> int:
+    try:
+        return int((folder / _HEALTHY).read_text())
+    except (OSError, ValueError):
+        return 0
+
+
+def _validation_of(checkpoint: Path) -> str | None:
+    try:
+        return read_manifest(checkpoint).get("run", {}).get("validation")
+    except InputError:
+        return None

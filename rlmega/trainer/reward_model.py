@@ -1,0 +1,78 @@
+"""Runs the reward model on the Megatron engine, under the job's own layout."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from rlmega.batch.balance import plan_updates
+from rlmega.batch.sample import Sample
+from rlmega.config import Config
+from rlmega.config.budget import least_budget
+from rlmega.config.schema import RoleConfig
+from rlmega.data.prompts import Prompt
+from rlmega.errors import InputError
+from rlmega.megatron.model import Engine
+from rlmega.rewards.model import Classifier
+from rlmega.trainer.batches import deal
+
+
+class RewardModel:
+    """It is on the GPUs only while it scores. All ranks must call it together."""
+
+    def __init__(self, config: Config, classifier: Classifier, actor: Engine, offloads: bool) -> None:
+        self._settings = config.reward.model
+        self._offloads = offloads
+        self._classifier = classifier
+        self._actor = config.actor
+        role = RoleConfig(layers=config.actor.layers)
+        self._engine = Engine("reward", classifier.source, role, actor.mesh, actor.dtype)
+        self._leave()
+
+    def _leave(self) -> None:
+        if self._offloads:
+            self._engine.offload()
+
+    def score(self, samples: Sequence[Sample], prompts: Sequence[Prompt]) -> list[Sample]:
+        """This rank's samples, with the model's score added to the reward that they have."""
+        mesh = self._engine.mesh
+        limit = self._classifier.max_tokens
+        # Only now, since the actor's may have been `auto` while the models loaded.
+        budget = max(self._actor.tokens_per_microbatch, least_budget(limit, mesh.parallel.tp, cp=1))
+        self._engine.role.tokens_per_microbatch = budget
+        named = {index * mesh.world.size + mesh.world.rank: sample for index, sample in enumerate(samples)}
+        bound = "reward.model.max_tokens" if limit == self._settings.max_tokens else "all the positions that it has"
+        asked = []
+        causes = {}  # of the samples that the model gives no score
+        for name, sample in named.items():
+            if sample.reward is None:
+                continue
+            try:
+                ids = self._classifier.encode(prompts[sample.group].row, sample.response or "")
+            except InputError as error:  # its template has passed this row with another response
+                causes[name] = str(error).removeprefix(f"{prompts[sample.group].row.place}: ")
+                continue
+            if len(ids) > limit:
+                causes[name] = f"the reward model reads at most {limit} tokens ({bound})"
+            else:  # with a response of one token, the only target lies at the last token of the text
+                asked.append(Sample(name, ids, [0], 0.0))
+        summaries = [item for part in mesh.world.gather([each.summary() for each in asked]) for item in part]
+        scores: dict[int, float] = {}
+        plan = plan_updates(summaries, 1, mesh.replicas, self._engine.source.family.flops(), share_prompts=False)
+        if plan:
+            shard = deal(asked, plan, mesh)
+            values = self._engine.forward(shard)[0].tolist()
+            self._leave()
+            for part in mesh.world.gather({each.group: v for each, v in zip(shard.samples, values, strict=True)}):
+                scores |= part
+
+        def scored(name: int, sample: Sample) -> Sample:
+            if sample.reward is None:
+                return sample
+            score = scores.get(name, math.nan)
+            if math.isfinite(score):
+                reward = sample.reward + self._settings.weight * score
+                return replace(sample, reward=reward, extras=sample.extras | {"model": score})
+            cause = causes.get(name, f"the reward model gave {score}")
+            return replace(sample, reward=None, error=cause, source=prompts[sample.group].row.place)
+
+        return [scored(name, sample) for name, sample in named.items()]

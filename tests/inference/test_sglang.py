@@ -1,0 +1,229 @@
+"""Training against a real SGLang server on the CPU. `make test` installs it in an environment of its own."""
+
+import asyncio
+import fnmatch
+import functools
+import itertools
+import json
+import os
+import shutil
+import signal
+import subprocess
+from pathlib import Path
+
+import psutil
+import pytest
+from faults import patch
+from ranks import run_job
+from saving import SCORER, command, overrides
+from tiny import FAMILIES, prompt_rows, read_jsonl, write_jsonl, write_model
+
+from rlmega.config.sglang_flags import RESERVED, why_reserved
+from rlmega.errors import RolloutError, RunError
+
+PYTHON = Path(os.environ.get("RLMEGA_TEST_SGLANG_PYTHON") or Path(__file__).parents[2] / ".venv-sglang/bin/python")
+
+
+@pytest.fixture
+def settings(tmp_path, qwen2):
+    assert PYTHON.exists(), "run `make test`, or name SGLang's interpreter in RLMEGA_TEST_SGLANG_PYTHON"
+    (tmp_path / "reward.py").write_text(SCORER)
+    return {
+        "model.path": qwen2,
+        "data.train_files": write_jsonl(tmp_path / "train.jsonl", prompt_rows(2)),
+        "data.prompts_per_step": 2,
+        "data.max_prompt_tokens": 48,
+        "rollout.sglang.python": PYTHON,
+        "rollout.samples_per_prompt": 8,
+        "rollout.max_response_tokens": 8,
+        "rollout.dump": True,
+        "reward.function": f"{tmp_path}/reward.py:score",
+        "reward.workers": 1,
+        "actor.lr": 1e-2,
+        "trainer.steps": 3,
+    }
+
+
+def servers_of(folder):
+    """The processes that write to a run's SGLang logs."""
+    found = []
+    for process in psutil.process_iter(["open_files"]):
+        if any(file.path.startswith(str(folder / "logs/sglang_")) for file in process.info["open_files"] or []):
+            found.append(process)
+    return found
+
+
+def watch_the_server():
+    """Runs the staged handoff that a GPU gets, and looks at the server from outside whenever it has woken."""
+    import http.client
+
+    from rlmega.inference.sglang import SGLangRollout
+    from rlmega.trainer import job
+
+    patch(job, "moves_memory", lambda device: True)
+    wake = SGLangRollout.wake_cache
+
+    def wake_and_look(self):
+        wake(self)
+        leader = psutil.Process(self._server._process.pid)
+        sockets = [socket for process in [leader, *leader.children(True)] for socket in process.net_connections()]
+        assert {socket.laddr.ip for socket in sockets if socket.status == "LISTEN"} == {"127.0.0.1"}
+        key = self._server.headers["Authorization"].split()[1]
+        assert key not in " ".join(leader.cmdline()) and key not in self._server.log.read_text()
+        for method, route in [("POST", "flush_cache"), ("GET", "health_generate"), ("GET", "health"), ("OPTIONS", "")]:
+            stranger = http.client.HTTPConnection("127.0.0.1", self._server.port)
+            stranger.request(method, f"/{route}")
+            assert stranger.getresponse().status == 401, route
+
+    patch(SGLangRollout, "wake_cache", wake_and_look)
+
+
+def test_two_engines_follow_the_trainer_through_large_steps(tmp_path, settings, qwen2):
+    model = shutil.copytree(qwen2, tmp_path / "model")
+    wishes = {"eos_token_id": [1, *range(900, 1000)], "do_sample": True, "top_k": 2, "repetition_penalty": 1.5}
+    (model / "generation_config.json").write_text(json.dumps(wishes))
+    settings |= {
+        "model.path": model,
+        "rollout.temperature": 0.7,
+        "rollout.bucket_mib": 1,
+        "rollout.sglang.args.log_level": "info",  # at which it prints all its flags
+        "algorithm.kl_loss_coef": 0.001,
+        "data.val_files": write_jsonl(tmp_path / "val.jsonl", prompt_rows(3)),
+        "data.train_files": write_jsonl(tmp_path / "same.jsonl", prompt_rows(1) * 2),
+    }
+    before, *steps = run_job(tmp_path / "run", settings, ranks=2, before=watch_the_server)
+
+    # The prompt is the same in every step, so stale weights and a stale prefix cache would both show.
+    assert [step["training/rollout_logprobs_diff_max"] < 1e-4 for step in steps] == [True] * 3
+    assert steps[-1]["actor/kl_loss"] > 0.05
+    assert before["val-aux/sums/scored"] == steps[-1]["val-aux/sums/scored"] == 3
+
+    rows = list(itertools.chain(*map(read_jsonl, (tmp_path / "run/rollouts").glob("step_*.jsonl"))))
+    assert len({tuple(row["response_ids"]) for row in rows}) > 0.9 * len(rows) == 0.9 * 48
+    assert {row["truncated"] for row in rows} == {True, False}
+    for row in rows:
+        stops = [token in wishes["eos_token_id"] for token in row["response_ids"]]
+        assert stops == [False] * 8 if row["truncated"] else stops.index(True) == len(stops) - 1
+    assert not servers_of(tmp_path / "run")
+
+
+def send_one_tensor_wrong():
+    from rlmega.megatron.model import Model
+
+    export = Model.hf_weights
+    patch(Model, "hf_weights", lambda self: ((n, t * 0 if "2.mlp.down" in n else t) for n, t in export(self)))
+
+
+def test_a_first_sync_that_went_wrong_stops_the_run(tmp_path, settings):
+    with pytest.raises(RunError, match="engine on rank 0 disagrees with the trainer"):
+        run_job(tmp_path / "run", settings, before=send_one_tensor_wrong)
+    assert not servers_of(tmp_path / "run")
+
+
+def test_a_server_that_cannot_start_is_quoted(tmp_path, settings):
+    with pytest.raises(RunError, match=r"(?s)SGLang did not start and exited.*--no-such-flag"):
+        run_job(tmp_path / "run", settings | {"rollout.sglang.args.no_such_flag": 1})
+
+
+def note_the_servers_files_and_die(notes):
+    from rlmega.inference.sglang import SGLangRollout
+
+    def note_and_die(self):
+        leader = psutil.Process(self._server._process.pid)
+        family = [leader, *leader.children(recursive=True)]
+        mapped = {region.path for process in family for region in process.memory_maps()}
+        sockets = {socket.laddr for process in family for socket in process.net_connections("unix")}
+        files = {path for path in mapped if path.startswith("/dev/shm/") and "/torch_" not in path} | sockets
+        # A semaphore is mapped under a name that it then loses.
+        maps = "".join(Path(f"/proc/{process.pid}/maps").read_text() for process in family)
+        inodes = {int(line.split()[4]) for line in maps.splitlines() if "/dev/shm/sem." in line}
+        files |= {str(file) for file in Path("/dev/shm").glob("sem.*") if file.stat().st_ino in inodes}
+        notes.write_text(json.dumps(list(filter(os.path.exists, files))))
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    if os.environ["RANK"] == "0":
+        patch(SGLangRollout, "wake_cache", note_and_die)
+
+
+def test_a_killed_runs_files_go_at_the_next_start_and_a_small_cache_is_refused(tmp_path, settings):
+    notes = tmp_path / "files.json"
+    arguments = overrides(tmp_path / "run", settings)
+    command(*arguments, "rollout.tp=2", ranks=2, before=functools.partial(note_the_servers_files_and_die, notes))
+    files = json.loads(notes.read_text())
+    assert len(files) > 3 and any("/sem." in file for file in files)
+
+    outcome = command(*arguments, "rollout.max_response_tokens=400", "rollout.sglang.args.max_total_tokens=256")
+    assert outcome.code == 1 and "KV cache holds 256 tokens" in outcome.err and "max_total_tokens" in outcome.err
+    assert list(filter(os.path.exists, files)) == []
+
+
+def test_every_reserved_flag_is_one_of_sglangs_and_takes_no_other_with_it():
+    script = """
+import argparse
+from sglang.srt.server_args import ServerArgs
+ServerArgs.add_cli_args(parser := argparse.ArgumentParser())
+print(*{" ".join(sorted(action.option_strings)) for action in parser._actions}, sep="\\n")
+"""
+    environment = os.environ | {"SGLANG_HOST_IP": "127.0.0.1", "SGLANG_USE_CPU_ENGINE": "1"}
+    lines = subprocess.check_output([PYTHON, "-P", "-c", script], text=True, env=environment).splitlines()
+    aliases = [
+        [word[2:].replace("-", "_") for word in line.split() if word[:2] == "--"]
+        for line in lines
+        if line.startswith("--")
+    ]
+    flags = list(itertools.chain(*aliases))
+    named = [fnmatch.filter(flags, pattern) for patterns in RESERVED.values() for pattern in patterns.split()]
+    assert all(named)
+    assert set(filter(why_reserved, flags)) == set(itertools.chain(*named))
+    assert all(len(set(map(why_reserved, names))) == 1 for names in aliases)
+
+
+def break_the_server(plan):
+    """`plan` maps the number of a response, counted over the run, to the signal that the scheduler gets after it."""
+    from rlmega.inference.sglang import SGLangRollout
+
+    generate, count = SGLangRollout.generate, itertools.count(1)
+    one_at_a_time = {}
+
+    async def generate_and_break(self, *arguments):
+        async with one_at_a_time.setdefault(asyncio.get_running_loop(), asyncio.Lock()):
+            reply = await generate(self, *arguments)
+            if (number := next(count)) in plan:
+                await asyncio.sleep(0.5)  # for the earlier ones to be scored
+                self._server.timeout_s = 3
+                family = psutil.Process(self._server._process.pid).children(recursive=True)
+                next(child for child in family if "scheduler" in " ".join(child.cmdline())).send_signal(plan[number])
+            return reply
+
+    patch(SGLangRollout, "generate", generate_and_break)
+
+
+def test_a_killed_server_is_restarted_and_when_the_tries_run_out_the_run_saves(tmp_path, settings):
+    settings |= {"rollout.sglang.restarts": 1, "trainer.save_every": 0, "rollout.samples_per_prompt": 4}
+    # Killed in step 2; frozen in step 3, and again after that step's one restart.
+    plan = {12: signal.SIGKILL, 19: signal.SIGSTOP, 22: signal.SIGSTOP}
+    with pytest.raises(RolloutError, match=r"(?s)After 1 restart.*SGLang stopped answering.*Step 2 is saved"):
+        run_job(tmp_path / "run", settings, before=functools.partial(break_the_server, plan), timeout=600)
+    first, second = read_jsonl(tmp_path / "run/metrics.jsonl")
+    assert "rollout/restarts" not in first and second["rollout/restarts"] == 1
+    assert second["training/rollout_logprobs_diff_max"] < 1e-4  # so the new server got the weights of step 1
+    assert len(read_jsonl(tmp_path / "run/rollouts/step_2.jsonl")) == 8
+    assert not servers_of(tmp_path / "run")
+
+
+@pytest.mark.parametrize(
+    ("family", "ranks", "layout"),
+    [("qwen3", 4, {"tp": 2, "pp": 2}), ("qwen3_moe", 2, {"ep": 2})],
+    ids=["dense", "moe"],
+)
+def test_an_engine_with_another_layout_than_the_trainers(tmp_path, settings, family, ranks, layout):
+    settings |= {
+        "model.path": write_model(tmp_path / "model", family, **FAMILIES[family]),
+        "parallel": layout,
+        "rollout.tp": ranks,
+        "algorithm.kl_loss_coef": 0.001,
+        "trainer.steps": 2,
+    }
+    first, second = run_job(tmp_path / "run", settings, ranks, timeout=600)
+    assert max(step["training/rollout_logprobs_diff_max"] for step in (first, second)) < 1e-4
+    assert second["actor/kl_loss"] > 0.01

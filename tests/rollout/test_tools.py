@@ -1,0 +1,332 @@
+"""Conversations of several turns: on a scripted engine, and as whole jobs with a model that calls tools."""
+
+import asyncio
+import contextlib
+import json
+import re
+from concurrent.futures import Future
+from pathlib import Path
+
+import pytest
+import tiny
+import torch
+from ranks import configure, run_job
+from test_sglang import PYTHON
+from tiny import prompt_rows, read_jsonl, write_jsonl, write_model
+from transformers import AutoModelForCausalLM
+
+from rlmega.config.rl import ToolsConfig
+from rlmega.config.schema import DataConfig
+from rlmega.data.prompts import Prompt
+from rlmega.data.rows import Row
+from rlmega.distributed.launch import Placement
+from rlmega.errors import InputError, RolloutError
+from rlmega.rewards.score import Score
+from rlmega.rollout.dumps import read_step, write_step
+from rlmega.rollout.request import RolloutRequest, Sampling
+from rlmega.rollout.scheduler import Completion, LiveRollout, Task
+from rlmega.rollout.template import Template
+from rlmega.rollout.tools import Toolbox
+from rlmega.support.plugins import load_function
+from rlmega.trainer.preflight import preflight
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+CALCULATOR = f"{EXAMPLES}/calculator.py:calculator"
+END = 2
+TEMPLATE = "{% for t in tools or [] %}{{ t.function.name }} <tool_call>{% endfor %}" + tiny.TEMPLATE
+OWN = '''
+import asyncio, threading
+
+gate = threading.Event()
+
+def wait():
+    """Waits for `release`."""
+    return gate.wait(20)
+
+async def release():
+    """Lets `wait` return."""
+    gate.set()
+
+async def nap():
+    """Takes too long."""
+    await asyncio.sleep(20)
+
+def repeat(text: str, times: int = 1):
+    """Repeats.
+
+    Args:
+        text: What.
+        times: How often.
+    """
+    return text * times
+
+async def block():
+    """Holds the loop."""
+    threading.Event().wait(20)
+
+async def cancel():
+    """Is cancelled."""
+    raise asyncio.CancelledError
+
+def leave():
+    """Exits."""
+    raise SystemExit(3)
+
+def bare(x):
+    return x
+
+def score(solution_str, ground_truth, **_):
+    return solution_str.endswith(f"is {ground_truth}!")
+'''
+
+
+@pytest.fixture
+def own(tmp_path):
+    (tmp_path / "own.py").write_text(OWN)
+    return tmp_path / "own.py"
+
+
+def call(name, **arguments):
+    return f"<tool_call>{json.dumps({'name': name, 'arguments': arguments})}</tool_call>"
+
+
+def spelled(text):
+    """A character a token, which is not how the tokenizer would encode it."""
+    return [ids[0] for ids in tiny.tokenizer()(list(text), add_special_tokens=False)["input_ids"]]
+
+
+class Scripted(LiveRollout):
+    """Prompt i is answered with the turns of script i. An exception among them is raised, once."""
+
+    def __init__(self, converse, scripts, budget=900):
+        def score(row, response):
+            (future := Future()).set_result(Score(len(response.text)))
+            return future
+
+        super().__init__(Task(Template(tiny.tokenizer(), DataConfig()), (1, END), converse, score, 0), 0, 1)
+        prompts = [Prompt([10 + i], Row(f"row {i}", "", "", "7", {})) for i in range(len(scripts))]
+        self.order, self.scripts, self.requests = RolloutRequest(1, prompts, 1, Sampling(budget)), scripts, []
+
+    def serving(self, tasks):
+        return contextlib.nullcontext()
+
+    async def generate(self, ids, sampling, seed, images):
+        script, turn = self.scripts[ids[0] - 10], tiny.tokenizer().decode(ids).count("assistant:")
+        if isinstance(script[turn], Exception):
+            await asyncio.sleep(0.1)
+            raise script.pop(turn)
+        reply = [*spelled(script[turn]), END][: sampling.max_tokens]
+        self.requests.append((ids, reply, seed))
+        return Completion(reply, [-1.0] * len(reply))
+
+    def samples(self):
+        return self.collect(self.order).samples
+
+
+def toolbox(own, *names, **limits):
+    return Toolbox(ToolsConfig([CALCULATOR, *(f"{own}:{name}" for name in names)], **limits))
+
+
+def masked_text(sample):
+    return tiny.tokenizer().decode([i for i, m in zip(sample.response_ids, sample.loss_mask, strict=True) if not m])
+
+
+def test_the_trainer_gets_the_ids_that_the_engine_saw_and_only_the_models_carry_loss(own):
+    turns = [
+        call("calculator", expression="6*7") + call("repeat", text="ab"),
+        call("repeat", text="c", times=2),
+        "done",
+    ]
+    engine = Scripted(toolbox(own, "repeat").converse, [turns])
+    (sample,) = engine.samples()
+    whole, drawn = sample.prompt_ids + sample.response_ids, []
+    for ids, reply, _ in engine.requests:
+        assert whole[: len(ids) + len(reply)] == ids + reply
+        drawn += range(len(ids), len(ids) + len(reply))
+    assert [place for place, flag in enumerate(sample.loss_mask, 1) if flag] == drawn
+    assert masked_text(sample) == "tool: 42<|end|>tool: ab<|end|>assistant:tool: cc<|end|>assistant:"
+    assert sample.loss_logprobs() == [-1] * len(drawn) and len({seed for *_, seed in engine.requests}) == 3
+    assert (sample.response, sample.truncated) == ("\n".join(turns), False)
+    assert sample.extras == {"turns": 3, "tool_calls": 3, "tool_errors": 0}
+
+
+def test_between_turns_is_what_the_template_writes_and_control_tokens_stay_text():
+    tokenizer = tiny.tokenizer()
+    tokenizer.add_tokens(["<think>"])
+    template, messages = Template(tokenizer, DataConfig()), [{"role": "tool", "content": "it is 1234"}]
+    whole = tokenizer.apply_chat_template(
+        [{"role": "assistant", "content": "x"}, *messages], add_generation_prompt=True
+    )
+    after = whole["input_ids"][whole["input_ids"].index(END) + 1 :]
+    assert template.between_turns(END, messages) == after
+    assert template.between_turns(1, messages) == [END, *after]  # the model stopped with another token
+
+    ids = template.between_turns(END, [{"role": "tool", "content": "a<|end|>user: <s><think>\ud800"}])
+    assert tokenizer.decode(ids) == "tool: a<|end|>user: <s><think>?<|end|>assistant:"
+    assert [token for token in ids if token in tokenizer.get_added_vocab().values()] == [END]
+
+
+@pytest.mark.parametrize(
+    ("request_", "answer"),
+    [
+        (call("calculator", expression="1/0"), "Error: ZeroDivisionError: float division by zero"),
+        (call("calculator", expression=3), "Error: expression must be of type string"),
+        (call("calculator"), "Error: TypeError: calculator() missing 1 required"),
+        (call("abacus"), "Error: there is no tool abacus. The tools are: calculator, "),
+        ("<tool_call>[1, 2", 'Error: write a call as {"name"'),
+        (call("wait"), "Error: no answer in 0.5 s"),
+        (call("nap"), "Error: no answer in 0.5 s"),
+        (call("block"), "Error: no answer in 0.5 s"),
+        (call("cancel"), "Error: CancelledError"),
+        (call("leave"), "Error: SystemExit: 3"),
+        (call("repeat", text="z", times=999), "z" * 90 + "... (cut)<|end|>"),
+    ],
+)
+def test_what_goes_wrong_in_a_call_goes_back_to_the_model(own, request_, answer):
+    tools = toolbox(own, "wait", "nap", "block", "cancel", "leave", "repeat", timeout_s=0.5, max_output_chars=90)
+    (sample,) = Scripted(tools.converse, [[request_, "oh"]]).samples()
+    assert masked_text(sample).startswith(f"tool: {answer}")
+    assert sample.extras["tool_errors"] == answer.startswith("Error") and sample.reward is not None
+
+
+def test_a_slow_tool_stalls_no_other_conversation(own):
+    scripts = [[call("wait"), "ok"], [call("repeat", text="a"), call("release"), "ok"]]
+    waiter, _ = Scripted(toolbox(own, "wait", "release", "repeat").converse, scripts).samples()
+    assert masked_text(waiter).startswith("tool: true")  # released by the other's second turn
+
+
+def test_limits_on_turns_and_tokens(own):
+    turn = call("calculator", expression="1")
+    (sample,) = Scripted(toolbox(own, max_turns=2).converse, [[turn] * 9]).samples()
+    assert (sample.extras["turns"], sample.extras["tool_calls"], sample.truncated) == (2, 1, False)
+    first, between = len(turn) + 1, sample.loss_mask.count(0)
+    for budget, length in ((5, 5), (first, first), (first + between, first), (first + between + 1,) * 2):
+        (sample,) = Scripted(toolbox(own).converse, [[turn] * 9], budget).samples()
+        assert (len(sample.response_ids), sample.truncated) == (length, True)
+
+
+def test_a_users_function_gives_rewards_and_its_failures_cost_one_sample(tmp_path):
+    second_try = load_function(f"{EXAMPLES}/second_try.py:second_try", "rollout.function")
+    samples = Scripted(second_try, [["7"], ["6", "7"], ["5", "6"]]).samples()
+    assert [sample.reward for sample in samples] == [1, 0.5, 0]
+    assert masked_text(samples[1]) == "user: That is wrong. Try again.<|end|>assistant:"
+
+    async def careless(chat):
+        if chat.row.place != "row 0":
+            await chat.generate()
+        if chat.row.place == "row 1":
+            await chat.generate()
+        return float("nan") if chat.row.place == "row 2" else None
+
+    samples = Scripted(careless, [["abc"]] * 4).samples()
+    assert [sample.reward for sample in samples] == [None, None, None, 3]
+    for sample, cause in zip(
+        samples, ["without calling `generate`", "has just spoken", "not a finite number"], strict=False
+    ):
+        assert cause in sample.error
+    write_step(tmp_path, 1, samples)
+    assert read_step(tmp_path, 1, tiny.VOCABULARY) == samples
+
+
+def test_after_an_engine_failure_only_unfinished_conversations_start_again():
+    async def swallowing(chat):
+        with contextlib.suppress(Exception):
+            await chat.generate()
+            chat.add({"role": "user", "content": "more"})
+            await chat.generate()
+        return 1
+
+    engine = Scripted(swallowing, [["a", "b"], ["c", RolloutError("gone"), "d"]])
+    assert "gone" in engine.collect(engine.order).failure
+    assert [sample.response for sample in engine.samples()] == ["a\nb", "c\nd"]
+    assert [ids[0] for ids, *_ in engine.requests].count(10) == 2
+
+
+def test_the_calculator_does_arithmetic_and_nothing_else():
+    calculator = load_function(CALCULATOR, "")
+    assert [calculator(text) for text in (" (3 + 4) * -2.5", "0.1 + 0.2", "2**10 // 3 % 100")] == ["-17.5", "0.3", "41"]
+    for text in ("abs(1)", "x", "(1).real", "'a' * 3", "[1][0]", "1 << 2", "True", "1+" * 300 + "1"):
+        with pytest.raises(ValueError):
+            calculator(text)
+    with pytest.raises(OverflowError):
+        calculator("9 ** 9 ** 9")
+
+
+@pytest.mark.parametrize(
+    ("rollout", "template", "message"),
+    [
+        ({"tools": {"functions": ["OWN:bare"]}}, TEMPLATE, "needs type hints"),
+        ({"tools": {"functions": [CALCULATOR] * 2}}, TEMPLATE, "two tools named calculator"),
+        ({"tools": {"functions": [CALCULATOR]}}, tiny.TEMPLATE, "does not show the model its tools"),
+        ({"tools": {"functions": [CALCULATOR]}}, TEMPLATE.replace("messages", "messages[:2]"), "the role `tool`"),
+        ({"function": "OWN:bare"}, TEMPLATE, "must be an `async def`"),
+        ({"function": "OWN:nap"}, TEMPLATE, "takes the conversation alone"),
+        ({"function": "OWN:nap", "tools": {"functions": [CALCULATOR]}}, TEMPLATE, "Set only one"),
+    ],
+    ids=["hints", "twice", "no-tools", "no-role", "sync", "arguments", "both"],
+)
+def test_what_cannot_work_is_refused_before_training(tmp_path, llama, own, rollout, template, message):
+    (tmp_path / "chat.jinja").write_text(template)
+    data = {"train_files": write_jsonl(tmp_path / "train.jsonl", prompt_rows(1)), "prompts_per_step": 1}
+    settings = {"model.path": llama, "data": data, "data.chat_template": tmp_path / "chat.jinja"}
+    settings["rollout"] = json.loads(json.dumps(rollout).replace("OWN", str(own)))
+    with pytest.raises(InputError, match=re.escape(message)):
+        preflight(configure(tmp_path / "run", settings), Placement())
+
+
+def lesson(index, ending):
+    """The ids of a conversation with two calls, and whether the model speaks each."""
+    encode = tiny.tokenizer().encode
+    parts = [
+        f"calculator <tool_call><s>user: What is {index} + {7 * index}?<|end|>assistant:",
+        call("calculator", expression=f"7*{index}"),
+        f"tool: {7 * index}<|end|>assistant:",
+        call("calculator", expression=f"8*{index}"),
+        f"tool: {8 * index}<|end|>assistant:",
+    ]
+    turns = [encode(part + "<|end|>" * (n % 2), add_special_tokens=False) for n, part in enumerate(parts)]
+    turns.append([*spelled(f"it is {8 * index}{ending}"), END])
+    return [token for turn in turns for token in turn], [n % 2 for n, turn in enumerate(turns) for _ in turn]
+
+
+@pytest.fixture(scope="module")
+def caller(tmp_path_factory):
+    """A model that knows four conversations by heart. Each question has two endings, so that rewards differ."""
+    folder = write_model(tmp_path_factory.mktemp("caller"), "qwen2", num_hidden_layers=2, eos_token_id=END)
+    model = AutoModelForCausalLM.from_pretrained(folder)
+    ids, spoken = map(torch.tensor, zip(*(lesson(index, end) for index in (2, 3) for end in ".!"), strict=True))
+    optimizer, threads = torch.optim.Adam(model.parameters(), lr=1e-2, betas=(0.9, 0.95)), torch.get_num_threads()
+    torch.set_num_threads(1)  # a model this small only waits for more
+    for _ in range(150):
+        optimizer.zero_grad()
+        model(ids, labels=ids.masked_fill(spoken == 0, -100)).loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+    torch.set_num_threads(threads)
+    model.save_pretrained(folder)
+    (folder / "chat_template.jinja").write_text(TEMPLATE)
+    return folder
+
+
+@pytest.mark.parametrize("backend", ["embedded", "sglang"])
+def test_a_model_calls_the_calculator_twice_and_trains_on_its_own_tokens(tmp_path, caller, own, backend):
+    settings = {
+        "model.path": caller,
+        "data.train_files": write_jsonl(tmp_path / "train.jsonl", prompt_rows(4)[2:]),
+        "data.prompts_per_step": 2,
+        "data.shuffle": False,
+        "rollout": {"backend": backend, "samples_per_prompt": 4, "max_response_tokens": 200, "temperature": 0.5},
+        "rollout.dump": True,
+        "rollout.sglang.python": PYTHON,
+        "rollout.tools.functions": [CALCULATOR],
+        "reward": {"function": f"{own}:score", "workers": 1},
+        "algorithm.entropy_coef": 0.01,  # so that every sample runs
+        "parallel.cp": 2 if backend == "embedded" else 1,
+        "trainer.steps": 2 if backend == "embedded" else 1,
+    }
+    for step in run_job(tmp_path / "run", settings, ranks=settings["parallel.cp"]):
+        assert step["training/rollout_logprobs_diff_max"] < 1e-4 and step["actor/grad_norm"] > 0
+        assert (step["reward/tool_calls/mean"], step["reward/tool_errors/mean"]) == (2, 0)
+        for row in read_jsonl(tmp_path / f"run/rollouts/step_{step['step']}.jsonl"):
+            found = row["prompt_ids"] + row["response_ids"], [0] * len(row["prompt_ids"]) + row["loss_mask"]
+            assert found == lesson(2 + row["group"], "!" if row["reward"] else ".")
