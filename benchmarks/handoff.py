@@ -21,8 +21,9 @@ from benchmarks.step import RECIPE, overrides, rlmega_settings
 from benchmarks.timing import time_in_turns
 from rlmega.config import load_config
 from rlmega.megatron.offload import OffloadBuffer
-from rlmega.runs.folder import read_metrics, run_folder
-from rlmega.trainer import handoff, ppo, run
+from rlmega.plan import launch
+from rlmega.runs.folder import read_metrics
+from rlmega.trainer import handoff, ppo
 
 GIB = 2**30
 
@@ -43,7 +44,7 @@ def shrink_card(size: int) -> subprocess.Popen[bytes]:
         sys.exit("--card must be less than the GPU's free memory")
     real = torch.cuda.mem_get_info
     torch.cuda.mem_get_info = lambda device=None: (real(device)[0], size)
-    run.gpu_memory = lambda local_rank=0: size
+    launch.gpu_memory = lambda local_rank=0: size
     return filler
 
 
@@ -106,6 +107,8 @@ def main() -> None:
     to_trainer = handoff.Handoff.to_trainer
 
     def look_and_hand_over(self: Any) -> None:
+        if not self.generating:
+            return
         cycles.append(memory(filler.pid if filler else None))  # generation has ended, and the engine is still awake
         if len(cycles) == 2:  # the first step made the pinned buffers
             for log in copies.values():
@@ -129,7 +132,7 @@ def main() -> None:
         rate = size / GIB / seconds
         each = size / GIB / (len(cycles) - 1)
         print(f"{name}: {each:.1f} GiB a step at {rate:.1f} GiB/s, {rate / limit:.0%} of a pinned copy's {limit:.1f}")
-    steps = [row for step, row in read_metrics(run_folder(config)).items() if step > 1]
+    steps = [row for step, row in read_metrics(config.run_folder).items() if step > 1]
     print(f"weight sync: {median(row['timing_s/update_weights'] for row in steps):.3f} s")
     print(f"the card at its fullest: {max(v for row in steps for k, v in row.items() if k[:7] == 'memory/'):.1f} GiB")
 

@@ -106,8 +106,8 @@ def run(folder: Path, cases: list[str]) -> list[Path]:
 
 def _run_case(folder: Path, case: str, turn: Any) -> None:
     import rlmega.trainer.job  # noqa: F401
+    from rlmega.plan import launch as hook
     from rlmega.runs.metrics import Metrics
-    from rlmega.trainer import run as hook
     from rlmega.trainer.ppo import train
 
     if torch.cuda.is_available() and torch._C._cuda_hasPrimaryContext(0):  # type: ignore[attr-defined]
@@ -119,7 +119,7 @@ def _run_case(folder: Path, case: str, turn: Any) -> None:
     shutil.rmtree(output, ignore_errors=True)
     hf = AutoConfig.for_model(**(SHAPES["0.5b"] | TINY if shape == "tiny" else SHAPES[shape]))
     model = folder / "models" / shape
-    if not (model).exists():
+    if not model.exists():
         torch.manual_seed(0)
         with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
             AutoModelForCausalLM.from_config(hf, dtype=torch.bfloat16).save_pretrained(model)

@@ -61,8 +61,10 @@ def rlmega(case: Case, share_prompts: bool) -> Callable[[], Any]:
     assert engine.optimizer
     engine.optimizer.step = lambda lr: 0.0  # type: ignore[method-assign]
     plan = plan_updates([sample.summary() for sample in samples], 1, 1, source.family.flops(), share_prompts)
-    shard = Batch(samples, plan, replica=0)
-    return lambda: engine.update(shard, shard.updates[0], lambda outputs, _: -outputs[0].sum() / shard.size, lr=0.0)
+    batch = Batch(samples, plan, replica=0)
+    return lambda: engine.update(
+        batch, batch.updates[0], lambda outputs, _: -outputs.logprobs.sum() / batch.size, lr=0.0
+    )
 
 
 def megatron(case: Case) -> Callable[[], Any]:

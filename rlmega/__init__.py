@@ -1,6 +1,73 @@
-"""Reinforcement learning for language models: Megatron trains, SGLang generates."""
+"""Reinforcement learning for language models: Megatron trains, SGLang generates. docs/loops.md teaches these names."""
 
-from rlmega.support.skip import SKIP
+import importlib
+from typing import TYPE_CHECKING, Any
 
-__all__ = ["SKIP"]
-__version__ = "0.1.0"
+from rlmega.support.release import VERSION
+
+if TYPE_CHECKING:
+    from rlmega.algorithms.advantages import overlong_penalties
+    from rlmega.algorithms.kl import kl_estimate, next_kl_coef
+    from rlmega.algorithms.objective import PolicyLoss, ValueLoss, add_advantages
+    from rlmega.batch.batch import Batch
+    from rlmega.batch.outputs import Loss, Outputs, Span
+    from rlmega.batch.sample import Sample
+    from rlmega.config.loop import ModelSpec
+    from rlmega.config.schema import Config
+    from rlmega.errors import RlmegaError
+    from rlmega.support.skip import SKIP
+    from rlmega.trainer.entry import load_config, open_run, parse_config
+    from rlmega.trainer.role import Role
+    from rlmega.trainer.run import Run
+
+__all__ = [
+    "SKIP",
+    "Batch",
+    "Config",
+    "Loss",
+    "ModelSpec",
+    "Outputs",
+    "PolicyLoss",
+    "RlmegaError",
+    "Role",
+    "Run",
+    "Sample",
+    "Span",
+    "ValueLoss",
+    "add_advantages",
+    "kl_estimate",
+    "load_config",
+    "next_kl_coef",
+    "open_run",
+    "overlong_penalties",
+    "parse_config",
+]
+__version__ = VERSION
+
+# Each name is imported when it is first used, so that importing rlmega imports no torch.
+_HOMES = {
+    "algorithms.advantages": ("overlong_penalties",),
+    "algorithms.kl": ("kl_estimate", "next_kl_coef"),
+    "algorithms.objective": ("PolicyLoss", "ValueLoss", "add_advantages"),
+    "batch.batch": ("Batch",),
+    "batch.outputs": ("Loss", "Outputs", "Span"),
+    "batch.sample": ("Sample",),
+    "config.loop": ("ModelSpec",),
+    "config.schema": ("Config",),
+    "errors": ("RlmegaError",),
+    "support.skip": ("SKIP",),
+    "trainer.entry": ("load_config", "open_run", "parse_config"),
+    "trainer.role": ("Role",),
+    "trainer.run": ("Run",),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"rlmega.{module}"), name)
+    raise AttributeError(f"module 'rlmega' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

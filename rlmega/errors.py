@@ -16,6 +16,14 @@ class RunError(RlmegaError):
     """Something failed while the job ran."""
 
 
+class UsageError(RunError):
+    """A loop has used the API in a way that cannot work."""
+
+
+class PluginError(Exception):
+    """A user's function has raised its `__cause__`. The message is the key that names the function."""
+
+
 class SharedError(RunError):
     """Every rank raises it at the same point, so they can still save a checkpoint together."""
 

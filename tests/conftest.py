@@ -1,5 +1,7 @@
 import os
+import sys
 
+sys.path.remove(os.path.dirname(__file__))  # or its folders would pass for the packages `kernels` and `megatron`
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 os.environ.setdefault("WANDB_MODE", "offline")
 

@@ -6,11 +6,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from rlmega.batch.grouped import Grouped
 from rlmega.config.rl import AlgorithmConfig
 
 
 @dataclass
-class Episodes:
+class Episodes(Grouped):
     """One replica's samples. A group is never split between replicas."""
 
     rewards: Tensor  # [tokens], the samples back to back; a sample's score is on its last token
@@ -20,19 +21,6 @@ class Episodes:
     total: Callable[[Tensor], Tensor] = lambda tensor: tensor  # sums a tensor over all replicas
     baselines: Tensor | None = None  # [samples], the score of the greedy response to the same prompt
     thinned: Tensor | None = None  # [samples], whether the sample's group has lost one to a failure
-
-    @property
-    def sample(self) -> Tensor:
-        """[tokens]: the sample of each token."""
-        return torch.repeat_interleave(self.lengths)
-
-    def per_sample(self, tokens: Tensor) -> Tensor:
-        return tokens.new_zeros(len(self.lengths)).index_add_(0, self.sample, tokens)
-
-    def per_group(self, samples: Tensor, reduce: str = "sum") -> Tensor:
-        """[samples]: the reduction of each sample's whole group."""
-        names, group = self.groups.unique(return_inverse=True)
-        return samples.new_zeros(len(names)).scatter_reduce_(0, group, samples, reduce, include_self=False)[group]
 
 
 def grpo(episodes: Episodes, config: AlgorithmConfig) -> Tensor:
@@ -102,10 +90,12 @@ def discounted_sums(terms: Tensor, sample: Tensor, discount: float) -> Tensor:
     """out[t] = terms[t] + discount * out[t + 1] within each sample. Every pass doubles the terms covered."""
     sums = terms.clone()
     reach = 1
-    while (same := sample[:-reach] == sample[reach:]).any():
+    while True:
+        same = sample[:-reach] == sample[reach:]
+        if not same.any():
+            return sums
         sums[:-reach] += torch.where(same, discount**reach * sums[reach:], 0)
         reach *= 2
-    return sums
 
 
 def moments(tokens: Tensor, total: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:

@@ -1,91 +1,87 @@
-"""Finds an advantage or a loss by name or as `file.py:name`, and tries a user's own before training."""
+"""Finds an advantage or a loss by name or as `file.py:name`, and gives a loss the arguments that it asks for."""
 
+import contextlib
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from rlmega.algorithms.advantages import ADVANTAGES, Episodes
 from rlmega.algorithms.losses import POLICY_LOSSES, Terms
-from rlmega.config.checks import require
+from rlmega.batch.outputs import Span
+from rlmega.config import Config
 from rlmega.config.rl import AlgorithmConfig
-from rlmega.errors import InputError, first_line
+from rlmega.errors import PluginError, RlmegaError
 from rlmega.support.plugins import load_function
+from rlmega.support.secrets import revealed
 
-_TAKEN = {"loss", "pg_loss", "kl_loss", "entropy", "grad_norm", "lr", "skipped_updates"}  # by the trainer's metrics
+_POSITIONAL = ("logprobs", "old_logprobs", "advantages", "config")
+_NOT_COLUMNS = ("logprobs", "old_logprobs", "config", "entropy", "custom")
+_ALIASES = {"ref_logprobs": "ref"}
+# What a function may name in the place of one of the first four. Any other name there stands for its position.
+_NAMED = {*_POSITIONAL, *_NOT_COLUMNS, *_ALIASES, "ref", "rollout_logprobs", "sequence_log_ratio"}
 
 
-def find_advantage(config: AlgorithmConfig) -> Callable[[Episodes, AlgorithmConfig], Tensor]:
+def find_advantage(config: AlgorithmConfig) -> Callable[[Episodes, AlgorithmConfig], Tensor | dict[str, Tensor]]:
     return ADVANTAGES.get(config.advantage) or load_function(config.advantage, "algorithm.advantage")
 
 
-class PolicyLoss:
-    def __init__(self, config: AlgorithmConfig) -> None:
-        self._config = config
-        self._function = POLICY_LOSSES.get(config.loss) or load_function(config.loss, "algorithm.loss")
-        self.by_sequence = "sequence_log_ratio" in inspect.signature(self._function).parameters
+@contextlib.contextmanager
+def blaming(key: str) -> Iterator[None]:
+    """Goes around a call of the function that `key` names."""
+    try:
+        yield
+    except RlmegaError:
+        raise
+    except (Exception, SystemExit) as error:
+        raise PluginError(key) from error
 
-    def __call__(self, logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, sequence_log_ratio: Tensor) -> Terms:
-        more = {"sequence_log_ratio": sequence_log_ratio} if self.by_sequence else {}
-        result: Any = self._function(logprobs, old_logprobs, advantages, self._config, **more)
+
+class LossByName:
+    """The function that algorithm.loss names, called on a span."""
+
+    def __init__(self, config: Config) -> None:
+        algorithm = config.algorithm
+        self._function = POLICY_LOSSES.get(algorithm.loss) or load_function(algorithm.loss, "algorithm.loss")
+        self._settings = {"config": algorithm, "custom": revealed(config.custom)}
+
+        parameters = list(inspect.signature(self._function).parameters.values())
+        named = [each for each in parameters if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)]
+        leading = [each for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)][:4]
+        takes_any = any(each.kind == each.VAR_POSITIONAL for each in parameters)
+        names = [each.name for each in leading]
+        in_order = len(names) == 4 and all(
+            name == usual or name not in _NAMED for name, usual in zip(names, _POSITIONAL, strict=True)
+        )
+        self._positional = _POSITIONAL if in_order or takes_any else ()
+        by_name = [each for each in named if not (self._positional and each in leading)]
+        self._required = [each.name for each in by_name if each.default is each.empty]
+        self._optional = [each.name for each in by_name if each.default is not each.empty]
+
+    @property
+    def required_columns(self) -> list[str]:
+        return [_ALIASES.get(name, name) for name in self._required if name not in _NOT_COLUMNS]
+
+    def asks_for(self, column: str) -> bool:
+        return column in (_ALIASES.get(name, name) for name in self._required + self._optional)
+
+    def __call__(self, span: Span) -> Terms:
+        present = [name for name in self._optional if name in _NOT_COLUMNS or _ALIASES.get(name, name) in span]
+        keywords = {name: self._argument(name, span) for name in self._required + present}
+        result: Any = self._function(*(self._argument(name, span) for name in self._positional), **keywords)
         return result if isinstance(result, tuple) else (result, {})
 
-
-def check_advantage(config: AlgorithmConfig, ranks: int) -> None:
-    function = find_advantage(config)
-    name = f"algorithm.advantage {config.advantage}"
-    rewards = torch.tensor([1, 0, 0, 0.5, 0, -1, 0, 2], dtype=torch.float64)
-    lengths = torch.tensor([1, 3, 2, 2])
-    groups = torch.tensor([4, 4, 9, 9])
-    for samples in (4, 0) if ranks > 1 else (4,):  # a replica may be left with no sample
-        tokens = int(lengths[:samples].sum())
-        episodes = Episodes(rewards[:tokens].clone(), lengths[:samples], groups[:samples])
-        _check_vector(_try(name, tokens, function, episodes, config), tokens, name)
+    def _argument(self, name: str, span: Span) -> Any:
+        if name in self._settings:
+            return self._settings[name]
+        if name in span.tensors:
+            return span.tensors[name]
+        if name == "old_logprobs":
+            return old_logprobs(span)
+        return span[_ALIASES.get(name, name)]
 
 
-def check_loss(config: AlgorithmConfig, ranks: int) -> None:
-    loss = PolicyLoss(config)
-    name = f"algorithm.loss {config.loss}"
-    inputs = torch.tensor(
-        [[-1.0, -0.2, -3.0, -2.0], [-1.1, -0.9, -2.0, -2.0], [1.0, -0.5, 0.0, 2.0], [0.1, 0.1, 0.1, 0]]
-    )
-
-    def values_and_gradient(tokens: int) -> Tensor:
-        logprobs = inputs[0, :tokens].clone().requires_grad_()
-        result = _try(name, tokens, loss, logprobs, *inputs[1:, :tokens].clone())
-        require(len(result) == 2 and isinstance(result[1], dict), f"{name} must return losses, or losses and a dict.")
-        _check_vector(result[0], tokens, name)
-        for label, statistic in result[1].items():
-            require(label not in _TAKEN, f"{name} logs {label!r}, which the trainer logs too. Rename it.")
-            _check_vector(statistic, tokens, f"{name}, in its statistic {label!r},")
-        require(result[0].requires_grad, f"{name} has no gradient. Compute it from `logprobs`, with torch.")
-        return torch.stack([result[0], *torch.autograd.grad(result[0].sum(), logprobs)])
-
-    whole = values_and_gradient(4)
-    for tokens in (2, 0) if ranks > 1 else (2,):
-        require(
-            torch.allclose(values_and_gradient(tokens), whole[:, :tokens], atol=1e-5),
-            f"{name} gives a token a loss that depends on other tokens, but it is called on arbitrary spans of them. "
-            "Move sums and means into an advantage function, or take the argument `sequence_log_ratio`.",
-        )
-
-
-def _try(name: str, tokens: int, function: Callable[..., Any], *arguments: Any) -> Any:
-    try:
-        return function(*arguments)
-    except Exception as error:
-        raise InputError(
-            f"{name} fails on a trial batch of {tokens} tokens: {type(error).__name__}: {first_line(error)}. "
-            "docs/algorithms.md shows what it is given."
-        ) from None
-
-
-def _check_vector(value: Any, tokens: int, name: str) -> None:
-    found = f"shape {list(value.shape)}" if isinstance(value, Tensor) else f"a {type(value).__name__}"
-    require(
-        isinstance(value, Tensor) and value.shape == (tokens,),
-        f"{name} returns {found} for {tokens} tokens. Return a tensor with one value a token.",
-    )
-    require(bool(value.isfinite().all()), f"{name} returns values that are not finite on a trial batch.")
+def old_logprobs(span: Span) -> Tensor:
+    """A step of one update has no such column, since the policy that it runs is still the old one."""
+    return span["old_logprobs"] if "old_logprobs" in span else span.logprobs.detach()

@@ -136,7 +136,7 @@ def _trade(heavy: list[int], light: list[int], costs: Sequence[float], gap: floa
         place = bisect.bisect(light, gap / 2 - costs[give], key=order)
         for take in light[max(place - 1, 0) : place + 1]:
             left = abs(gap - 2 * (costs[give] - costs[take]))
-            if (left) < best:
+            if left < best:
                 best = left
                 swap = (give, take)
     if swap is None:

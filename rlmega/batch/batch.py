@@ -1,22 +1,42 @@
-"""One replica's part of a step."""
+"""A replica's samples for one step, with named per-token columns."""
 
 import copy
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
+import torch
+from torch import Tensor
+
 from rlmega.batch.balance import Update
+from rlmega.batch.grouped import Grouped
 from rlmega.batch.sample import Sample
+from rlmega.errors import UsageError
 
 
-class Batch:
-    """The replica's trainable samples, update by update and group by group.
+class Replicas:
+    """How a batch reaches the other ranks. This one stands for a job of one rank."""
 
-    Every per-token quantity (log-probs, values, advantages) is one flat vector over their loss tokens, in this order.
-    A place in that vector is a slot.
+    device = torch.device("cpu")
+
+    def total(self, tensor: Tensor) -> Tensor:
+        """The sum over all replicas."""
+        return tensor
+
+    def broadcast(self, name: str, tensor: Tensor) -> Tensor:
+        """A copy of what the replica's first rank has given."""
+        return tensor.clone()
+
+
+class Batch(Grouped):
+    """The replica's trainable samples, update by update and group by group. It may hold none.
+
+    A column is one flat vector over their loss tokens, in this order. A place in that vector is a slot.
     """
 
-    def __init__(self, samples: Iterable[Sample], plan: Sequence[Update], replica: int) -> None:
+    def __init__(
+        self, samples: Iterable[Sample], plan: Sequence[Update], replica: int, replicas: Replicas | None = None
+    ) -> None:
         members = defaultdict(list)
         self.thinned: set[int] = set()  # groups that have lost a sample
         for sample in samples:
@@ -31,18 +51,77 @@ class Batch:
             start = len(self.samples)
             self.samples += [sample for group in update.groups[replica] for sample in members[group]]
             self.updates.append(range(start, len(self.samples)))
-        self.lengths = [sample.loss_tokens for sample in self.samples]
-        self.first_slots = list(itertools.accumulate(self.lengths, initial=0))
+        lengths = [sample.loss_tokens for sample in self.samples]
+        self.first_slots = list(itertools.accumulate(lengths, initial=0))
+
+        self._replicas = replicas or Replicas()
+        self.device = self._replicas.device
+        self.lengths = torch.tensor(lengths, dtype=torch.long, device=self.device)
+        self.groups = self.lengths.new_tensor([sample.group for sample in self.samples])
+        self.scores = torch.tensor([sample.reward for sample in self.samples], dtype=torch.float64, device=self.device)
+        self.columns: dict[str, Tensor] = {}
+        self.is_whole = True  # and not one of its minibatches
 
     @property
     def size(self) -> int:
+        """This replica's loss tokens, which is the length of a column."""
         return self.first_slots[-1]
 
-    def only(self, chosen: Sequence[int]) -> "Batch":
-        """For a forward pass over some of the samples. They keep their slots."""
-        part = copy.copy(self)
-        part.updates = [chosen]  # type: ignore[list-item]
-        return part
+    @property
+    def total_samples(self) -> int:
+        """Over all replicas."""
+        return sum(update.samples for update in self.plan)
+
+    @property
+    def total_tokens(self) -> int:
+        """The loss tokens of all replicas."""
+        return sum(update.loss_tokens for update in self.plan)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.columns
+
+    def __getitem__(self, name: str) -> Tensor:
+        if name not in self.columns:
+            raise UsageError(f"The batch has no column {name!r}. It has: {', '.join(self.columns)}.")
+        return self.columns[name]
+
+    def __setitem__(self, name: str, column: Tensor) -> None:
+        """The column becomes the same on all of the replica's ranks, since a GPU adds in any order."""
+        if not isinstance(column, Tensor) or column.shape != (self.size,):
+            found = f"the shape {list(column.shape)}" if isinstance(column, Tensor) else f"a {type(column).__name__}"
+            raise UsageError(
+                f"The column {name!r} is given {found}, and needs a tensor with one value for each of the batch's "
+                f"{self.size} tokens. To spread one value a sample, index it with batch.sample."
+            )
+        self.columns[name] = self._replicas.broadcast(name, column.detach().to(self.device))
+
+    def total(self, tensor: Tensor) -> Tensor:
+        """The sum over all replicas."""
+        return self._replicas.total(tensor)
+
+    def mean(self, tokens: Tensor) -> float:
+        """Of one value a token, over all replicas."""
+        return float(self.total(tokens.double().sum())) / max(self.total_tokens, 1)
+
+    def variance(self, tokens: Tensor) -> float:
+        """Likewise, and unbiased."""
+        squares = (tokens.double() - self.mean(tokens)) ** 2
+        return float(self.total(squares.sum())) / max(self.total_tokens - 1, 1)
+
+    def at_ends(self, per_sample: Tensor) -> Tensor:
+        """[tokens]: each sample's value on its last token, and 0 elsewhere."""
+        tokens = per_sample.new_zeros(self.size)
+        tokens[self.lengths.cumsum(0) - 1] = per_sample
+        return tokens
+
+    def minibatches(self) -> list["Batch"]:
+        """One for each optimizer step of an epoch. They share this batch's columns, and keep their slots."""
+        parts = [copy.copy(self) for _ in self.plan]
+        for part, update, chosen in zip(parts, self.plan, self.updates, strict=True):
+            part.plan = [update]
+            part.updates = [chosen]
+            part.is_whole = False
+        return parts
 
     def slots(self, update: int) -> slice:
         return slice(self.first_slots[self.updates[update].start], self.first_slots[self.updates[update].stop])

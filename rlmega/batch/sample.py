@@ -79,7 +79,17 @@ class Sample:
         return self.logprobs if self.loss_mask is None else list(itertools.compress(self.logprobs, self.loss_mask))
 
     def summary(self) -> Summary:
-        lengths = len(self.prompt_ids), len(self.response_ids), self.loss_tokens
-        image_tokens = sum(image.tokens for image in self.images)
-        outcome = self.reward, self.truncated, self.extras, self.error
-        return Summary(self.group, *lengths, *outcome, image_tokens, self.data_source, self.source, self.skipped)
+        return Summary(
+            group=self.group,
+            prompt_tokens=len(self.prompt_ids),
+            response_tokens=len(self.response_ids),
+            loss_tokens=self.loss_tokens,
+            reward=self.reward,
+            truncated=self.truncated,
+            extras=self.extras,
+            error=self.error,
+            image_tokens=sum(image.tokens for image in self.images),
+            data_source=self.data_source,
+            source=self.source,
+            skipped=self.skipped,
+        )

@@ -18,12 +18,14 @@ from rlmega.data.lengths import overlong_error
 from rlmega.data.prompts import Prompt
 from rlmega.data.store import progress
 from rlmega.errors import InputError
+from rlmega.inference.engine import Completion
 from rlmega.models.source import ModelSource
 from rlmega.rewards.pool import RewardPool
 from rlmega.rewards.score import Response, Score, Turn, check_extras
 from rlmega.rewards.scorers import BUILT_IN, scorer_for
-from rlmega.rollout.conversation import Completion, Conversation
+from rlmega.rollout.conversation import Conversation
 from rlmega.rollout.template import Template
+from rlmega.runs.inputs import Inputs, SFTInputs
 from rlmega.support.terminal import printable
 from rlmega.trainer import preflight, sft_preflight
 
@@ -41,14 +43,14 @@ def check_data(config: Config, trainer: str, answers: Sequence[str] = ()) -> Non
     lenient = replace(config, data=replace(config.data, overlong="drop"))
     if trainer == "sft":
         conversations = sft_preflight.read_data(lenient)
-        sft = sft_preflight.SFTInputs(ModelSource(config.model.path), None)
+        sft = SFTInputs(ModelSource(config.model.path), None)
         with _reporting_lengths(config, sft):
             sft_preflight.encode_data(lenient, sft, *conversations)
         _show_example(sft)
         _warn_of_roles((row.place, row.messages) for rows in conversations for row in rows)
     else:
         data, train_rows, val_rows = preflight.read_data(lenient)
-        inputs = preflight.Inputs(ModelSource(config.model.path), None)
+        inputs = Inputs(ModelSource(config.model.path), None)
         with _reporting_lengths(config, inputs):
             preflight.encode_data(lenient, inputs, data, train_rows, val_rows)
         first = inputs.train[0]
@@ -60,7 +62,7 @@ def check_data(config: Config, trainer: str, answers: Sequence[str] = ()) -> Non
 
 
 @contextlib.contextmanager
-def _reporting_lengths(config: Config, inputs: preflight.Inputs) -> Iterator[None]:
+def _reporting_lengths(config: Config, inputs: Inputs) -> Iterator[None]:
     """Even after an error: the lengths are what tells the user how far to raise a limit that left too few rows."""
     try:
         yield
@@ -74,7 +76,7 @@ def _reporting_lengths(config: Config, inputs: preflight.Inputs) -> Iterator[Non
         _say(f"\n{warning}")
 
 
-def _show_lengths(inputs: preflight.Inputs) -> None:
+def _show_lengths(inputs: Inputs) -> None:
     if inputs.lengths:
         _say(f"\n{'':5}{'kept':>11}{'too long':>11}   tokens:" + "".join(f"{name:>8}" for name in _PERCENTILES))
     for split, lengths in inputs.lengths.items():
@@ -91,7 +93,7 @@ def _show_lengths(inputs: preflight.Inputs) -> None:
             _show("\n".join(lengths.reasons + [f"and {more:,} more"] * bool(more)))
 
 
-def _show_example(inputs: sft_preflight.SFTInputs) -> None:
+def _show_example(inputs: SFTInputs) -> None:
     _say(f"\nThe first row ({inputs.rows[0].place}). What stands between [[ and ]] carries loss:")
     for passage in inputs.examples[0]:
         text = ""
@@ -110,7 +112,7 @@ def _warn_of_roles(rows: Iterable[tuple[str, str | list[dict[str, Any]]]]) -> No
             )
 
 
-def _try_rewards(config: Config, inputs: preflight.Inputs, answers: Sequence[str]) -> None:
+def _try_rewards(config: Config, inputs: Inputs, answers: Sequence[str]) -> None:
     reward = config.reward
     if reward.model.path:
         _say("\nThe reward model is not tried, since that needs its weights.")
@@ -130,7 +132,7 @@ def _try_rewards(config: Config, inputs: preflight.Inputs, answers: Sequence[str
         _say(f"\n{len(counts) - len(firsts):,} more values of data_source were not tried.")
 
 
-def _try_row(config: Config, inputs: preflight.Inputs, pool: RewardPool, prompt: Prompt, own: Sequence[str]) -> None:
+def _try_row(config: Config, inputs: Inputs, pool: RewardPool, prompt: Prompt, own: Sequence[str]) -> None:
     row = prompt.row
     try:
         scorer = scorer_for(row.data_source, config.reward)

@@ -1,34 +1,30 @@
 """The `rlmega` command. Each subcommand imports what it needs only when it runs, so that --help is instant."""
 
 import argparse
-import contextlib
 import importlib
 import os
-import pkgutil
 import select
 import signal
 import sys
-import time
 import traceback
 from collections.abc import Sequence
 from typing import NoReturn
 
-import rlmega
-from rlmega import commands as cli
-from rlmega.distributed.launch import Placement
+from rlmega.distributed.exits import report, say
 from rlmega.distributed.signals import leave, unwinding
-from rlmega.distributed.watchdog import PeerFailure, RankFailure
-from rlmega.errors import InputError, RlmegaError
+from rlmega.errors import RlmegaError
+from rlmega.support.release import SUMMARY, VERSION
 from rlmega.support.terminal import printable
+
+COMMANDS = ("ppo", "sft", "run", "ray", "plan", "data", "report", "convert", "merger", "from_verl", "doctor")
 
 
 def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="rlmega", description=rlmega.__doc__)
-    parser.add_argument("--version", action="version", version=rlmega.__version__)
+    parser = argparse.ArgumentParser(prog="rlmega", description=SUMMARY)
+    parser.add_argument("--version", action="version", version=VERSION)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in pkgutil.iter_modules(cli.__path__):  # every other module here is a command
-        if module.name != "main":
-            importlib.import_module(f"rlmega.commands.{module.name}").register(commands)
+    for module in COMMANDS:
+        importlib.import_module(f"rlmega.commands.{module}").register(commands)
     try:
         options, rest = parser.parse_known_args(arguments)
     finally:
@@ -58,15 +54,14 @@ def _run(arguments: Sequence[str] | None) -> int:
         sys.stdout.flush()  # at exit, a closed pipe could no longer be caught
         return code
     except RlmegaError as error:
-        _report(error)
-        return 2 if isinstance(error, InputError) else 1
+        return report(error)
     except Exception as error:
         if isinstance(error, BrokenPipeError) and _reader_has_left():
             leave(signal.SIGPIPE)
         if isinstance(error, OSError) and error.strerror and not isinstance(error, ConnectionError):
-            _say(f"rlmega: {error.filename}: {error.strerror}." if error.filename else f"rlmega: {error.strerror}.")
+            say(f"rlmega: {error.filename}: {error.strerror}." if error.filename else f"rlmega: {error.strerror}.")
         else:
-            _say(traceback.format_exc().rstrip())
+            say(traceback.format_exc().rstrip())
         return 1
 
 
@@ -94,19 +89,3 @@ def _reader_has_left() -> bool:
     streams.register(1, 0)  # with no events asked for, it reports only errors
     streams.register(2, 0)
     return bool(streams.poll(0))
-
-
-def _say(text: str) -> None:
-    with contextlib.suppress(OSError):  # the terminal is gone, and the exit code still tells
-        print(printable(text), file=sys.stderr, flush=True)
-
-
-def _report(error: RlmegaError) -> None:
-    """Bad input fails on every rank alike. The others give a node's first rank time to speak, and the launcher then
-    ends them; a rank that is still here after that had an error of its own. Likewise for a rank that failed first."""
-    placement = Placement.from_environment()
-    named = isinstance(error, RankFailure | PeerFailure)
-    if isinstance(error, PeerFailure) or (placement.local_rank and not named):
-        time.sleep(10)
-    rank = f"rank {placement.rank}: " if placement.rank and not named else ""
-    _say(f"rlmega: {rank}{error}")

@@ -32,7 +32,7 @@ def register(commands: Any) -> None:
 
 def _size(text: str) -> int:
     match = re.fullmatch(r"(\d+(?:\.\d+)?)([KMG])B", text.upper())
-    if not (match):
+    if not match:
         raise argparse.ArgumentTypeError("write it as 500MB or 2GB")
     return int(float(match[1]) * 1000 ** (1 + "KMG".index(match[2])))
 

@@ -2,10 +2,13 @@
 
 import argparse
 import pkgutil
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rlmega.distributed.launch import MAX_NODE_RANKS, Placement, Program, launch_ranks
 from rlmega.errors import InputError
+
+if TYPE_CHECKING:
+    from rlmega.config import Config
 
 
 def register(commands: Any) -> None:
@@ -15,28 +18,37 @@ def register(commands: Any) -> None:
 def add_trainer(commands: Any, name: str, about: str, recipe: str) -> None:
     """`name` is a module of rlmega.trainer that has train(config)."""
     parser = commands.add_parser(name, help=about, description=f"{about[0].upper()}{about[1:]}.")
+    add_job_arguments(parser, recipe)
+    parser.set_defaults(run=run, trainer=name)
+
+
+def add_job_arguments(parser: argparse.ArgumentParser, recipe: str) -> None:
     parser.add_argument("--config", required=True, metavar="FILE", help=f"a YAML file, or a recipe such as {recipe}")
     parser.add_argument("--nproc", type=int, default=1, metavar="N", help="ranks to start on this node, one a GPU")
     parser.add_argument("overrides", nargs="*", metavar="key=value", help="such as trainer.steps=10")
-    parser.set_defaults(run=run, trainer=name)
+
+
+def check_nproc(config: "Config", nproc: int) -> None:
+    from rlmega.config.layout import check_layout
+
+    ranks = Placement.from_environment().ranks
+    if nproc < 1 or (nproc > 1 and ranks > 1):
+        raise InputError("--nproc starts 1 or more ranks by itself. Under torchrun, use its --nproc-per-node.")
+    if nproc > MAX_NODE_RANKS:
+        raise InputError(f"--nproc is {nproc}, and the limit is {MAX_NODE_RANKS}. Start one rank for each GPU.")
+    check_layout(config.parallel, max(nproc, ranks))
 
 
 def run(options: argparse.Namespace) -> int:
     from rlmega.config import load_config
-    from rlmega.config.layout import check_layout
     from rlmega.config.rl_checks import check_recipe
     from rlmega.data.files import read_rows
     from rlmega.support.versions import check_versions
 
     config = load_config(options.config, options.overrides, options.trainer)
     train = f"rlmega.trainer.{options.trainer}:train"
-    ranks = Placement.from_environment().ranks
-    if options.nproc < 1 or (options.nproc > 1 and ranks > 1):
-        raise InputError("--nproc starts 1 or more ranks by itself. Under torchrun, use its --nproc-per-node.")
-    if options.nproc > MAX_NODE_RANKS:
-        raise InputError(f"--nproc is {options.nproc}, and the limit is {MAX_NODE_RANKS}. Start one rank for each GPU.")
     # The trainer checks these too, but only after its imports and on every rank.
-    check_layout(config.parallel, max(options.nproc, ranks))
+    check_nproc(config, options.nproc)
     if options.trainer == "ppo":
         check_recipe(config)
     generates = options.trainer == "ppo" and not config.replays and config.rollout.backend != "embedded"

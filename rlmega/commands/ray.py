@@ -4,6 +4,7 @@ import argparse
 import importlib.util
 from typing import Any
 
+from rlmega.commands.run import script_program
 from rlmega.distributed.launch import MAX_NODE_RANKS, Placement, Program
 
 _TRAINERS = ("ppo", "sft")  # modules of rlmega.trainer that have train(config)
@@ -11,7 +12,7 @@ _TRAINERS = ("ppo", "sft")  # modules of rlmega.trainer that have train(config)
 
 def register(commands: Any) -> None:
     parser = commands.add_parser("ray", help="train on a Ray cluster", description="Train on a Ray cluster.")
-    parser.add_argument("trainer", choices=_TRAINERS)
+    parser.add_argument("trainer", metavar="ppo|sft|SCRIPT", help="a trainer, or the Python file of a loop of your own")
     parser.add_argument("--config", required=True, metavar="FILE", help="a YAML file, or a recipe such as quickstart")
     parser.add_argument("--workers", type=int, required=True, metavar="N", help="ranks in all, one a GPU")
     parser.add_argument("--address", metavar="A", help="HOST:PORT or auto; without it, Ray starts on this machine")
@@ -26,7 +27,8 @@ def run(options: argparse.Namespace) -> int:
     from rlmega.config.layout import check_layout
     from rlmega.distributed.cluster import launch_on_ray
 
-    config = load_config(options.config, options.overrides, options.trainer)
+    built_in = options.trainer in _TRAINERS
+    config = load_config(options.config, options.overrides, options.trainer if built_in else None)
     workers = options.workers
     require(workers >= 1, f"--workers is {workers}; it must be at least 1.")
     require(
@@ -39,5 +41,8 @@ def run(options: argparse.Namespace) -> int:
     team = 1 if config.replays else config.rollout.tp
     require(workers % team == 0, f"--workers is {workers}; it must be a multiple of rollout.tp ({team}).")
     require(importlib.util.find_spec("ray") is not None, "Ray is not installed. Install rlmega's `ray` extra.")
-    program = Program(f"rlmega.trainer.{options.trainer}:train", config)
+    if built_in:
+        program = Program(f"rlmega.trainer.{options.trainer}:train", config)
+    else:
+        program = script_program(options.trainer, options)
     return launch_on_ray(program, workers, team, options.address, options.wait)

@@ -9,7 +9,7 @@ from typing import Any
 
 from rlmega.config.budget import AUTO, budget_or_most, least_budget
 from rlmega.config.overrides import check_overrides
-from rlmega.config.schema import Config, leaves
+from rlmega.config.schema import Config, changed_keys, leaves
 from rlmega.config.sft import RL_ONLY
 from rlmega.config.sglang_flags import check_flags
 from rlmega.errors import InputError
@@ -23,13 +23,8 @@ _BOUNDS = {
 }
 
 
-def check_config(config: Config, trainer: str, for_sft: str) -> None:
-    for name, spec, value in leaves(config):
-        for item in value if isinstance(value, list) else [value]:
-            if spec.type == list[str]:
-                require(isinstance(item, str), f"{name} must be a flat list of names, and holds {item!r}.")
-            if item is not None:
-                _check_value(name, item, spec.metadata)
+def check_config(config: Config, for_sft: str) -> None:
+    check_values(config)
     for name, budget in (
         ("actor", config.actor.tokens_per_microbatch),
         ("critic", config.critic.tokens_per_microbatch),
@@ -38,8 +33,8 @@ def check_config(config: Config, trainer: str, for_sft: str) -> None:
             budget == AUTO or (type(budget) is int and budget > 0),
             f"{name}.tokens_per_microbatch is {budget!r}; it must be auto or a whole number above 0.",
         )
-    _check_trainer(config, trainer, for_sft)
-    data = config.data
+    if config.loop.built_in:
+        _check_trainer(config, for_sft)
     rollout = config.rollout
     algorithm = config.algorithm
 
@@ -61,20 +56,43 @@ def check_config(config: Config, trainer: str, for_sft: str) -> None:
         "algorithm.kl_target adapts algorithm.kl_reward_coef, which is 0. Give that a starting value, such as 0.001.",
     )
     require(
-        config.has_critic or config.trainer.critic_warmup == 0,
-        "trainer.critic_warmup needs a critic. Set algorithm.advantage=gae, or drop the warm-up.",
-    )
-    require(
         "wandb" not in config.trainer.loggers or importlib.util.find_spec("wandb") is not None,
         "trainer.loggers lists wandb, which is not installed. Run: pip install wandb",
     )
     check_flags(rollout.sglang.args)
+    if config.loop.built_in:  # what a user's loop needs is known once it opens its run
+        check_for_loop(config)
+
+
+def check_values(section: Any, prefix: str = "") -> None:
+    """Each key of a config, or of one of its sections, against its own rules."""
+    for name, spec, value in leaves(section, prefix):
+        for item in value if isinstance(value, list) else [value]:
+            if spec.type == list[str]:
+                require(isinstance(item, str), f"{name} must be a flat list of names, and holds {item!r}.")
+            if item is not None:
+                _check_value(name, item, spec.metadata)
+
+
+def check_for_loop(config: Config) -> None:
+    """The checks that depend on the loop's models and its kind of data."""
+    data = config.data
+    rollout = config.rollout
+    algorithm = config.algorithm
+    require(
+        config.has_critic or config.trainer.critic_warmup == 0,
+        "trainer.critic_warmup needs a critic. Set algorithm.advantage=gae, or drop the warm-up.",
+    )
     for name, role in config.trained_roles().items():
         require(role.min_lr <= role.lr, f"{name}.min_lr ({role.min_lr}) is above {name}.lr ({role.lr}). Lower it.")
         check_overrides(name, role, config.parallel)
     if config.replays:
+        require(config.loop.data == "prompts", "rollout.replay_dir is set, and this loop takes no rollouts. Unset it.")
         return
-    require(bool(data.train_files), "data.train_files is not set. Give parquet, JSONL, JSON or CSV files.")
+    require(
+        bool(data.train_files) or (config.loop.data == "rows" and bool(config.trainer.steps)),
+        "data.train_files is not set. Give parquet, JSONL, JSON or CSV files.",
+    )
     require(
         data.prompts_per_step * rollout.samples_per_prompt <= MOST_SAMPLES,
         f"data.prompts_per_step x rollout.samples_per_prompt is {data.prompts_per_step * rollout.samples_per_prompt:,}"
@@ -85,20 +103,20 @@ def check_config(config: Config, trainer: str, for_sft: str) -> None:
         f"algorithm.updates_per_step ({algorithm.updates_per_step}) is more than data.prompts_per_step "
         f"({data.prompts_per_step}), and each update needs a prompt. Lower it.",
     )
-    if trainer == "sft":
+    if config.loop.data != "prompts":
         check_fits(config, config.sft.max_tokens, "sft.max_tokens")
     else:
         check_fits(config, config.context, "data.max_prompt_tokens + rollout.max_response_tokens")
 
 
-def _check_trainer(config: Config, trainer: str, for_sft: str) -> None:
+def _check_trainer(config: Config, for_sft: str) -> None:
     """Refuses the other trainer's keys, unless they are at their defaults, as they are in a run's config.yaml."""
-    defaults = {name: value for name, _, value in leaves(Config())}
-    foreign = RL_ONLY if trainer == "sft" else "sft."
-    names = [name for name, _, value in leaves(config) if name.startswith(foreign) and value != defaults[name]]
-    if not (names):
+    is_sft = config.loop.data == "examples"
+    foreign = RL_ONLY if is_sft else "sft."
+    names = [name for name in changed_keys(config) if name.startswith(foreign)]
+    if not names:
         return
-    require(trainer == "sft", f"RL does not use {', '.join(names)}. Remove that, or {for_sft}.")
+    require(is_sft, f"RL does not use {', '.join(names)}. Remove that, or {for_sft}.")
     hint = " In SFT, sft.max_tokens limits the whole row." if "data.max_prompt_tokens" in names else ""
     raise InputError(f"SFT does not use {', '.join(names)}. Remove that, or run `rlmega ppo`.{hint}")
 

@@ -51,6 +51,7 @@ def check_yaml(path: Path) -> None:
     total = _Size()
     with path.open(encoding="utf-8") as file:
         for event in yaml.parse(file, yaml.SafeLoader):
+            assert event.start_mark
             place = f"{path}, line {event.start_mark.line + 1}"
             if isinstance(event, yaml.CollectionStartEvent):
                 unclosed.append((event.anchor, _Size(values=1)))

@@ -15,6 +15,7 @@ from omegaconf.errors import GrammarParseError, MissingMandatoryValue, OmegaConf
 
 from rlmega.config.checks import check_config
 from rlmega.config.limits import MOST_DEPTH, check_brackets, check_interpolation, check_nesting, within_limits
+from rlmega.config.loop import Loop
 from rlmega.config.paths import anchored
 from rlmega.config.rl import GROUP_BASELINES, GROUP_SIZE
 from rlmega.config.schema import Config, leaves
@@ -32,10 +33,12 @@ _TYPES = {name: spec.type for name, spec, _ in leaves(Config())}
 
 
 def load_config(
-    source: str | Path, overrides: Sequence[str] = (), trainer: str = "ppo", for_sft: str = "run `rlmega sft`"
+    source: str | Path, overrides: Sequence[str] = (), trainer: str | None = "ppo", for_sft: str = "run `rlmega sft`"
 ) -> Config:
-    """Raises InputError for anything that can be seen to be wrong from the config alone. `trainer` is ppo or sft, and
-    `for_sft` is the advice when ppo is given SFT's keys."""
+    """Raises InputError for anything that can be seen to be wrong from the config alone.
+
+    `trainer` is ppo, sft, or None for a user's loop. `for_sft` is the advice when ppo is given SFT's keys.
+    """
     path = _find(str(source))
     with within_limits():
         settings: list[tuple[str, Any]] = list(SFT_DEFAULTS.items()) if trainer == "sft" else []
@@ -46,9 +49,10 @@ def load_config(
         chosen_size = dict(settings).get(_GROUP_SIZE) is not None
         config = _resolve([(name, value) for name, value in settings if name != _GROUP_SIZE or value is not None])
     if not chosen_size:
-        grouped = trainer == "ppo" and not config.replays and config.algorithm.advantage in GROUP_BASELINES
+        grouped = trainer != "sft" and not config.replays and config.algorithm.advantage in GROUP_BASELINES
         config.rollout.samples_per_prompt = GROUP_SIZE if grouped else 1
-    check_config(config, trainer, for_sft)
+    config.loop = Loop(built_in=trainer is not None, data="examples" if trainer == "sft" else "prompts")
+    check_config(config, for_sft)
     return config
 
 
@@ -68,7 +72,7 @@ def _resolve(settings: Sequence[tuple[str, Any]]) -> Config:
     try:
         config = cast(Config, OmegaConf.to_object(typed))
     except MissingMandatoryValue as error:
-        why = ", as rlmega writes it in place of a secret" if error.full_key.startswith(HOLDERS) else ""
+        why = ", as rlmega writes it in place of a secret" if str(error.full_key).startswith(HOLDERS) else ""
         raise InputError(
             f"{error.full_key} has no usable value: it is {WITHHELD}{why}. Give it, as in {error.full_key}=..."
         ) from None
@@ -80,6 +84,7 @@ def _resolve(settings: Sequence[tuple[str, Any]]) -> Config:
         check_nesting(name, value)
     written = cast(dict[str, Any], OmegaConf.to_container(typed))
     config.reward.kwargs = marked(config.reward.kwargs, written["reward"]["kwargs"])
+    config.custom = marked(config.custom, written["custom"])
     config.rollout.sglang.args = marked(config.rollout.sglang.args, written["rollout"]["sglang"]["args"])
     return config
 

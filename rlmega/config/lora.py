@@ -12,10 +12,14 @@ ALL = "all-linear"
 
 @dataclass
 class LoraConfig:
-    rank: int = key(0, "The rank of LoRA's adapters; 0 trains all weights. See lora.md.", least=0, most=4096)
-    alpha: float = key(16.0, "An adapter's output is scaled by `alpha / rank`.", above=0)
-    targets: list[str] = key([ALL], "Projections to adapt, by the end of their Hugging Face names; `*` is a wildcard.")
-    exclude: list[str] = key([], "Projections to leave out of `targets`, named in the same way.")
+    rank: int = key(
+        0, "The rank of LoRA's adapters; 0 trains all weights. See lora.md.", least=0, most=4096, binds=True
+    )
+    alpha: float = key(16.0, "An adapter's output is scaled by `alpha / rank`.", above=0, binds=True)
+    targets: list[str] = key(
+        [ALL], "Projections to adapt, by the end of their Hugging Face names; `*` is a wildcard.", binds=True
+    )
+    exclude: list[str] = key([], "Projections to leave out of `targets`, named in the same way.", binds=True)
 
 
 def chosen_projections(

@@ -11,6 +11,8 @@ def reference() -> str:
     lines = ["# Config keys", "", "`python -m rlmega.config.reference` writes this page.", ""]
     actor = {name: value for name, _, value in leaves(config.actor)}
     for section in fields(config):
+        if section.name in ("custom", "loop"):
+            continue
         lines += [f"## {section.name}", ""]
         if section.name == "critic":
             lines += ["The critic takes all of the actor's keys. These are new, or have another default:", ""]
@@ -26,6 +28,7 @@ def reference() -> str:
             default = spec.metadata.get("shown", value if isinstance(value, str) and value else json.dumps(value))
             lines.append(f"| `{name}` | `{default}` | {meaning} |")
         lines.append("")
+    lines += ["## custom", "", "`custom` holds settings of your own, for [a loop](loops.md) or a plug-in loss.", ""]
     return "\n".join(lines)
 
 

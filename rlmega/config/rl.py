@@ -37,10 +37,12 @@ class SGLangConfig:
 
 @dataclass
 class ToolsConfig:
-    functions: list[str] = key([], "Tools that the model may call, each as `file.py:name`.")
-    max_turns: int = key(8, "Most turns of the model in one conversation. Calls in the last are not run.", least=1)
+    functions: list[str] = key([], "Tools that the model may call, each as `file.py:name`.", binds=True)
+    max_turns: int = key(
+        8, "Most turns of the model in one conversation. Calls in the last are not run.", least=1, binds=True
+    )
     timeout_s: float = key(30.0, "Time limit for one call.", above=0, most=10**6)
-    max_output_chars: int = key(2000, "A longer result is cut.", least=1)
+    max_output_chars: int = key(2000, "A longer result is cut.", least=1, binds=True)
 
 
 @dataclass
@@ -57,11 +59,14 @@ class RolloutConfig:
         least=1,
         most=4096,
         shown="null",
+        binds=True,
     )
-    max_response_tokens: int = key(512, "Longest response, with all its turns and the messages between them.", least=1)
-    temperature: float = key(1.0, "Used for sampling and for the trainer's log-probs alike.", above=0)
-    top_p: float = key(1.0, "Nucleus sampling; 1 is off.", above=0, most=1)
-    top_k: int = key(-1, "Top-k sampling; -1 is off.", least=-1)
+    max_response_tokens: int = key(
+        512, "Longest response, with all its turns and the messages between them.", least=1, binds=True
+    )
+    temperature: float = key(1.0, "Used for sampling and for the trainer's log-probs alike.", above=0, binds=True)
+    top_p: float = key(1.0, "Nucleus sampling; 1 is off.", above=0, most=1, binds=True)
+    top_k: int = key(-1, "Top-k sampling; -1 is off.", least=-1, binds=True)
     tp: int = key(1, "GPUs for each SGLang server.", least=1)
     memory_fraction: float = key(0.5, "Share of each GPU for SGLang's weights and KV cache.", above=0, below=1)
     offload: str = key(
@@ -77,7 +82,7 @@ class RolloutConfig:
     embedded_batch: int = key(64, "Sequences that the embedded engine decodes at once.", least=1)
     dump: bool = key(False, "Write each step's samples to `rollouts/step_N.jsonl`.")
     replay_dir: str | None = key(None, "A folder of `step_N.jsonl` files to train on in place of generating.")
-    function: str | None = key(None, "`file.py:name` of an async function that drives each conversation.")
+    function: str | None = key(None, "`file.py:name` of an async function that drives each conversation.", binds=True)
     function_timeout_s: float = key(
         600.0, "How long that function may go on between two of the model's turns.", above=0, most=10**6
     )
@@ -89,21 +94,28 @@ class RolloutConfig:
 @dataclass
 class RewardModelConfig:
     path: str | None = key(None, "Hub name or folder of a sequence classifier with one label. Null is none.")
-    weight: float = key(1.0, "Its score is multiplied by this, and added to the scorer's.")
-    alone: bool = key(False, "Use no scorer beside it.")
-    max_tokens: int = key(4096, "Longest conversation that it reads. A longer one counts as a failed score.", least=1)
+    weight: float = key(1.0, "Its score is multiplied by this, and added to the scorer's.", binds=True)
+    alone: bool = key(False, "Use no scorer beside it.", binds=True)
+    max_tokens: int = key(
+        4096, "Longest conversation that it reads. A longer one counts as a failed score.", least=1, binds=True
+    )
 
 
 @dataclass
 class RewardConfig:
-    function: str | None = key(None, "`file.py:name`. Null picks a built-in scorer by each row's `data_source`.")
-    by_source: dict[str, Any] = key({}, "From a `data_source` to its scorer: a built-in one's name, or `file.py:name`.")
+    function: str | None = key(
+        None, "`file.py:name`. Null picks a built-in scorer by each row's `data_source`.", binds=True
+    )
+    by_source: dict[str, Any] = key(
+        {}, "From a `data_source` to its scorer: a built-in one's name, or `file.py:name`.", binds=True
+    )
     on_failure: str = key(
         "lowest",
         "A response that cannot be scored gets 0, or the step's lowest score if that is less; or it leaves its group.",
         choices=("lowest", "drop"),
+        binds=True,
     )
-    kwargs: dict[str, Any] = key({}, "More keyword arguments, for the scorers that name them.")
+    kwargs: dict[str, Any] = key({}, "More keyword arguments, for the scorers that name them.", binds=True)
     timeout_s: float = key(30.0, "Time limit for scoring one response.", above=0, most=10**6)
     workers: int = key(4, "Processes for each scorer, on each rollout engine.", least=1, most=1024)
     concurrency: int = key(
@@ -118,38 +130,47 @@ class ImportanceConfig:
         "none",
         "Weights the policy loss by trainer / engine probability. Outside the bounds, that is cut to them or to 0.",
         choices=("none", "truncate", "mask"),
+        binds=True,
     )
     level: str = key(
-        "token", "Each token's own ratio, or the product over its response.", choices=("token", "sequence")
+        "token", "Each token's own ratio, or the product over its response.", choices=("token", "sequence"), binds=True
     )
-    low: float = key(0.0, "The lower bound.", least=0, most=1)
-    high: float = key(2.0, "The upper bound.", least=1)
+    low: float = key(0.0, "The lower bound.", least=0, most=1, binds=True)
+    high: float = key(2.0, "The upper bound.", least=1, binds=True)
 
 
 @dataclass
 class AlgorithmConfig:
-    advantage: str = key("grpo", f"{_one_of(ADVANTAGE_NAMES)} `gae` adds the critic.")
-    normalize_std: bool = key(True, "GRPO divides by the group's standard deviation.")
-    gamma: float = key(1.0, "The discount of GAE and REINFORCE++.", least=0, most=1)
-    lam: float = key(1.0, "GAE's lambda.", least=0, most=1)
-    loss: str = key("ppo", f"The policy loss: {_one_of(LOSS_NAMES)}")
-    aggregation: str = key("token-mean", "How token losses become one number.", choices=AGGREGATIONS)
-    clip_low: float = key(0.2, "The ratio is clipped below at 1 minus this.", least=0)
-    clip_high: float = key(0.2, "The ratio is clipped above at 1 plus this.", least=0)
-    dual_clip: float = key(3.0, "The `ppo` loss's cap on the ratio where the advantage is negative.", above=1)
-    value_clip: float = key(0.5, "How far a value may move from its old estimate and still get a gradient.", above=0)
-    entropy_coef: float = key(0.0, "Weight of the entropy bonus.")
-    kl_loss_coef: float = key(0.0, "Weight of the KL to the reference in the loss.", least=0)
-    kl_loss_estimator: str = key("k3", "Estimator of that KL.", choices=KL_ESTIMATORS)
-    kl_reward_coef: float = key(0.0, "Weight of the KL to the reference in the reward.", least=0)
-    kl_reward_estimator: str = key("k1", "Estimator of that KL.", choices=KL_ESTIMATORS)
-    kl_target: float | None = key(None, "If set, `kl_reward_coef` adapts to hold the KL per token here.", above=0)
-    kl_horizon: int = key(10000, "Samples over which that coefficient changes by up to 20%.", least=1)
-    updates_per_step: int = key(1, "Splits the step's groups, in order, into optimizer steps.", least=1)
-    epochs: int = key(1, "Passes over each step's samples.", least=1, most=1000)
-    overlong_buffer: int = key(0, "Last tokens of the response budget over which a penalty grows; 0 is off.", least=0)
-    overlong_penalty: float = key(1.0, "What that takes from the reward at the full budget.", least=0)
+    advantage: str = key("grpo", f"{_one_of(ADVANTAGE_NAMES)} `gae` adds the critic.", binds=True)
+    normalize_std: bool = key(True, "GRPO divides by the group's standard deviation.", binds=True)
+    gamma: float = key(1.0, "The discount of GAE and REINFORCE++.", least=0, most=1, binds=True)
+    lam: float = key(1.0, "GAE's lambda.", least=0, most=1, binds=True)
+    loss: str = key("ppo", f"The policy loss: {_one_of(LOSS_NAMES)}", binds=True)
+    aggregation: str = key("token-mean", "How token losses become one number.", choices=AGGREGATIONS, binds=True)
+    clip_low: float = key(0.2, "The ratio is clipped below at 1 minus this.", least=0, binds=True)
+    clip_high: float = key(0.2, "The ratio is clipped above at 1 plus this.", least=0, binds=True)
+    dual_clip: float = key(
+        3.0, "The `ppo` loss's cap on the ratio where the advantage is negative.", above=1, binds=True
+    )
+    value_clip: float = key(
+        0.5, "How far a value may move from its old estimate and still get a gradient.", above=0, binds=True
+    )
+    entropy_coef: float = key(0.0, "Weight of the entropy bonus.", binds=True)
+    kl_loss_coef: float = key(0.0, "Weight of the KL to the reference in the loss.", least=0, binds=True)
+    kl_loss_estimator: str = key("k3", "Estimator of that KL.", choices=KL_ESTIMATORS, binds=True)
+    kl_reward_coef: float = key(0.0, "Weight of the KL to the reference in the reward.", least=0, binds=True)
+    kl_reward_estimator: str = key("k1", "Estimator of that KL.", choices=KL_ESTIMATORS, binds=True)
+    kl_target: float | None = key(
+        None, "If set, `kl_reward_coef` adapts to hold the KL per token here.", above=0, binds=True
+    )
+    kl_horizon: int = key(10000, "Samples over which that coefficient changes by up to 20%.", least=1, binds=True)
+    updates_per_step: int = key(1, "Splits the step's groups, in order, into optimizer steps.", least=1, binds=True)
+    epochs: int = key(1, "Passes over each step's samples.", least=1, most=1000, binds=True)
+    overlong_buffer: int = key(
+        0, "Last tokens of the response budget over which a penalty grows; 0 is off.", least=0, binds=True
+    )
+    overlong_penalty: float = key(1.0, "What that takes from the reward at the full budget.", least=0, binds=True)
     refill_rounds: int = key(
-        0, "Most extra rollouts a step to replace groups whose scores are all equal.", least=0, most=1000
+        0, "Most extra rollouts a step to replace groups whose scores are all equal.", least=0, most=1000, binds=True
     )
     importance: ImportanceConfig = field(default_factory=ImportanceConfig)

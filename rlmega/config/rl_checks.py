@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 from rlmega.config.checks import require
 from rlmega.config.rl import ADVANTAGE_NAMES, GROUP_BASELINES, LOSS_NAMES
-from rlmega.config.schema import Config, leaves
+from rlmega.config.schema import Config
+from rlmega.config.unused import unused_key_warnings
 from rlmega.errors import did_you_mean
 
 
@@ -26,7 +27,10 @@ def check_recipe(config: Config) -> None:
         f"({rollout.max_response_tokens}), so it cannot be longer. Lower it.",
     )
     require(
-        algorithm.advantage not in GROUP_BASELINES or rollout.samples_per_prompt > 1 or config.replays,
+        algorithm.advantage not in GROUP_BASELINES
+        or rollout.samples_per_prompt > 1
+        or config.replays
+        or not config.loop.built_in,
         f"algorithm.advantage={algorithm.advantage} compares the samples of a prompt, so with one it has no baseline. "
         "Raise rollout.samples_per_prompt, or choose gae, remax or reinforce++.",
     )
@@ -46,7 +50,7 @@ def check_recipe(config: Config) -> None:
 
 
 def recipe_warnings(config: Config) -> Iterator[str]:
-    yield from _ignored_keys(config)
+    yield from unused_key_warnings(config)
     if config.replays:
         return
     if config.rollout.top_p < 1 or config.rollout.top_k > 0:
@@ -54,29 +58,3 @@ def recipe_warnings(config: Config) -> Iterator[str]:
             "rollout.top_p and rollout.top_k sample from a cut distribution, while log-probs are of the whole one. "
             "Ratios and importance weights are then not exact."
         )
-
-
-def _ignored_keys(config: Config) -> Iterator[str]:
-    """Keys that are set, and that another setting turns off."""
-    algorithm = config.algorithm
-    defaults = {name: value for name, _, value in leaves(Config())}
-    changed = [name for name, _, value in leaves(config) if value != defaults[name]]
-    built_in = algorithm.advantage in ADVANTAGE_NAMES
-    advantage = f"algorithm.advantage is {algorithm.advantage}"
-    rules = [
-        (not config.has_critic, ("critic.", "algorithm.value_clip"), "there is no critic (algorithm.advantage=gae)"),
-        (built_in and not config.has_critic, ("algorithm.lam",), advantage),
-        (built_in and algorithm.advantage not in ("gae", "reinforce++"), ("algorithm.gamma",), advantage),
-        (built_in and algorithm.advantage != "grpo", ("algorithm.normalize_std",), advantage),
-        (not algorithm.kl_loss_coef, ("algorithm.kl_loss_",), "algorithm.kl_loss_coef is 0"),
-        (not algorithm.kl_reward_coef, ("algorithm.kl_reward_",), "algorithm.kl_reward_coef is 0"),
-        (algorithm.kl_target is None, ("algorithm.kl_horizon",), "algorithm.kl_target is null"),
-        (not config.rollout.val.temperature, ("rollout.val.top_",), "validation is greedy (rollout.val.temperature)"),
-        (not config.reward.model.path, ("reward.model.",), "reward.model.path is null"),
-        (config.replays, ("data.", "reward.", "rollout.val.", "trainer.validate_every"), "the run is a replay"),
-    ]
-    for name, role in config.trained_roles().items():
-        rules.append((role.lr_schedule == "constant", (f"{name}.min_lr",), f"{name}.lr_schedule is constant"))
-    for applies, prefixes, reason in rules:
-        if applies and (ignored := [name for name in changed if name.startswith(prefixes)]):
-            yield f"no effect, since {reason}: {', '.join(ignored)}."

@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator
 from dataclasses import Field, dataclass, field, fields, is_dataclass
+from pathlib import Path
 from typing import Any
 
 from rlmega.config.budget import AUTO
 from rlmega.config.keys import key
+from rlmega.config.loop import Loop
 from rlmega.config.lora import LoraConfig
 from rlmega.config.rl import AlgorithmConfig, RewardConfig, RolloutConfig
 from rlmega.config.sft import SFTConfig
@@ -22,11 +24,13 @@ class ModelConfig:
 class DataConfig:
     train_files: list[str] = key([], "Parquet, JSONL, JSON or CSV files. Required, except for replay.")
     val_files: list[str] = key([], "Files to validate on.")
-    prompts_per_step: int = key(1024, "Prompts in one step, over the whole job.", least=1)
+    prompts_per_step: int = key(1024, "Prompts in one step, over the whole job.", least=1, binds=True)
     max_prompt_tokens: int = key(512, "Longest prompt, after the chat template.", least=1)
-    max_image_pixels: int = key(1003520, "A larger image is scaled down. Each 28 x 28 pixels are a token.", least=1)
+    max_image_pixels: int = key(
+        1003520, "A larger image is scaled down. Each 28 x 28 pixels are a token.", least=1, binds=True
+    )
     overlong: str = key("error", "Stop at a longer prompt, or drop and count it.", choices=("error", "drop"))
-    shuffle: bool = key(True, "Shuffle the training prompts on every pass, by `trainer.seed`.")
+    shuffle: bool = key(True, "Shuffle the training prompts on every pass, by `trainer.seed`.", binds=True)
     epochs: int = key(30, "Passes over the data when `trainer.steps` is null.", least=1, most=10**6)
     prompt_key: str = key("prompt", "The column that holds the prompt.")
     ground_truth_key: str = key("reward_model.ground_truth", "The column that holds the answer; `a.b` is a nested key.")
@@ -51,15 +55,15 @@ class ParallelConfig:
 class RoleConfig:
     """What the actor and the critic share. The reference runs with the actor's settings."""
 
-    lr: float = key(1e-6, "AdamW's peak learning rate.", least=0)
-    lr_schedule: str = key("constant", "What follows the warm-up.", choices=("constant", "cosine"))
-    lr_warmup_steps: int = key(0, "Steps over which the rate rises linearly to `lr`.", least=0)
-    min_lr: float = key(0.0, "Where the cosine ends.", least=0)
-    weight_decay: float = key(0.01, "On matrices only, not on norms and biases.", least=0)
-    adam_beta1: float = key(0.9, "AdamW's first-moment decay.", least=0, below=1)
-    adam_beta2: float = key(0.999, "AdamW's second-moment decay.", least=0, below=1)
-    adam_eps: float = key(1e-8, "AdamW's epsilon.", above=0)
-    grad_clip: float = key(1.0, "Largest gradient norm; 0 is off.", least=0)
+    lr: float = key(1e-6, "AdamW's peak learning rate.", least=0, binds=True)
+    lr_schedule: str = key("constant", "What follows the warm-up.", choices=("constant", "cosine"), binds=True)
+    lr_warmup_steps: int = key(0, "Steps over which the rate rises linearly to `lr`.", least=0, binds=True)
+    min_lr: float = key(0.0, "Where the cosine ends.", least=0, binds=True)
+    weight_decay: float = key(0.01, "On matrices only, not on norms and biases.", least=0, binds=True)
+    adam_beta1: float = key(0.9, "AdamW's first-moment decay.", least=0, below=1, binds=True)
+    adam_beta2: float = key(0.999, "AdamW's second-moment decay.", least=0, below=1, binds=True)
+    adam_eps: float = key(1e-8, "AdamW's epsilon.", above=0, binds=True)
+    grad_clip: float = key(1.0, "Largest gradient norm; 0 is off.", least=0, binds=True)
     tokens_per_microbatch: Any = key(
         AUTO, "Token budget of a micro-batch on each CP rank. `auto` is the most that fits; see planning.md."
     )
@@ -78,7 +82,7 @@ class RoleConfig:
 @dataclass
 class CriticConfig(RoleConfig):
     path: str | None = key(None, "The critic's starting model; null is `model.path`.")
-    lr: float = key(1e-5, "AdamW's peak learning rate.", least=0)
+    lr: float = key(1e-5, "AdamW's peak learning rate.", least=0, binds=True)
 
 
 @dataclass
@@ -94,8 +98,8 @@ class TrainerConfig:
     keep_best: bool = key(True, "Also keep the checkpoint with the best validation reward, or in SFT the lowest loss.")
     save_hf: bool = key(False, "Each save also writes the actor as a Hugging Face model.")
     accept_changes: bool = key(False, "Resume this once although settings that decide what is learned have changed.")
-    critic_warmup: int = key(0, "Steps at the start in which only the critic trains.", least=0)
-    seed: int = key(0, "Seeds the data order and the sampling.", least=0, below=2**31)
+    critic_warmup: int = key(0, "Steps at the start in which only the critic trains.", least=0, binds=True)
+    seed: int = key(0, "Seeds the data order and the sampling.", least=0, below=2**31, binds=True)
     loggers: list[str] = key(["tensorboard"], "Besides metrics.jsonl.", choices=("tensorboard", "wandb"))
     project: str = key("rlmega", "The wandb project.")
 
@@ -112,14 +116,28 @@ class Config:
     actor: RoleConfig = field(default_factory=RoleConfig)
     critic: CriticConfig = field(default_factory=CriticConfig)
     trainer: TrainerConfig = field(default_factory=TrainerConfig)
+    custom: dict[str, Any] = key({}, "Settings of your own, for a loop or a plug-in loss.", binds=True)
+    loop: Loop = field(default=Loop(), compare=False, metadata={"omegaconf_ignore": True})  # not a key
 
     @property
     def has_critic(self) -> bool:
+        if self.loop.models is not None:
+            return "critic" in self.loop.models
         return self.algorithm.advantage == "gae"
 
     @property
     def has_reference(self) -> bool:
+        if self.loop.models is not None:
+            return "reference" in self.loop.models
         return self.algorithm.kl_loss_coef > 0 or self.algorithm.kl_reward_coef > 0
+
+    @property
+    def run_folder(self) -> Path:
+        return Path(self.trainer.output_dir).expanduser()
+
+    @property
+    def replay_folder(self) -> Path:
+        return Path(str(self.rollout.replay_dir)).expanduser()
 
     @property
     def context(self) -> int:
@@ -137,8 +155,16 @@ class Config:
 def leaves(section: Any, prefix: str = "") -> Iterator[tuple[str, Field[Any], Any]]:
     """The dotted name, the field and the value of every key under a config or one of its sections."""
     for spec in fields(section):
+        if spec.type is Loop:
+            continue
         value = getattr(section, spec.name)
         if is_dataclass(value):
             yield from leaves(value, f"{prefix}{spec.name}.")
         else:
             yield prefix + spec.name, spec, value
+
+
+def changed_keys(config: Config) -> list[str]:
+    """Those that are not at their defaults."""
+    defaults = {name: value for name, _, value in leaves(Config())}
+    return [name for name, _, value in leaves(config) if value != defaults[name]]

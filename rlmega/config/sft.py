@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from rlmega.config.keys import key
 
 # By prefix.
-RL_ONLY = ("rollout.", "reward.", "algorithm.", "critic.", "trainer.critic_warmup", "data.max_prompt_tokens")
+RL_ONLY = ("rollout.", "reward.", "algorithm.", "critic.", "trainer.critic_warmup", "data.max_prompt_tokens", "custom")
 # Where the shared keys' defaults suit RL alone.
 SFT_DEFAULTS = {"data.prompts_per_step": 256, "data.epochs": 4, "actor.lr": 1e-5}
 

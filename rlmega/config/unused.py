@@ -1,8 +1,12 @@
 """The keys that a run does not read, because another setting turns them off."""
 
+from collections.abc import Iterator
+
 from rlmega.config.rl import ADVANTAGE_NAMES, LOSS_NAMES
-from rlmega.config.schema import Config
+from rlmega.config.schema import Config, changed_keys
 from rlmega.config.sft import RL_ONLY
+
+Rule = tuple[bool, tuple[str, ...], str]  # whether it applies, the keys by prefix, and why they are not read
 
 _GENERATION = (
     *("rollout.samples_per_prompt", "rollout.top_", "rollout.function", "rollout.tools.", "rollout.val."),
@@ -10,34 +14,53 @@ _GENERATION = (
 )
 
 
-def unused_keys(config: Config, trainer: str) -> tuple[str, ...]:
-    """By prefix. An advantage or a loss of the user's own may read any key of `algorithm`."""
-    algorithm = config.algorithm
-    rules: list[tuple[bool, tuple[str, ...]]] = [
-        (trainer == "sft", RL_ONLY),
-        (trainer != "sft", ("sft.",)),
-        (config.replays, ("data.", "reward.", *_GENERATION)),
-        (not config.has_critic, ("critic.",)),
-        (not config.reward.model.path, ("reward.model.",)),
-        (not config.rollout.tools.functions, ("rollout.tools.max_", "rollout.tools.timeout_s")),
-        (not config.rollout.val.temperature, ("rollout.val.top_",)),
-    ]
-    if algorithm.advantage in ADVANTAGE_NAMES and algorithm.loss in LOSS_NAMES:
-        rules += [
-            (not config.has_critic, ("algorithm.lam", "algorithm.value_clip")),
-            (algorithm.advantage not in ("gae", "reinforce++"), ("algorithm.gamma",)),
-            (algorithm.advantage != "grpo", ("algorithm.normalize_std",)),
-            (algorithm.loss != "ppo", ("algorithm.dual_clip",)),
-            (not algorithm.kl_loss_coef, ("algorithm.kl_loss_estimator",)),
-            (not algorithm.kl_reward_coef, ("algorithm.kl_reward_estimator",)),
-            (algorithm.kl_target is None, ("algorithm.kl_horizon",)),
-            (not algorithm.overlong_buffer, ("algorithm.overlong_penalty",)),
-            (
-                algorithm.importance.mode == "none",
-                ("algorithm.importance.level", "algorithm.importance.low", "algorithm.importance.high"),
-            ),
-        ]
+def unused_keys(config: Config) -> tuple[str, ...]:
+    """By prefix."""
+    return tuple(prefix for applies, prefixes, _ in _rules(config) if applies for prefix in prefixes)
+
+
+def unused_key_warnings(config: Config) -> Iterator[str]:
+    """Of those that are set all the same. A replay keeps the keys of the run that it repeats."""
+    changed = [name for name in changed_keys(config) if not (config.replays and name.startswith(_GENERATION))]
+    for applies, prefixes, reason in _rules(config):
+        ignored = [name for name in changed if applies and name.startswith(prefixes)]
+        if ignored:
+            changed = [name for name in changed if name not in ignored]
+            yield f"no effect, since {reason}: {', '.join(ignored)}."
+
+
+def _rules(config: Config) -> Iterator[Rule]:
+    loop = config.loop
+    rollout = config.rollout
+    if loop.built_in:
+        yield loop.data == "examples", RL_ONLY, "the run is SFT"
+        yield from _algorithm_rules(config)
+    yield loop.data == "prompts", ("sft.",), "the run trains on rollouts"
+    yield config.replays, ("data.", "reward.", "trainer.validate_every", *_GENERATION), "the run is a replay"
+    yield not config.has_critic, ("critic.",), "there is no critic (algorithm.advantage=gae)"
+    yield not config.reward.model.path, ("reward.model.",), "reward.model.path is null"
+    yield not rollout.tools.functions, ("rollout.tools.max_", "rollout.tools.timeout_s"), "there are no tools"
+    yield not rollout.val.temperature, ("rollout.val.top_",), "validation is greedy (rollout.val.temperature)"
     for name, role in config.trained_roles().items():
-        rules.append((role.lr_schedule == "constant", (f"{name}.min_lr",)))
-        rules.append((not role.lora.rank, (f"{name}.lora.alpha", f"{name}.lora.targets", f"{name}.lora.exclude")))
-    return tuple(prefix for applies, prefixes in rules if applies for prefix in prefixes)
+        yield role.lr_schedule == "constant", (f"{name}.min_lr",), f"{name}.lr_schedule is constant"
+        adapters = (f"{name}.lora.alpha", f"{name}.lora.targets", f"{name}.lora.exclude")
+        yield not role.lora.rank, adapters, f"{name}.lora.rank is 0"
+
+
+def _algorithm_rules(config: Config) -> Iterator[Rule]:
+    """An advantage or a loss of the user's own may read any key of `algorithm`."""
+    algorithm = config.algorithm
+    yield algorithm.loss in LOSS_NAMES, ("custom",), "neither the loop nor the loss is your own"
+    if algorithm.advantage not in ADVANTAGE_NAMES or algorithm.loss not in LOSS_NAMES:
+        return
+    advantage = f"algorithm.advantage is {algorithm.advantage}"
+    yield not config.has_critic, ("algorithm.lam", "algorithm.value_clip"), advantage
+    yield algorithm.advantage not in ("gae", "reinforce++"), ("algorithm.gamma",), advantage
+    yield algorithm.advantage != "grpo", ("algorithm.normalize_std",), advantage
+    yield algorithm.loss != "ppo", ("algorithm.dual_clip",), f"algorithm.loss is {algorithm.loss}"
+    yield not algorithm.kl_loss_coef, ("algorithm.kl_loss_estimator",), "algorithm.kl_loss_coef is 0"
+    yield not algorithm.kl_reward_coef, ("algorithm.kl_reward_estimator",), "algorithm.kl_reward_coef is 0"
+    yield algorithm.kl_target is None, ("algorithm.kl_horizon",), "algorithm.kl_target is null"
+    yield not algorithm.overlong_buffer, ("algorithm.overlong_penalty",), "algorithm.overlong_buffer is 0"
+    bounds = ("algorithm.importance.level", "algorithm.importance.low", "algorithm.importance.high")
+    yield algorithm.importance.mode == "none", bounds, "algorithm.importance.mode is none"

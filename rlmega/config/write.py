@@ -23,6 +23,8 @@ def config_yaml(config: Config) -> str:
 
 
 def _without_secrets(settings: dict[str, Any]) -> dict[str, Any]:
+    del settings["loop"]
+    settings["custom"] = masked(settings["custom"])
     settings["reward"]["kwargs"] = masked(settings["reward"]["kwargs"])
     settings["rollout"]["sglang"]["args"] = masked(settings["rollout"]["sglang"]["args"])
     return settings

@@ -35,7 +35,7 @@ class Columns:
 
     def __init__(self, place: str, values: dict[str, Any]) -> None:
         self.place = place
-        self._values = values
+        self.values = values
         self._spellings: dict[str, list[str]] = {}
         for name in values:
             self._spellings.setdefault(fold(str(name)), []).append(name)
@@ -46,11 +46,11 @@ class Columns:
 
     def get(self, key: str) -> Any:
         """None if it is absent or empty."""
-        names = [key] if key in self._values else self._spellings.get(fold(key), [])
+        names = [key] if key in self.values else self._spellings.get(fold(key), [])
         if len(names) > 1:
             raise InputError(f"{self.place} has both {names[0]!r:.80} and {names[1]!r:.80} for {key!r}. Rename one.")
         if names:  # a column's own name may hold a dot
-            value = self._values[names[0]]
+            value = self.values[names[0]]
             return None if isinstance(value, float) and math.isnan(value) else value  # pandas marks a gap with NaN
         outer, dot, inner = key.partition(".")
         value = unpack(self.place, outer, self.get(outer)) if dot else None
@@ -64,7 +64,7 @@ class Columns:
         return None if isinstance(value, list | dict) and not value else value
 
     def missing(self, key: str, fix: str) -> InputError:
-        found = ", ".join(_names(self._values))
+        found = ", ".join(_names(self.values))
         return InputError(f"{self.place} has no {key!r}. It has: {found:.400}. {fix}")
 
 

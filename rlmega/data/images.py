@@ -40,7 +40,7 @@ class ImageSpan(NamedTuple):
 def parse_images(place: str, value: Any, messages: Sequence[dict[str, Any]]) -> tuple[Source, ...]:
     """From a column, or from the messages' parts. There must be a placeholder for each."""
     value = unpack(place, "images", value)
-    if not (value):
+    if not value:
         return ()
     items = value if isinstance(value, list) else [value]
     _check_count(place, messages, len(items))

@@ -3,9 +3,7 @@
 import contextlib
 import os
 import pickle
-import sys
 import tempfile
-import time
 import weakref
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -81,11 +79,9 @@ def _disk_errors() -> Iterator[None]:
 
 
 def progress(items: Iterable[T], doing: str, total: int | None = None) -> Iterator[T]:
-    """Whole lines, since they often land in a log, and from the first rank alone. A quick pass prints none."""
-    loud = Placement.from_environment().rank == 0
-    last = time.monotonic()
-    for done, item in enumerate(items, 1):
-        yield item
-        if loud and time.monotonic() - last >= PROGRESS_EVERY_S:
-            print(f"{printable(doing)}: {done:,}{f' of {total:,}' if total else ''} rows", file=sys.stderr, flush=True)
-            last = time.monotonic()
+    """A bar from the first rank alone. A quick pass shows none."""
+    quiet = Placement.from_environment().rank != 0
+    every = PROGRESS_EVERY_S
+    from tqdm import tqdm  # a missing file should not wait for it
+
+    yield from tqdm(items, printable(doing), total, unit=" rows", delay=every, mininterval=every, disable=quiet)

@@ -163,7 +163,9 @@ class TaskReader:
 
     def _tools(self, value: Any) -> list[dict[str, Any]]:
         listed = unpack(self._place, "tools", value)
-        tools = [unpack(self._place, "a tool", tool) for tool in listed] if isinstance(listed, list) else [None]
+        tools: list[Any] = (
+            [unpack(self._place, "a tool", tool) for tool in listed] if isinstance(listed, list) else [None]
+        )
         for tool in tools:
             if not isinstance(tool, dict) or not isinstance(function_of(tool), dict):
                 raise InputError(f"{self._place}: tools must be a list of schemas, not {listed!r:.80}.")

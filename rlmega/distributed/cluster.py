@@ -111,7 +111,7 @@ def _reserve(workers: int, team: int, wait_s: float) -> list[Any]:
     unit = "GPU" if gpus else "CPU"
     sizes = [int(node.get(unit, 0)) for node in nodes]
     room = sum(size // team * team for size in sizes)
-    if (room) < workers:
+    if room < workers:
         whole = f", in sets of rollout.tp={team} on one node" if team > 1 else ""
         raise InputError(
             f"--workers {workers} needs {workers} {unit}s{whole}, and Ray has room for {room}: its {len(nodes)} "

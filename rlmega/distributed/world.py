@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from rlmega.distributed.launch import Placement
-from rlmega.errors import InputError, RlmegaError, SharedError, first_line
+from rlmega.errors import InputError, PluginError, RlmegaError, SharedError, first_line
 
 T = TypeVar("T")
 # Ranks wait for one another while the slowest engine finishes, and long generations take this long.
@@ -82,18 +82,31 @@ class World(Team):
             yield
         except _Announced:
             raise
-        except RlmegaError as error:
-            failure = str(error)
         except (Exception, SystemExit) as error:  # a user's function may call sys.exit
-            traceback.print_exc()
-            failure = self.explain(error, doing)
+            failure = self.describe(error, doing)
         self.check(failure)
 
-    def check(self, failure: str | None = None) -> None:
-        """Raises SharedError on every rank if any gives a failure."""
-        for found in self.gather(failure):
+    def describe(self, error: BaseException, doing: str) -> str:
+        """An error of this rank as one message. The traceback of an unexpected one goes to the log."""
+        if isinstance(error, PluginError) and error.__cause__:
+            return self.describe(error.__cause__, str(error))
+        if isinstance(error, RlmegaError):
+            return str(error)
+        traceback.print_exception(error)
+        return self.explain(error, doing)
+
+    def check(self, failure: str | None = None, place: str = "") -> None:
+        """Raises SharedError on every rank if any gives a failure, or if they have not all come to the same `place`."""
+        failures, places = zip(*self.gather((failure, place)), strict=True)
+        for found in failures:
             if found is not None:
                 raise _Announced(found)
+        for rank, found in enumerate(places):
+            if found != places[0]:
+                raise _Announced(
+                    f"Rank 0 has come to {places[0]}, and rank {rank} to {found}. Every rank must make the same "
+                    "calls in the same order, so branch only on what all of them know, such as a total."
+                )
 
     def teams(self, size: int) -> Team:
         """Cuts the world into teams of `size` consecutive ranks, and returns this rank's."""

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import copy
-from collections.abc import AsyncIterator, Iterable, Iterator
+from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -16,14 +16,12 @@ from transformers.initialization import no_init_weights
 from rlmega.batch.images import place_images
 from rlmega.batch.sample import Image
 from rlmega.distributed.world import World
-from rlmega.errors import RolloutError, RunError
+from rlmega.errors import RolloutError
+from rlmega.inference.engine import Completion, Sampling
 from rlmega.inference.sampling import draw
 from rlmega.inference.views import checkpoint_views
-from rlmega.models.families import FAMILIES
 from rlmega.models.pixels import decode, patches
 from rlmega.models.source import ModelSource
-from rlmega.rollout.request import Sampling
-from rlmega.rollout.scheduler import Completion, LiveRollout, Task
 
 
 class _Prompt(NamedTuple):
@@ -40,31 +38,29 @@ class _Request:
     reply: Completion = field(default_factory=lambda: Completion([], []))
 
 
-class EmbeddedRollout(LiveRollout):
-    def __init__(self, hf_config: Any, dtype: torch.dtype, batch: int, task: Task, world: World) -> None:
-        super().__init__(task, world.rank, world.size)
+class EmbeddedEngine:
+    failure: str | None = None
+    restartable = False
+
+    def __init__(self, source: ModelSource, dtype: torch.dtype, batch: int, world: World) -> None:
+        self.index: int | None = world.rank
+        self.count = world.size
         self._batch = batch
         self._device = world.device
-        family = FAMILIES[hf_config.model_type](hf_config)
-        self._processor = ModelSource(hf_config.name_or_path).image_processor if family.tower else None
+        family = source.family
+        self._processor = source.image_processor if family.tower else None
         with world.device, no_init_weights():
             kind = AutoModelForImageTextToText if family.tower else AutoModelForCausalLM
-            self._model = kind.from_config(copy.deepcopy(hf_config), dtype=dtype).eval()
+            self._model = kind.from_config(copy.deepcopy(source.hf), dtype=dtype).eval()
         self._model.tie_weights()
         self._parameters = dict(self._model.requires_grad_(False).named_parameters())
         views = checkpoint_views(self._model)
-        self._views = {family.published_name(name): view for name, view in views.items()}
+        self.views = {family.published_name(name): view for name, view in views.items()}
         self.sleep()
 
     def wake_weights(self) -> None:
         for parameter in self._parameters.values():
             parameter.untyped_storage().resize_(parameter.nbytes)
-
-    def load_weights(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
-        for name, tensor in tensors:
-            if name not in self._views:
-                raise RunError(f"The trainer sent the tensor {name}, which the embedded engine's model does not have.")
-            self._views[name].copy_(tensor)
 
     def wake_cache(self) -> None:
         """The KV cache lives only as long as its batch."""
@@ -77,6 +73,9 @@ class EmbeddedRollout(LiveRollout):
     def sleep(self) -> None:
         for parameter in self._parameters.values():
             parameter.untyped_storage().resize_(0)
+
+    def fail(self, error: RolloutError) -> None:
+        """There is nothing to free."""
 
     def restart(self) -> None:
         """It has no process that could fail."""
@@ -134,7 +133,7 @@ class EmbeddedRollout(LiveRollout):
             for request, token, logprob in zip(batch, tokens.tolist(), logprobs.tolist(), strict=True):
                 request.reply.ids.append(token)
                 request.reply.logprobs.append(logprob)
-                if token in self.task.stop_ids or len(request.reply.ids) == request.sampling.max_tokens:
+                if token in sampling.stop_ids or len(request.reply.ids) == request.sampling.max_tokens:
                     request.done.set_result(request.reply)
             alive = [row for row, request in enumerate(batch) if not request.done.done()]
             yield

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from rlmega.rollout.request import Sampling
+from rlmega.inference.engine import Sampling
 
 
 def draw(logits: Tensor, sampling: Sampling, uniform: Tensor) -> tuple[Tensor, Tensor]:

@@ -11,6 +11,7 @@ from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor
 
+from rlmega.batch.outputs import Outputs
 from rlmega.config.overrides import megatron_settings
 from rlmega.config.schema import ParallelConfig, RoleConfig
 from rlmega.kernels import linear_logprobs, linear_loss_gradients
@@ -111,35 +112,35 @@ class Chunk(GPTModel):
     def _postprocess(self, hidden_states: Tensor, **_: Any) -> Tensor:
         return hidden_states
 
-    def head(self, hidden: Tensor, rows: Tensor, labels: Tensor, temperature: float) -> Tensor:
-        """[2, targets] log-probs and entropies, or [1, targets] values; the same on every TP rank."""
+    def head(self, hidden: Tensor, rows: Tensor, labels: Tensor, temperature: float) -> Outputs:
+        """The outputs at the targets, the same on every TP rank."""
         hidden = self._at_targets(hidden, rows)
         if isinstance(self.output_layer, ValueHead):
-            return self.output_layer(hidden)[None]
-        return torch.stack(linear_logprobs(hidden, self._vocabulary(), labels, temperature, **self._sharding()))
+            return Outputs({"values": self.output_layer(hidden)})
+        return _of_policy(*linear_logprobs(hidden, self._vocabulary(), labels, temperature, **self._sharding()))
 
     def head_and_loss(
-        self, hidden: Tensor, rows: Tensor, labels: Tensor, temperature: float, loss: Callable[[Tensor, slice], Tensor]
-    ) -> tuple[Tensor, Tensor]:
+        self, hidden: Tensor, rows: Tensor, labels: Tensor, temperature: float, loss: Callable[[Outputs, slice], Tensor]
+    ) -> tuple[Outputs, Tensor]:
         """What `head` gives, and a scalar to call backward on, unscaled.
 
         `loss` takes the outputs of any span of the targets, and the span, and gives their share.
         """
         if isinstance(self.output_layer, ValueHead):
-            values = self.head(hidden, rows, labels, temperature)
-            return values.detach(), loss(values, slice(None))
+            outputs = self.head(hidden, rows, labels, temperature)
+            return Outputs({"values": outputs.values.detach()}), loss(outputs, slice(None))
         hidden = self._at_targets(hidden, rows)
         weight = self._vocabulary()
-        *outputs, d_hidden = linear_loss_gradients(
+        logprobs, entropy, d_hidden = linear_loss_gradients(
             hidden,
             weight,
             labels,
-            lambda logprobs, entropy, span: loss(torch.stack([logprobs, entropy]), span),
+            lambda logprobs, entropy, span: loss(_of_policy(logprobs, entropy), span),
             weight.main_grad if weight.requires_grad else None,
             temperature,
             **self._sharding(),
         )
-        return torch.stack(outputs), _KnownGradient.apply(hidden, weight, d_hidden)
+        return _of_policy(logprobs, entropy), _KnownGradient.apply(hidden, weight, d_hidden)
 
     def _at_targets(self, hidden: Tensor, rows: Tensor) -> Tensor:
         if self.config.sequence_parallel:  # either head returns the whole gradient on every rank, so none is summed
@@ -153,6 +154,10 @@ class Chunk(GPTModel):
 
     def _sharding(self) -> dict[str, Any]:
         return {"tp_group": self.pg_collection.tp, "vocab_size": self.true_vocab_size}
+
+
+def _of_policy(logprobs: Tensor, entropy: Tensor) -> Outputs:
+    return Outputs({"logprobs": logprobs, "entropy": entropy})
 
 
 class _KnownGradient(torch.autograd.Function):

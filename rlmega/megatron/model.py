@@ -1,10 +1,10 @@
-"""One engine for every role. The critic and the reward model have another head; only actor and critic train."""
+"""A model on Megatron: `forward` and `update` over a batch, given a head and a loss. It does not know its role."""
 
+import contextlib
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from megatron.core.pipeline_parallel import get_forward_backward_func
@@ -12,45 +12,41 @@ from torch import Tensor
 
 from rlmega.batch.batch import Batch
 from rlmega.batch.microbatch import bundle, fit, spread
+from rlmega.batch.outputs import HEADS, Outputs
 from rlmega.batch.pack import Pack, pack
-from rlmega.config.checks import microbatch_capacity, require
+from rlmega.config.checks import microbatch_capacity
 from rlmega.config.schema import RoleConfig
 from rlmega.kernels.attention import Runs
 from rlmega.megatron import state
-from rlmega.megatron.gpt import build_chunks, transformer_config
+from rlmega.megatron.flops import update_flops
 from rlmega.megatron.layers import TokenLayout
-from rlmega.megatron.lora import Adapters
+from rlmega.megatron.loading import Saved, load
 from rlmega.megatron.mesh import Mesh
-from rlmega.megatron.offload import OffloadBuffer
-from rlmega.megatron.optimizer import Optimizer
+from rlmega.megatron.offload import Residency
 from rlmega.megatron.rope import Rotary
 from rlmega.megatron.tower import ImageBatch, ImageEncoder
-from rlmega.megatron.weights import Weights
-from rlmega.models.bridge import TOWER
-from rlmega.models.checkpoint.adapted import saved_projections
-from rlmega.models.checkpoint.manifest import SHARDS, read_lora
-from rlmega.models.checkpoint.shards import Reader
+from rlmega.models.checkpoint.manifest import LoraRecord
+from rlmega.models.checkpoint.shards import Piece
 from rlmega.models.source import ModelSource
-from rlmega.runs.writer import Snapshot
 
 # From a head's outputs at some slots, and those slots, to their share of the update's loss.
-Loss = Callable[[Tensor, Tensor], Tensor]
+SummedLoss = Callable[[Outputs, Tensor], Tensor]
 
 
 @dataclass
 class UpdateResult:
-    outputs: Tensor  # as from `forward`, taken before the step; zero outside the chosen samples' slots
     grad_norm: float  # before clipping; if it is not finite, the step was skipped
     tokens: int  # that this replica really ran
     flops: float  # likewise, forward and backward
 
 
 @dataclass
-class Saved:
-    """One model's part of a training checkpoint."""
+class Snapshot:
+    """A rank's share of a model, on the host."""
 
-    folder: Path
-    updates: int  # optimizer steps taken
+    pieces: list[Piece]
+    source: ModelSource  # what the model started from
+    lora: LoraRecord | None  # if the pieces are adapters to that
 
 
 @dataclass
@@ -63,114 +59,89 @@ class _MicroBatch:
     images: ImageBatch | None  # on the first stage of a model that has a tower
 
 
-class Engine:
+class Model:
     """Each method brings back to the device what it needs. All ranks must call the same methods together."""
 
     def __init__(
         self,
-        kind: Literal["actor", "critic", "reference", "reward"],
+        name: str,
         source: ModelSource,
         role: RoleConfig,
         mesh: Mesh,
         dtype: torch.dtype,
+        *,
+        head: str = "logprobs",
+        trains: bool = True,
         saved: Saved | None = None,
     ) -> None:
-        self.kind = kind
+        """`name` is for messages and files, and `role` holds the settings."""
+        self.name = name
         self.source = source
         self.role = role
         self.mesh = mesh
         self.dtype = dtype
+        self.head = head
         self.updates = saved.updates if saved else 0
-        trains = kind in ("actor", "critic")
-        scores = kind in ("critic", "reward")
-        projections = source.lora_projections(kind, role) if trains else set()
-        reader = Reader(saved.folder / SHARDS) if saved else None
-        if saved and reader:
-            rank = record.rank if (record := read_lora(saved.folder)) else 0
-            require(
-                (rank, saved_projections(reader)) == (role.lora.rank, projections),
-                f"{saved.folder} was trained with {kind}.lora.rank={rank}, and a run cannot change its rank or its "
-                "targets. Give that checkpoint as model.path, with another trainer.output_dir.",
-            )
-        config = transformer_config(source.family, mesh.parallel, role, dtype)
-        self.chunks = build_chunks(config, source.family, critic=scores)
-        self._weights = Weights(self.chunks, source, critic=scores)
-        if projections or not reader:
-            self._load_source()
-        self._adapters = None
-        self._lora = None
-        if projections:
-            self._adapters = Adapters(self.chunks, self._weights.bridge, projections, role.lora, mesh.seed)
-            self._lora = source.as_base(role.lora.rank, role.lora.alpha)
-        self._encoder = None
-        tower = self.chunks[0].visual
-        if (tower) is not None:
-            self._encoder = ImageEncoder(self.chunks[0], source.image_processor, mesh.device)
-            tower.requires_grad_(not (role.freeze_vision_tower or projections))
-        adapted = any(name.startswith(TOWER) for name in projections)
-        self._tower_trains = adapted if projections else trains and not role.freeze_vision_tower
-        if reader:
-            state.load_weights(self.chunks, reader)
-        self._rotary = Rotary(source.family, mesh.device)
-        self.optimizer = optimizer = Optimizer(self.chunks, role) if trains else None
-        if optimizer and reader:
-            state.load_optimizer(self.chunks, optimizer.megatron, reader, self.updates)
 
-        parameters = [parameter for chunk in self.chunks for parameter in chunk.parameters()]
-        self._frozen = OffloadBuffer(
-            lambda: (p for p in parameters if not p.requires_grad)
-        )  # copied to the host only once
-        self._parameters = OffloadBuffer(lambda: (p for p in parameters if p.requires_grad))
-        self._gradients = OffloadBuffer(optimizer.gradients if optimizer else list, keep=False)
-        self._state = OffloadBuffer(optimizer.state if optimizer else list)
+        self._loaded = load(name, source, role, mesh, dtype, head == "values", trains, saved)
+        self.chunks = self._loaded.chunks
+        self.optimizer = self._loaded.optimizer
+        self.residency = Residency(self.chunks, self.optimizer)
+        self._lora = source.as_base(role.lora.rank, role.lora.alpha) if self._loaded.adapters else None
+        self._rotary = Rotary(source.family, mesh.device)
+        has_tower = self.chunks[0].visual is not None
+        self._encoder = ImageEncoder(self.chunks[0], source.image_processor, mesh.device) if has_tower else None
+
+    @property
+    def capacity(self) -> int:
+        """The tokens that a micro-batch holds, over all CP ranks."""
+        parallel = self.mesh.parallel
+        return microbatch_capacity(self.role.tokens_per_microbatch, parallel.tp, parallel.cp)
 
     @torch.no_grad()
-    def forward(self, shard: Batch, temperature: float = 1.0) -> Tensor:
-        """[2, slots] log-probs and entropies, or the critic's [1, slots] values, on every rank of the replica."""
-        self._restore_weights()
+    def forward(self, batch: Batch, temperature: float = 1.0, adapters: bool = True) -> Outputs:
+        """The head's outputs at every slot, on every rank of the replica. Without `adapters`, those of LoRA's base."""
+        self.residency.restore_weights()
         # The update's own micro-batches, unless it skips samples, so that its first log-probs round as these do.
-        packs = [item for chosen in shard.updates for item in self._packs(shard, chosen)]
-        return self._run(packs, shard.size, temperature, None)
+        packs = [item for chosen in batch.updates for item in self._packs(batch, chosen)]
+        own = self._loaded.adapters
+        with own.off() if own and not adapters else contextlib.nullcontext():
+            return self._run(packs, batch.size, temperature, None)
 
     def update(
         self,
-        shard: Batch,
+        batch: Batch,
         chosen: Sequence[int],
-        loss: Loss,
+        loss: SummedLoss,
         lr: float,
         temperature: float = 1.0,
-        review: Callable[[Tensor], None] = lambda outputs: None,
+        review: Callable[[Outputs], None] = lambda outputs: None,
     ) -> UpdateResult:
         """One optimizer step on the sum of `loss` over the `chosen` samples of all replicas.
 
         `review` sees the outputs before the step. If it raises, on every rank, the weights stay as they were.
         """
-        assert self.optimizer, "the reference does not train"
-        packs, outputs = self._backward(shard, chosen, loss, temperature)
+        assert self.optimizer
+        packs, outputs = self._backward(batch, chosen, loss, temperature)
         review(outputs)
-        tokens = sum(item.tokens for item in packs)
-        targets = sum(shard.lengths[index] for index in chosen)
-        cost = self.source.family.flops()
-        pairs = sum(item.pairs for item in packs)
-        flops = 3 * cost.of(tokens, pairs, targets)
-        if self._adapters:  # frozen weights get no gradient, and the adapters' own work is not counted
-            flops -= cost.of(tokens, 0, targets)
-        encoded = sum(sum({image.png: image.tokens for image in item.images}.values()) for item in packs)
-        flops += encoded * cost.per_image_token * (1 + self._tower_trains * (1 if self._adapters else 2))
         grad_norm = self.optimizer.step(lr)
         self.updates += math.isfinite(grad_norm)
-        return UpdateResult(outputs, grad_norm, tokens, flops)
 
-    def gradient_norm(self, shard: Batch, chosen: Sequence[int], loss: Loss) -> float:
+        targets = sum(batch.first_slots[index + 1] - batch.first_slots[index] for index in chosen)
+        cost = self.source.family.flops()
+        flops = update_flops(cost, packs, targets, self._lora is not None, self._loaded.tower_trains)
+        return UpdateResult(grad_norm, sum(item.tokens for item in packs), flops)
+
+    def gradient_norm(self, batch: Batch, chosen: Sequence[int], loss: SummedLoss) -> float:
         """That of an update which is not taken."""
-        assert self.optimizer, "the reference does not train"
-        self._backward(shard, chosen, loss, 1.0)
+        assert self.optimizer
+        self._backward(batch, chosen, loss, 1.0)
         return self.optimizer.gradient_norm()
 
     @torch.no_grad()
     def largest_weight(self) -> float:
         """The largest magnitude among the trained weights of all ranks; infinite if one is not finite."""
-        self._parameters.restore()
+        self.residency.trained.restore()
         extremes = [torch.zeros((), device=self.mesh.device)]
         for chunk in self.chunks:
             for parameter in chunk.parameters():
@@ -180,127 +151,99 @@ class Engine:
         return max(self.mesh.world.gather(math.inf if math.isnan(largest) else largest))
 
     def snapshot(self) -> Snapshot:
-        """A copy, on the host, of this rank's share of the trained weights and the optimizer's state."""
-        assert self.optimizer, "the reference does not change"
-        self._parameters.restore()
-        self._state.restore()
+        """A copy of this rank's share of the trained weights and the optimizer's state."""
+        assert self.optimizer
+        self.residency.trained.restore()
+        self.residency.optimizer_state.restore()
         return Snapshot(state.snapshot(self.chunks, self.optimizer.megatron, self.updates), self.source, self._lora)
 
     def hf_weights(self) -> Iterator[tuple[str, Tensor]]:
         """The whole model under its checkpoint names, a tensor at a time, with any adapters merged in."""
-        self._restore_weights()
-        return self._weights.export(self._adapters.merge if self._adapters else None)
-
-    def without_adapters(self) -> "Engine":
-        """The model that LoRA started from, as a reference that shares this one's weights."""
-        assert self._adapters, "without LoRA the weights themselves change"
-        return _Base(self, self._adapters)
-
-    def offload_optimizer(self) -> None:
-        self._gradients.offload()
-        self._state.offload()
-
-    def offload(self) -> None:
-        self.offload_optimizer()
-        self._parameters.offload()
-        self._frozen.offload()
+        self.residency.restore_weights()
+        adapters = self._loaded.adapters
+        return self._loaded.weights.export(adapters.merge if adapters else None)
 
     def _backward(
-        self, shard: Batch, chosen: Sequence[int], loss: Loss, temperature: float
-    ) -> tuple[list[Pack], Tensor]:
+        self, batch: Batch, chosen: Sequence[int], loss: SummedLoss, temperature: float
+    ) -> tuple[list[Pack], Outputs]:
         assert self.optimizer
-        self._frozen.restore()
-        for stash in (self._parameters, self._gradients, self._state):
-            stash.restore()
-            stash.changed = True
-        packs = self._packs(shard, chosen)
+        self.residency.restore_for_update()
+        packs = self._packs(batch, chosen)
         self.optimizer.zero_grad()
-        return packs, self._run(packs, shard.size, temperature, loss)
+        return packs, self._run(packs, batch.size, temperature, loss)
 
-    def _restore_weights(self) -> None:
-        self._frozen.restore()
-        self._parameters.restore()
-
-    def _load_source(self) -> None:
-        source = self.source
-        if source.saved and not source.lora:
-            new_head = self.kind == "critic" and not source.saved_weights.is_critic
-            state.load_weights(self.chunks, source.saved_weights.reader, skip="output_layer." if new_head else None)
-        else:
-            self._weights.load()
-
-    def _packs(self, shard: Batch, chosen: Sequence[int]) -> list[Pack]:
+    def _packs(self, batch: Batch, chosen: Sequence[int]) -> list[Pack]:
+        """All replicas get the same number."""
         mesh = self.mesh
-        parallel = self.mesh.parallel
-        capacity = microbatch_capacity(self.role.tokens_per_microbatch, parallel.tp, parallel.cp)
-        bundles = bundle(shard.samples, chosen, capacity, self.role.share_prompts)
-        count = int(mesh.largest(torch.tensor(len(fit(bundles, capacity)) or 1, device=mesh.device)))
+        parallel = mesh.parallel
+        bundles = bundle(batch.samples, chosen, self.capacity, self.role.share_prompts)
+        needed = len(fit(bundles, self.capacity)) or 1
+        count = int(mesh.largest(torch.tensor(needed, device=mesh.device)))
         if parallel.vpp:  # the interleaved schedule runs micro-batches in rounds of PP
             count += -count % parallel.pp
         return [
-            pack(shard.samples, shard.first_slots, batch, parallel.cp, mesh.cp_rank, align=parallel.tp)
-            for batch in spread(bundles, capacity, count)
+            pack(batch.samples, batch.first_slots, microbatch, parallel.cp, mesh.cp_rank, align=parallel.tp)
+            for microbatch in spread(bundles, self.capacity, count)
         ]
 
     def _upload(self, item: Pack, last: bool) -> _MicroBatch:
         device = self.mesh.device
-        ids, positions, rows, labels, slots = (
-            torch.from_numpy(array).to(device)
-            for array in (item.ids, item.positions, item.rows, item.labels, item.slots)
-        )
+
+        def uploaded(array: Any) -> Tensor:
+            return torch.from_numpy(array).to(device)
+
         key_index = None if item.key_index is None else torch.from_numpy(item.key_index)
         runs = Runs.on(device, item.query_lengths, item.key_lengths, key_index)
-        images = self._encoder.prepare(item, last) if self._encoder else None
-        return _MicroBatch(ids[None], TokenLayout(runs, *self._rotary(positions)), rows, labels, slots, images)
+        return _MicroBatch(
+            ids=uploaded(item.ids)[None],
+            layout=TokenLayout(runs, *self._rotary(uploaded(item.positions))),
+            rows=uploaded(item.rows),
+            labels=uploaded(item.labels),
+            slots=uploaded(item.slots),
+            images=self._encoder.prepare(item, last) if self._encoder else None,
+        )
 
-    def _run(self, packs: Sequence[Pack], size: int, temperature: float, loss: Loss | None) -> Tensor:
-        outputs = torch.zeros(1 if self.kind in ("critic", "reward") else 2, size, device=self.mesh.device)
+    def _run(self, packs: Sequence[Pack], size: int, temperature: float, loss: SummedLoss | None) -> Outputs:
+        names = HEADS[self.head]
+        collected = torch.zeros(len(names), size, device=self.mesh.device)
 
-        def forward_step(batches: Iterator[_MicroBatch], model: Any) -> tuple[Tensor, Callable[[Tensor], Any]]:
-            batch = next(batches)
+        def forward_step(microbatches: Iterator[_MicroBatch], chunk: Any) -> tuple[Tensor, Callable[[Tensor], Any]]:
+            microbatch = next(microbatches)
 
             def finish(hidden: Tensor) -> tuple[Tensor, int, dict[str, Any]]:
-                last = self.chunks[-1]
-                inputs = (hidden, batch.rows, batch.labels, temperature)
-                if loss:
-                    results, total = last.head_and_loss(*inputs, lambda part, span: loss(part, batch.slots[span]))
-                else:
-                    results = last.head(*inputs)
-                    total = outputs.new_zeros(())
-                outputs[:, batch.slots] = results
+                outputs, total = self._head(hidden, microbatch, temperature, loss)
+                collected[:, microbatch.slots] = torch.stack([outputs.tensors[name] for name in names])
                 return total, 0, {}
 
-            embeddings = None
-            first = self.chunks[0]
-            if self._encoder and batch.images and getattr(model, "module", model) is first:
-                embeddings = self._encoder.insert(first.embedding(batch.ids, None), batch.images, self._tower_trains)
-            return model(batch.ids, None, None, embeddings, packed_seq_params=batch.layout), finish
+            embeddings = self._embed_images(chunk, microbatch)
+            return chunk(microbatch.ids, None, None, embeddings, packed_seq_params=microbatch.layout), finish
 
         # Uploading first keeps the host from waiting on a copy between micro-batches.
-        batches = [self._upload(item, last=item is packs[-1]) for item in packs]
-        get_forward_backward_func()(
-            forward_step_func=forward_step,
-            data_iterator=[iter(batches) for _ in self.chunks],
-            model=self.optimizer.models if self.optimizer else self.chunks,
-            num_microbatches=len(batches),
-            seq_length=self.role.tokens_per_microbatch,  # only a hint: stages exchange their real shapes
-            micro_batch_size=1,
-            forward_only=loss is None,
-        )
-        return self.mesh.assemble(outputs)
+        microbatches = [self._upload(item, last=item is packs[-1]) for item in packs]
+        if microbatches:
+            get_forward_backward_func()(
+                forward_step_func=forward_step,
+                data_iterator=[iter(microbatches) for _ in self.chunks],
+                model=self.optimizer.models if self.optimizer else self.chunks,
+                num_microbatches=len(microbatches),
+                seq_length=self.role.tokens_per_microbatch,  # only a hint: stages exchange their real shapes
+                micro_batch_size=1,
+                forward_only=loss is None,
+            )
+        return Outputs(dict(zip(names, self.mesh.assemble(collected), strict=True)))
 
+    def _head(
+        self, hidden: Tensor, microbatch: _MicroBatch, temperature: float, loss: SummedLoss | None
+    ) -> tuple[Outputs, Tensor]:
+        last = self.chunks[-1]
+        inputs = hidden, microbatch.rows, microbatch.labels, temperature
+        if loss is None:
+            return last.head(*inputs), hidden.new_zeros((), dtype=torch.float32)
+        return last.head_and_loss(*inputs, lambda outputs, span: loss(outputs, microbatch.slots[span]))
 
-class _Base(Engine):
-    """Has only what a reference is asked for."""
-
-    def __init__(self, actor: Engine, adapters: Adapters) -> None:
-        self.kind = "reference"
-        self._actor = actor
-        self._off = adapters.off
-
-    def forward(self, shard: Batch, temperature: float = 1.0) -> Tensor:
-        with self._off():
-            return self._actor.forward(shard, temperature)
-
-    def offload(self) -> None:
-        """The weights are the actor's, which runs next."""
+    def _embed_images(self, chunk: Any, microbatch: _MicroBatch) -> Tensor | None:
+        """None leaves the embedding to Megatron."""
+        first = self.chunks[0]
+        if not (self._encoder and microbatch.images and getattr(chunk, "module", chunk) is first):
+            return None
+        return self._encoder.insert(first.embedding(microbatch.ids, None), microbatch.images, self._loaded.tower_trains)

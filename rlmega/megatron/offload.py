@@ -5,10 +5,12 @@ Only the storage under a tensor is freed and allocated again, so every view of i
 
 import mmap
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor
+
+from rlmega.megatron.optimizer import Optimizer
 
 
 class OffloadBuffer:
@@ -67,3 +69,33 @@ def _unpin(address: int, _pages: mmap.mmap) -> None:
     """Holds the pages until no copy is in flight."""
     torch.cuda.synchronize()
     torch.cuda.cudart().cudaHostUnregister(address)
+
+
+class Residency:
+    """Which of a model's tensors are on the device."""
+
+    def __init__(self, chunks: Sequence[torch.nn.Module], optimizer: Optimizer | None) -> None:
+        parameters = [parameter for chunk in chunks for parameter in chunk.parameters()]
+        self.frozen = OffloadBuffer(lambda: (each for each in parameters if not each.requires_grad))  # copied once
+        self.trained = OffloadBuffer(lambda: (each for each in parameters if each.requires_grad))
+        self.gradients = OffloadBuffer(optimizer.gradients if optimizer else list, keep=False)
+        self.optimizer_state = OffloadBuffer(optimizer.state if optimizer else list)
+
+    def offload_optimizer(self) -> None:
+        self.gradients.offload()
+        self.optimizer_state.offload()
+
+    def offload(self) -> None:
+        self.offload_optimizer()
+        self.trained.offload()
+        self.frozen.offload()
+
+    def restore_weights(self) -> None:
+        self.frozen.restore()
+        self.trained.restore()
+
+    def restore_for_update(self) -> None:
+        self.frozen.restore()
+        for buffer in (self.trained, self.gradients, self.optimizer_state):
+            buffer.restore()
+            buffer.changed = True

@@ -26,7 +26,7 @@ def launch_warnings(job: Scenario) -> Iterator[str]:
     if problems:
         yield f"{start} {', and '.join(problems)}. `rlmega plan` looks for settings that do."
     host = max(map(estimate.host, estimate.needs))
-    if (host) > (installed := psutil.virtual_memory().total):
+    if host > (installed := psutil.virtual_memory().total):
         yield f"{start} it keeps {host / GIB:.0f} GiB in a node's {installed / GIB:.0f}. Use more nodes, or LoRA."
 
 

@@ -106,7 +106,7 @@ class Estimate:
         job = self.job
         parallel = self.job.config.parallel
         given = self.models[name].role.tokens_per_microbatch
-        if (given) != AUTO:
+        if given != AUTO:
             return int(given)
         least = least_budget(job.work.longest, parallel.tp, parallel.cp)
         choices = [least, *range((least // _BUDGET_STEP + 1) * _BUDGET_STEP, MOST_TOKENS + 1, _BUDGET_STEP)]

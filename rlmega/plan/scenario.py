@@ -1,11 +1,8 @@
 """What an estimate starts from: the GPUs, the models' shapes, and the size of a step."""
 
-from collections import Counter
-from collections.abc import Sequence
-from dataclasses import astuple, dataclass
-from pathlib import Path
+from dataclasses import dataclass
 
-from rlmega.batch.sample import Sample
+from rlmega.batch.work import Work
 from rlmega.config import Config
 from rlmega.config.checks import check_fits
 from rlmega.config.rl_checks import check_recipe
@@ -22,40 +19,6 @@ class Cluster:
     gpus: int
     per_node: int
     memory: float  # of each GPU
-
-
-@dataclass(frozen=True)
-class Work:
-    """The largest step that a config allows."""
-
-    prompts: int = 1
-    group: int = 1  # samples of each prompt
-    prompt_tokens: int = 1
-    response_tokens: int = 1
-    longest: int = 1  # sample
-
-    @classmethod
-    def of(cls, config: Config, trainer: str, vocab_size: int) -> "Work":
-        data = config.data
-        rollout = config.rollout
-        if trainer == "sft":
-            return cls(data.prompts_per_step, 1, 1, config.sft.max_tokens - 1, config.sft.max_tokens)
-        if not config.replays:
-            lengths = data.max_prompt_tokens, rollout.max_response_tokens, config.context
-            return cls(data.prompts_per_step, rollout.samples_per_prompt, *lengths)
-        folder = Path(str(rollout.replay_dir)).expanduser()
-        work = cls()
-        available = count_steps(folder)
-        for step in range(1, min(config.trainer.steps or available, available) + 1):
-            work = work.holding(read_step(folder, step, vocab_size))
-        return work
-
-    def holding(self, step: Sequence[Sample]) -> "Work":
-        """Grown to the size of a replayed step."""
-        groups = Counter(sample.group for sample in step)
-        sizes = [(len(sample.prompt_ids), len(sample.response_ids)) for sample in step]
-        found = len(groups), max(groups.values()), *map(max, zip(*sizes, strict=True)), max(map(sum, sizes))
-        return Work(*map(max, astuple(self), found))
 
 
 @dataclass(frozen=True)
@@ -83,22 +46,39 @@ class Scenario:
         return self.cluster.gpus // (parallel.tp * parallel.pp * parallel.cp)
 
 
+def largest_step(config: Config, vocab_size: int) -> Work:
+    """The largest that the config allows, or that its replay files hold."""
+    data = config.data
+    rollout = config.rollout
+    if config.loop.data != "prompts":
+        return Work(data.prompts_per_step, 1, 1, config.sft.max_tokens - 1, config.sft.max_tokens)
+    if not config.replays:
+        lengths = data.max_prompt_tokens, rollout.max_response_tokens, config.context
+        return Work(data.prompts_per_step, rollout.samples_per_prompt, *lengths)
+    work = Work()
+    available = count_steps(config.replay_folder)
+    for step in range(1, min(config.trainer.steps or available, available) + 1):
+        work = work.holding(read_step(config.replay_folder, step, vocab_size))
+    return work
+
+
 def open_scenario(config: Config, trainer: str, cluster: Cluster) -> Scenario:
     """For a machine other than this one: it reads no weights or data, and takes SGLang to be installed there."""
-    check_recipe(config)
+    if trainer == "ppo":
+        check_recipe(config)
     backend = "replay" if config.replays else config.rollout.backend.replace("auto", "sglang")
     actor = ModelSource(config.model.path)
     critic = actor.critic(config)
     reward = None
     if config.reward.model.path and not config.replays:
         reward = ModelSource(config.reward.model.path, "reward.model.path").family
-    work = Work.of(config, trainer, actor.hf.vocab_size)
+    work = largest_step(config, actor.hf.vocab_size)
     check_fits(config, work.longest, "The longest sample")
     for name, source in (("actor", actor), ("critic", critic)):
         if source:
             source.check_supported(work.longest)
             lora = getattr(config, name).lora
-            if (lora).rank:
+            if lora.rank:
                 source.family.adapted(name, lora)  # refuses targets that name nothing
     families = actor.family, critic.family if critic else None, reward
     return Scenario(config, cluster, work, backend if trainer == "ppo" else None, *families)

@@ -103,7 +103,7 @@ def _verdict(estimate: Estimate) -> str:
 def _advice(job: Scenario) -> Iterator[str]:
     tried = list(search.candidates(search.with_best_engine(job)))
     ranking = search.ranked(tried)
-    if not (ranking):
+    if not ranking:
         yield f"No layout fits with {1 - USABLE:.0%} of each GPU to spare. Try more or larger GPUs, or LoRA."
         if tried:
             nearest = min(tried, key=lambda estimate: (estimate.peak, estimate.needs["update_actor"].total))

@@ -10,15 +10,14 @@ from rlmega.config.schema import Config
 from rlmega.data.rows import Row, as_messages
 from rlmega.errors import InputError, first_line
 from rlmega.models.positions import positions
-from rlmega.runs.origins import open_model
+from rlmega.models.source import ModelSource
 
 
 class Classifier:
     """Opening one raises InputError, and loads no weights."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, source: ModelSource, config: Config) -> None:
         settings = config.reward.model
-        source = open_model(config, "reward.model.path")
         self.source = source
         source.check_supported(settings.max_tokens)
         self.max_tokens = min(settings.max_tokens, positions(source.family.hf))

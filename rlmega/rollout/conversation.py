@@ -9,21 +9,16 @@ Invariants, which the tests assert:
 import copy
 import functools
 from collections.abc import Callable, Coroutine, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from rlmega.batch.sample import Sample
 from rlmega.data.prompts import Prompt
 from rlmega.data.rows import Row
+from rlmega.inference.engine import Completion
 from rlmega.rewards.score import Response, Turn
 from rlmega.rewards.truth import for_function
 from rlmega.rollout.template import Template
-
-
-@dataclass
-class Completion:
-    ids: list[int]  # the stop token included
-    logprobs: list[float]  # after temperature, before top-k and top-p
 
 
 class Conversation:

@@ -6,9 +6,7 @@ from collections.abc import Callable, Sequence
 
 from rlmega.batch.sample import Summary
 from rlmega.config import Config
-from rlmega.rewards.score import check_extras
-from rlmega.rollout.request import RolloutRequest
-from rlmega.runs.folder import run_folder
+from rlmega.errors import RolloutError
 from rlmega.support.terminal import printable
 
 _CAUSES_SHOWN = 8
@@ -43,68 +41,62 @@ def _kind(error: str) -> str:
 
 
 class Grading:
+    """`step` is None for a validation."""
+
     def __init__(self, config: Config, say: Callable[[str], None]) -> None:
         self._config = config
         self._say = say
-        self._names: dict[str, None] = {}  # of all extras so far, in order
-        self._not_finite: set[str] = set()  # those that have been said to be
+        self._not_finite: set[str] = set()  # the extras that have been said to be
         self._mostly_cut = {False: False, True: False}  # in the last step, and in the last validation
 
-    def check_extras(self, request: RolloutRequest, summaries: Sequence[Summary]) -> None:
-        """Raises InputError once the run has seen too many names."""
-        for summary in summaries:
-            if summary.extras.keys() - self._names.keys():
-                self._names |= dict.fromkeys(summary.extras)
-                check_extras(self._names, request.prompts[summary.group].row.place)
+    def check_scored(self, step: int | None, summaries: Sequence[Summary]) -> None:
+        """Stops the run if there are failures and no score."""
+        if all(summary.reward is None for summary in summaries) and any(summary.error for summary in summaries):
+            raise RolloutError(
+                f"In {_when(step)}, none of the {len(summaries)} responses could be scored: {self._causes(summaries)}"
+            )
 
-    def nothing_scored(self, request: RolloutRequest, summaries: Sequence[Summary]) -> str | None:
-        """Why the run must stop, if there are failures and no score."""
-        if any(summary.reward is not None for summary in summaries) or not any(summary.error for summary in summaries):
-            return None
-        return f"In {_when(request)}, none of the {len(summaries)} responses could be scored: {self._causes(summaries)}"
-
-    def report(self, request: RolloutRequest, summaries: Sequence[Summary]) -> None:
+    def report(self, step: int | None, summaries: Sequence[Summary]) -> None:
         """Says what the user should know of all that one step or validation generated."""
         failed = sum(bool(summary.error) for summary in summaries)
         if failed:
-            self._warn(
-                request, f"{failed} of {len(summaries)} responses could not be scored: {self._causes(summaries)}"
-            )
+            self._warn(step, f"{failed} of {len(summaries)} responses could not be scored: {self._causes(summaries)}")
         if all(summary.skipped for summary in summaries):
-            self._warn(request, f"all {len(summaries)} responses were left out with rlmega.SKIP.")
-        self._report_extras(request, summaries)
+            self._warn(step, f"all {len(summaries)} responses were left out with rlmega.SKIP.")
+        self._report_extras(step, summaries)
         if not self._config.replays:
-            self._report_cuts(request, summaries)
+            self._report_cuts(step, summaries)
 
-    def _report_extras(self, request: RolloutRequest, summaries: Sequence[Summary]) -> None:
+    def _report_extras(self, step: int | None, summaries: Sequence[Summary]) -> None:
         names = {name for summary in summaries for name, value in summary.extras.items() if not math.isfinite(value)}
         new = sorted(names - self._not_finite)
         self._not_finite |= names
         if new:
             self._warn(
-                request,
+                step,
                 f"some extras are not finite (NaN or infinite): {', '.join(new)}. Such values are left out of the "
                 "means, and their samples keep their scores.",
             )
 
-    def _report_cuts(self, request: RolloutRequest, summaries: Sequence[Summary]) -> None:
+    def _report_cuts(self, step: int | None, summaries: Sequence[Summary]) -> None:
         """Whenever it starts to be so."""
         cut = sum(summary.truncated for summary in summaries)
         mostly = 2 * cut > len(summaries)
-        if mostly and not self._mostly_cut[request.validation]:
+        if mostly and not self._mostly_cut[step is None]:
             self._warn(
-                request,
+                step,
                 f"{cut} of {len(summaries)} responses were cut at rollout.max_response_tokens "
-                f"({request.sampling.max_tokens}). A cut response has no final answer. Raise the limit if they need it.",
+                f"({self._config.rollout.max_response_tokens}). A cut response has no final answer. "
+                "Raise the limit if they need it.",
             )
-        self._mostly_cut[request.validation] = mostly
+        self._mostly_cut[step is None] = mostly
 
     def _causes(self, summaries: Sequence[Summary]) -> str:
-        return f"{failure_causes(summaries)}. Tracebacks are in {run_folder(self._config) / 'logs'}."
+        return f"{failure_causes(summaries)}. Tracebacks are in {self._config.run_folder / 'logs'}."
 
-    def _warn(self, request: RolloutRequest, text: str) -> None:
-        self._say(printable(f"warning: in {_when(request)}, {text}"))
+    def _warn(self, step: int | None, text: str) -> None:
+        self._say(printable(f"warning: in {_when(step)}, {text}"))
 
 
-def _when(request: RolloutRequest) -> str:
-    return "validation" if request.validation else f"step {request.step}"
+def _when(step: int | None) -> str:
+    return "validation" if step is None else f"step {step}"

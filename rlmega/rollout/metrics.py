@@ -5,18 +5,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from statistics import fmean
 
-import torch
-
 from rlmega.batch.groups import groups_with_signal
 from rlmega.batch.sample import Summary
-
-# Dense bf16, from NVIDIA's data sheets. A name is matched against the card's in this order.
-_PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200 NVL": 835, "H200": 989, "A100": 312}
-
-
-def peak_flops(device: torch.device) -> float | None:
-    card = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
-    return next((tflops * 1e12 for name, tflops in _PEAK_TFLOPS.items() if name in card), None)
 
 
 def rollout_metrics(summaries: Sequence[Summary]) -> dict[str, float]:

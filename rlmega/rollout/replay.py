@@ -1,32 +1,22 @@
 """Trains on dumped samples. It needs no data files, reward function or engine."""
 
-from collections.abc import Iterable
 from pathlib import Path
 
-from torch import Tensor
-
+from rlmega.distributed.world import World
 from rlmega.rollout.dumps import read_step
-from rlmega.rollout.request import RolloutRequest, RolloutResult
+from rlmega.rollout.source import Scored
 
 
-class ReplayRollout:
-    """Rank 0 reads each file; the step's usual exchange takes the samples to their replicas."""
+class ReplaySource:
+    """Rank 0 reads each file. The step's usual all-to-all takes the samples to their replicas."""
 
-    needs_weights = False
-
-    def __init__(self, folder: Path, vocab_size: int, rank: int) -> None:
+    def __init__(self, folder: Path, vocab_size: int, world: World) -> None:
         self._folder = folder
         self._vocab_size = vocab_size
-        self._rank = rank
+        self._world = world
 
-    def collect(self, order: RolloutRequest) -> RolloutResult:
-        return RolloutResult(read_step(self._folder, order.step, self._vocab_size) if self._rank == 0 else [])
-
-    # Files hold no memory and take no weights.
-    def wake_weights(self) -> None: ...
-    def load_weights(self, tensors: Iterable[tuple[str, Tensor]]) -> None: ...
-    def wake_cache(self) -> None: ...
-    def logprobs(self, ids: list[int]) -> None: ...
-    def sleep(self) -> None: ...
-    def restart(self) -> None: ...
-    def close(self) -> None: ...
+    def collect(self, step: int) -> Scored:
+        with self._world.together():
+            samples = read_step(self._folder, step, self._vocab_size) if self._world.rank == 0 else []
+        summaries = self._world.gather([sample.summary() for sample in samples])[0]
+        return Scored(samples, summaries, summaries)

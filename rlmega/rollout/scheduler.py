@@ -1,6 +1,5 @@
-"""What the generating backends share: every sample is generated and then scored by a task of its own."""
+"""Runs an engine's share of a request. Every sample is generated and then scored by a task of its own."""
 
-import abc
 import asyncio
 import contextlib
 import contextvars
@@ -16,10 +15,11 @@ from rlmega.data.images import load_images
 from rlmega.data.prompts import Prompt
 from rlmega.data.rows import Row
 from rlmega.errors import InputError, RolloutError
+from rlmega.inference.engine import Completion, Generator
 from rlmega.rewards.score import Response, Score, failure, read_extras, read_score
-from rlmega.rollout.conversation import Completion, Conversation, RolloutFunction
+from rlmega.rollout.conversation import Conversation, RolloutFunction
 from rlmega.rollout.guard import Guard, Limit, OutOfTime, run_guarded, unwrapped
-from rlmega.rollout.request import RolloutRequest, RolloutResult, Sampling
+from rlmega.rollout.request import RolloutRequest, RolloutResult
 from rlmega.rollout.template import Template
 
 _LEAD = 32  # groups; few enough that a prompt is still cached when the rest of its group comes
@@ -28,7 +28,7 @@ _CUT_SHORT = "Generation was cut short."
 
 
 @dataclass
-class Task:
+class RolloutTask:
     """What turns a prompt into a scored sample."""
 
     template: Template
@@ -40,75 +40,69 @@ class Task:
     timeout_s: float | None = None  # between two turns, if `converse` is the user's own
 
 
-class LiveRollout(abc.ABC):
-    needs_weights = True
+class Scheduler:
+    """It makes no collective call."""
 
-    def __init__(self, task: Task, engine: int | None, engines: int) -> None:
-        """`engine` is the one that this rank drives, if any."""
-        self.task = task
+    def __init__(self, engine: Generator, task: RolloutTask) -> None:
         self._engine = engine
-        self._engines = engines
-        self._order: RolloutRequest | None = None
-        self._finished: dict[tuple[int, int], Sample] = {}  # of that order, by group and place in it
+        self._task = task
+        self._request: RolloutRequest | None = None
+        self._finished: dict[tuple[int, int], Sample] = {}  # of that request, by group and place in it
         self._loop = asyncio.Runner()  # one throughout, so that async tools may keep their clients and locks
-        self._user_code = Guard(self._loop.get_loop(), lambda: self.task.stopping())
+        self._user_code = Guard(self._loop.get_loop(), task.stopping)
 
-    @abc.abstractmethod
-    async def generate(
-        self, ids: list[int], sampling: Sampling, seed: tuple[int, ...], images: tuple[Image, ...]
-    ) -> Completion:
-        """One response. Many calls run at once, and the backend batches them. No two get the same `seed`."""
-
-    @abc.abstractmethod
-    def serving(self, tasks: asyncio.TaskGroup) -> contextlib.AbstractAsyncContextManager[None]:
-        """Whatever must run in the background, as part of `tasks`, for `generate` to return."""
-
-    def collect(self, order: RolloutRequest) -> RolloutResult:
-        try:
-            return self._run(order)
-        except RolloutError as error:
-            return RolloutResult([], failure=str(error), interrupted=self.task.stopping(), restartable=False)
-
-    def _run(self, order: RolloutRequest) -> RolloutResult:
-        if self._engine is None:
+    def run(self, request: RolloutRequest) -> RolloutResult:
+        """Scored samples. Given the same request after a failure, it generates only those that are missing."""
+        engine = self._engine
+        if engine.index is None:
             return RolloutResult([])
-        if order is not self._order:
-            self._order = order
+        failure = engine.failure
+        if not failure:
+            try:
+                return self._run(request, range(engine.index, len(request.prompts), engine.count))
+            except RolloutError as error:
+                engine.fail(error)
+                failure = str(error)
+        return RolloutResult([], failure=failure, final=self._task.stopping() or not engine.restartable)
+
+    def _run(self, request: RolloutRequest, groups: range) -> RolloutResult:
+        if request is not self._request:
+            self._request = request
             self._finished = {}
         self._user_code.hung = False
         try:
-            return self._loop.run(self._collect(order, range(self._engine, len(order.prompts), self._engines)))
+            return self._loop.run(self._collect(request, groups))
         except BaseExceptionGroup as errors:  # one dead server fails every request in the same way
             raise errors.exceptions[0] from None
 
-    async def _collect(self, order: RolloutRequest, groups: range) -> RolloutResult:
-        images = await _load_images(order, groups)
+    async def _collect(self, request: RolloutRequest, groups: range) -> RolloutResult:
+        images = await _load_images(request, groups)
         last_token = time.perf_counter()
-        requests = []
+        draws: list[asyncio.Task[Completion]] = []
 
-        async def generate(*request: Any) -> Completion:
+        async def generate(*arguments: Any) -> Completion:
             """As a task of its own, so a rollout function can neither swallow the engine's failure nor cancel it."""
             nonlocal last_token
-            requests.append(tasks.create_task(self.generate(*request), context=contextvars.Context()))
-            reply = await asyncio.shield(requests[-1])
+            draws.append(tasks.create_task(self._engine.generate(*arguments), context=contextvars.Context()))
+            reply = await asyncio.shield(draws[-1])
             last_token = time.perf_counter()
             return reply
 
         async def sample(group: int, index: int) -> None:
-            finished = await self._sample(order, group, index, images.get(group, ()), generate)
-            if finished.error and self.task.stopping():  # the stop may be its cause
+            finished = await self._sample(request, group, index, images.get(group, ()), generate)
+            if finished.error and self._task.stopping():  # the stop may be its cause
                 raise RolloutError(_CUT_SHORT)
             self._finished[group, index] = finished
 
-        places = list(itertools.product(groups, range(order.samples_per_prompt)))
-        greedy = [(group, order.samples_per_prompt) for group in groups if order.greedy]
-        async with asyncio.TaskGroup() as tasks, self.serving(tasks):
+        places = list(itertools.product(groups, range(request.samples_per_prompt)))
+        greedy = [(group, request.samples_per_prompt) for group in groups if request.greedy]
+        async with asyncio.TaskGroup() as tasks, self._engine.serving(tasks):
             listener = tasks.create_task(self._give_up_when_stopping())
             missing = sorted((place for place in places + greedy if place not in self._finished), key=self._turn)
             for pending in [tasks.create_task(sample(*place)) for place in missing]:
                 await pending
-            for request in requests:  # any that were given up on; the engine must be idle before it sleeps
-                await request
+            for draw in draws:  # any that were given up on; the engine must be idle before it sleeps
+                await draw
             listener.cancel()
         samples, baselines = ([self._finished[place] for place in part] for part in (places, greedy))
         return RolloutResult(samples, time.perf_counter() - last_token, greedy=baselines)
@@ -117,40 +111,42 @@ class LiveRollout(abc.ABC):
         """A group's first sample goes well before the others, which then find the prompt in the engine's cache.
         Samples that arrive together would each compute it."""
         group, index = place
-        return group // self._engines + (_LEAD if index else 0)
+        return group // self._engine.count + (_LEAD if index else 0)
 
     async def _give_up_when_stopping(self) -> None:
         """These samples would not be trained on, and a launcher's grace period is better spent on the checkpoint."""
-        while not self.task.stopping():
+        while not self._task.stopping():
             await asyncio.sleep(0.1)
         raise RolloutError(_CUT_SHORT)
 
     async def _sample(
         self,
-        order: RolloutRequest,
+        request: RolloutRequest,
         group: int,
         index: int,
         images: tuple[Image, ...] | InputError,
         generate: Callable[..., Awaitable[Completion]],
     ) -> Sample:
         """A failure of the rollout function costs this one sample."""
-        prompt = order.prompts[group]
-        task = self.task
+        prompt = request.prompts[group]
+        task = self._task
         if isinstance(images, InputError):
             return Sample(group, prompt.ids, [], error=str(images).rstrip("."), data_source=prompt.row.data_source)
-        sampling = order.sampling if index < order.samples_per_prompt else replace(order.sampling, temperature=0)
+        sampling = request.sampling if index < request.samples_per_prompt else replace(request.sampling, temperature=0)
         limit = Limit(task.timeout_s) if task.timeout_s else None
         ended = False
 
-        async def request(ids: list[int], max_tokens: int, turn: int) -> Completion:
+        async def draw(ids: list[int], max_tokens: int, turn: int) -> Completion:
             if ended:  # the function has outlived its time limit, or left a task behind
                 raise asyncio.CancelledError
-            later = (order.round, turn) if order.round or turn else ()
-            seed = (task.seed, order.validation, order.step, group, index, *later)
+            later = (request.round, turn) if request.round or turn else ()
+            seed = (task.seed, request.validation, request.step, group, index, *later)
             with limit.lifted() if limit else contextlib.nullcontext():
-                return await generate(ids, replace(sampling, max_tokens=max_tokens), seed, images)
+                return await generate(
+                    ids, replace(sampling, max_tokens=max_tokens, stop_ids=task.stop_ids), seed, images
+                )
 
-        chat = Conversation(prompt, sampling.max_tokens, task.template, task.stop_ids, request)
+        chat = Conversation(prompt, sampling.max_tokens, task.template, task.stop_ids, draw)
         try:
             score, extras = await _converse(task.converse, chat, limit)
         finally:
@@ -185,9 +181,9 @@ async def _converse(
         return failure(unwrapped(error), _FAILED), {}
 
 
-async def _load_images(order: RolloutRequest, groups: range) -> dict[int, tuple[Image, ...] | InputError]:
+async def _load_images(request: RolloutRequest, groups: range) -> dict[int, tuple[Image, ...] | InputError]:
     loop = asyncio.get_running_loop()
-    prompts = ((group, order.prompts[group]) for group in groups)
+    prompts = ((group, request.prompts[group]) for group in groups)
     with ThreadPoolExecutor() as decoders:
         loading = {group: loop.run_in_executor(decoders, _load, each) for group, each in prompts if each.image_spans}
         return dict(zip(loading, await asyncio.gather(*loading.values()), strict=True))

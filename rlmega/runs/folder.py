@@ -12,7 +12,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import rlmega
 from rlmega.config import Config
 from rlmega.config.checks import require
 from rlmega.config.paths import CONFIG_FILE, RUN_FILE, read_identity
@@ -21,22 +20,15 @@ from rlmega.distributed.launch import Placement
 from rlmega.errors import InputError
 from rlmega.models.checkpoint.manifest import MANIFEST, step_folders
 from rlmega.support.disk import write_whole
+from rlmega.support.release import VERSION
 from rlmega.support.secrets import HOLDERS, WITHHELD, comparable
 
 _HEADER = "# The resolved config. rlmega writes this file anew at every start.\n"
 _LIBRARIES = ("torch", "triton", "megatron-core", "mbridge", "transformers", "sglang")
 
 
-def run_folder(config: Config) -> Path:
-    return Path(config.trainer.output_dir).expanduser()
-
-
-def replay_folder(config: Config) -> Path:
-    return Path(str(config.rollout.replay_dir)).expanduser()
-
-
 def check_folder(config: Config) -> None:
-    folder = run_folder(config)
+    folder = config.run_folder
     nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
     require(
         nearest.is_dir() and os.access(nearest, os.W_OK),
@@ -53,7 +45,7 @@ def check_folder(config: Config) -> None:
 @contextlib.contextmanager
 def claim_folder(config: Config, placement: Placement) -> Iterator[None]:
     """The first rank holds a lock, which the system releases however the process ends."""
-    folder = run_folder(config)
+    folder = config.run_folder
     (folder / "logs").mkdir(parents=True, exist_ok=True)
     with (folder / ".lock").open("a") as lock:
         try:
@@ -85,12 +77,12 @@ def recorded_identity(folder: Path) -> dict[str, Any]:
 
 def describe_run(config: Config, identity: dict[str, Any], resumed: int) -> None:
     """Writes the resolved config and the run's identity, and drops the metrics of steps that will run again."""
-    folder = run_folder(config)
+    folder = config.run_folder
     once = replace(config.trainer, accept_changes=False)  # it holds for this start alone
     write_whole(folder / CONFIG_FILE, _HEADER + config_yaml(replace(config, trainer=once)))
     for checkpoint in step_folders(folder).values():
         _remove_secrets(checkpoint / MANIFEST, identity["config"])
-    versions = {"python": platform.python_version(), "rlmega": rlmega.__version__}
+    versions = {"python": platform.python_version(), "rlmega": VERSION}
     for name in _LIBRARIES:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions[name] = importlib.metadata.version(name)
@@ -108,7 +100,7 @@ def _remove_secrets(manifest: Path, settings: dict[str, Any]) -> None:
     with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
         content = json.loads(manifest.read_bytes())
         saved = content["run"]["config"]
-        clean = {name: _withheld_like(comparable(saved[name]), settings[name]) for name in HOLDERS}
+        clean = {name: _withheld_like(comparable(saved[name]), settings[name]) for name in HOLDERS if name in saved}
         if saved | clean != saved:
             saved |= clean
             write_whole(manifest, json.dumps(content, indent=2))

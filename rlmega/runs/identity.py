@@ -6,7 +6,6 @@ import itertools
 import json
 import os
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,10 +15,8 @@ from rlmega.config.schema import leaves
 from rlmega.config.unused import unused_keys
 from rlmega.data.prompts import read_template
 from rlmega.rollout.dumps import step_file
-from rlmega.runs.folder import replay_folder
+from rlmega.runs.inputs import Inputs
 from rlmega.support.secrets import HOLDERS, WITHHELD, comparable
-from rlmega.trainer.preflight import Inputs
-from rlmega.trainer.sft_preflight import SFTInputs
 
 Identity = dict[str, Any]
 
@@ -30,20 +27,12 @@ class Difference(NamedTuple):
     lasting: str = ""  # what it changes, if no checkpoint can be trained on with it
 
 
-# Keys, by prefix, that decide what is learned. The rest only say where, how fast and for how long.
-_BINDING = (
-    *("algorithm.", "actor.", "critic.", "trainer.seed", "trainer.critic_warmup"),
-    *("reward.function", "reward.by_source", "reward.on_failure", "reward.kwargs", "reward.model."),
-    *("data.prompts_per_step", "data.shuffle", "data.max_image_pixels"),
-    *("rollout.samples_per_prompt", "rollout.max_response_tokens", "rollout.temperature", "rollout.top_"),
-    *("rollout.tools.functions", "rollout.tools.max_"),
-)
-# Exceptions, by suffix.
-_FREE = (".path", ".tokens_per_microbatch", ".recompute", ".share_prompts", ".layers", ".transformer_overrides")
+_BINDING = {name for name, spec, _ in leaves(Config()) if spec.metadata.get("binds")}
 CONTENTS = {
-    "trainer": Difference("the trainer (ppo or sft)", True, "its trainer"),
+    "trainer": Difference("the kind of data that the loop takes", True, "its trainer"),
     "model_sha256": Difference("the model (model.path)", True, "the model that it started from"),
     "critic_sha256": Difference("the critic's starting model (critic.path)", True, "the model that it started from"),
+    "others_sha256": Difference("the loop's further models", True, "the models that it started from"),
     "reward_sha256": Difference("the reward model (reward.model.path)", True),
     "data_sha256": Difference("the training data or its chat template", True),
     "validation": Difference("the validation data or its sampling"),
@@ -57,10 +46,11 @@ def identify(config: Config, inputs: Inputs) -> Identity:
     identity: Identity = {"model_sha256": inputs.policy.fingerprint(), "data_sha256": _data_hash(config, inputs)}
     identity |= {"critic_sha256": inputs.critic.fingerprint()} if inputs.critic else {}
     identity["reward_sha256"] = reward.fingerprint() if reward else ""
-    sources = filter(None, (inputs.policy, inputs.critic, reward))
+    identity["others_sha256"] = {name: source.fingerprint() for name, source in inputs.others.items()}
+    sources = filter(None, (inputs.policy, inputs.critic, reward, *inputs.others.values()))
     identity["revisions"] = {name: commit for source in sources for name, commit in source.revisions.items()}
     identity["validation"] = _validation_hash(config, inputs)
-    unused = unused_keys(config, inputs.trainer)
+    unused = unused_keys(config)
     references = (text for name in PLUGIN_KEYS if not name.startswith(unused) for text in texts(settings[name]))
     identity["plugins"] = {file: _code_hash(file) for file in filter(None, map(plugin_file, references))}
     return identity | {"trainer": inputs.trainer, "working_folder": os.getcwd(), "config": settings}
@@ -73,7 +63,7 @@ def differences(old: Identity, new: Identity, config: Config, inputs: Inputs) ->
             yield difference
     # A run from before reward.on_failure had neither of its values.
     before = _settings(Config()) | {"reward.on_failure": config.reward.on_failure} | old["config"]
-    unused = (*unused_keys(config, inputs.trainer), "trainer.accept_changes")
+    unused = (*unused_keys(config), "trainer.accept_changes")
     for name, value in new["config"].items():
         if name.startswith(unused):
             continue
@@ -96,7 +86,7 @@ def _difference(text: str, name: str, was: Any, inputs: Inputs) -> Difference:
         return Difference(text, sees, "a frozen tower, which has no optimizer state" if sees and was else "")
     if name.endswith((".lora.rank", ".lora.targets", ".lora.exclude")):
         return Difference(text, True, "its rank or its targets")
-    return Difference(text, name in PLUGIN_KEYS or (name.startswith(_BINDING) and not name.endswith(_FREE)))
+    return Difference(text, name in _BINDING)
 
 
 def _respelled(name: str, value: Any, was: Any, old: Identity, new: Identity) -> Any:
@@ -155,22 +145,15 @@ def _hash(items: Iterable[Any]) -> str:
 def _data_hash(config: Config, inputs: Inputs) -> str:
     """The rows and the template, not the token ids: some templates print today's date. Part of checkpoint format 1."""
     if config.replays:
-        return hashlib.sha256(step_file(replay_folder(config), 1).read_bytes()).hexdigest()
+        return hashlib.sha256(step_file(config.replay_folder, 1).read_bytes()).hexdigest()
     own = config.data.chat_template
-    template = read_template(own) if own else inputs.tokenizer.chat_template
+    template = read_template(own) if own else getattr(inputs.tokenizer, "chat_template", None)
     return _hash(itertools.chain([(template, config.data.chat_template_kwargs)], inputs.contents()))
 
 
 def _validation_hash(config: Config, inputs: Inputs) -> str:
     """Validation scores can be compared while this stays the same."""
-    if isinstance(inputs, SFTInputs):
-        passages = (passage for example in inputs.val_examples for passage in example)
-        return _hash(passage.ids[passage.mask.astype(bool)].tolist() for passage in passages)
-    if not inputs.val:
-        return _hash([])
-    sampling = config.rollout.val
-    drawn = vars(sampling) if sampling.temperature else sampling.samples_per_prompt
-    return _hash(itertools.chain([drawn], replace(inputs, train=inputs.val).contents()))
+    return _hash(inputs.validation_contents(config))
 
 
 def _code_hash(file: str) -> str:

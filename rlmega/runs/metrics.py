@@ -8,19 +8,27 @@ from collections.abc import Callable, Iterator, Mapping
 import psutil
 import torch
 
+# Dense bf16, from NVIDIA's data sheets. A name is matched against the card's in this order.
+_PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200 NVL": 835, "H200": 989, "A100": 312}
+
+
+def peak_flops(device: torch.device) -> float | None:
+    card = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
+    return next((tflops * 1e12 for name, tflops in _PEAK_TFLOPS.items() if name in card), None)
+
 
 class Metrics:
     def __init__(self, device: torch.device, announce: Callable[[str], None]) -> None:
         self._device = device
         self._announce = announce
-        self.metrics: dict[str, float] = defaultdict(float)
+        self.values: dict[str, float] = defaultdict(float)
 
     def add(self, metrics: Mapping[str, float]) -> None:
-        self.metrics.update(metrics)
+        self.values.update(metrics)
 
     def take(self) -> dict[str, float]:
-        metrics = dict(self.metrics)
-        self.metrics = defaultdict(float)
+        metrics = dict(self.values)
+        self.values = defaultdict(float)
         return metrics
 
     def clock(self) -> float:
@@ -37,9 +45,9 @@ class Metrics:
             torch.cuda.reset_peak_memory_stats()
         start = self.clock()
         yield
-        self.metrics[f"timing_s/{name}"] += self.clock() - start
+        self.values[f"timing_s/{name}"] += self.clock() - start
         memory = self._memory() / 2**30
-        self.metrics[f"memory/{name}_gib"] = max(self.metrics[f"memory/{name}_gib"], memory)
+        self.values[f"memory/{name}_gib"] = max(self.values[f"memory/{name}_gib"], memory)
 
     def _memory(self) -> int:
         """The whole card, the engine included, with the trainer at its peak. On a CPU, this process."""

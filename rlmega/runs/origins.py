@@ -15,13 +15,13 @@ from rlmega.errors import InputError, first_line
 from rlmega.models.checkpoint.manifest import MANIFEST, SHARDS, START, step_folders
 from rlmega.models.files import WEIGHTS_INDEX, model_files
 from rlmega.models.source import ModelSource
-from rlmega.runs.folder import read_metrics, recorded_identity, run_folder
+from rlmega.runs.folder import read_metrics, recorded_identity
 from rlmega.support.disk import sync
 
 if TYPE_CHECKING:
     from rlmega.distributed.world import World
+    from rlmega.runs.inputs import Inputs
     from rlmega.runs.resume import Start
-    from rlmega.trainer.preflight import Inputs
 
 _FINGERPRINTS = {"model.path": "model_sha256", "critic.path": "critic_sha256", "reward.model.path": "reward_sha256"}
 _IN_A_RUN = re.compile(rf"/(global_step_\d+|{START}/[0-9a-f]{{64}})/")
@@ -31,7 +31,7 @@ def open_model(config: Config, key: str) -> ModelSource:
     """The model that `key` names or, for a run that has begun, the one that the same name gave at its start."""
     name = str(operator.attrgetter(key)(config))
     role = "critic" if key == "critic.path" else "actor"
-    folder = run_folder(config)
+    folder = config.run_folder
     record = recorded_identity(folder)
     before = record.get("config", {}).get(key)
     if not (before and same_place(before, record.get("working_folder"), name)):
@@ -43,6 +43,13 @@ def open_model(config: Config, key: str) -> ModelSource:
     return ModelSource(name, key, role, record.get("revisions") if begun else None)
 
 
+def open_other_model(config: Config, name: str, path: str) -> ModelSource:
+    """One of a loop's further models. A hub model is opened at the revision that the run began with."""
+    begun = bool(step_folders(config.run_folder))
+    revisions = recorded_identity(config.run_folder).get("revisions") if begun else None
+    return ModelSource(path, f"the model {name}", revisions=revisions)
+
+
 def keep_origins(config: Config, inputs: "Inputs", start: "Start", world: "World") -> None:
     """Links each starting model that its own run may delete into this run's folder, and points `inputs` there.
 
@@ -50,7 +57,7 @@ def keep_origins(config: Config, inputs: "Inputs", start: "Start", world: "World
     """
     if config.trainer.save_every is None:
         return
-    folder = run_folder(config).absolute() / START
+    folder = config.run_folder.absolute() / START
     problem = None
     if world.rank == 0:
         try:
@@ -71,6 +78,7 @@ def keep_origins(config: Config, inputs: "Inputs", start: "Start", world: "World
     policy = reopen(inputs.policy)
     if inputs.critic:
         inputs.critic = policy if inputs.critic is inputs.policy else reopen(inputs.critic)
+    inputs.others = {name: policy if other is inputs.policy else other for name, other in inputs.others.items()}
     inputs.policy = policy
 
 

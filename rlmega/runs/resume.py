@@ -10,10 +10,11 @@ from rlmega.config.checks import require
 from rlmega.config.paths import RUN_FILE, read_identity
 from rlmega.errors import InputError
 from rlmega.models.checkpoint.manifest import check_files, read_manifest, step_folders
-from rlmega.runs.folder import read_metrics, run_folder
-from rlmega.runs.identity import Difference, Identity, differences, identify
-from rlmega.trainer.preflight import Inputs
+from rlmega.runs.folder import read_metrics
+from rlmega.runs.identity import CONTENTS, Difference, Identity, differences, identify
+from rlmega.runs.inputs import Inputs
 
+_LOOPS = {"ppo": "`rlmega ppo`", "sft": "`rlmega sft`", "rows": "a loop over plain rows"}
 _ACCEPT = "trainer.accept_changes=true"
 
 
@@ -26,11 +27,12 @@ class Start:
     logged: bool = False  # whether metrics.jsonl has that step
     again: bool = False  # the same run stopped before its first checkpoint
     changes: list[str] = field(default_factory=list)
+    state: dict[str, Any] = field(default_factory=dict)  # the loop's own
 
 
 def find_start(config: Config, inputs: Inputs) -> Start:
     """Raises InputError, and changes nothing on disk."""
-    folder = run_folder(config)
+    folder = config.run_folder
     identity = identify(config, inputs)
     checkpoints = step_folders(folder)
     rows = read_metrics(folder)
@@ -40,13 +42,15 @@ def find_start(config: Config, inputs: Inputs) -> Start:
 
     step = max(checkpoints)
     start = Start(identity, step, checkpoints[step], _read_latest(checkpoints), logged=step in rows)
-    _check_models(config, inputs, start)
     saved = start.manifest["run"]
     found = list(differences(saved, identity, config, inputs))
+    _check_models(config, inputs, start, found)
     _check_changes(config, inputs, start, found)
     start.changes = [difference.text for difference in found]
-    if saved["config"].get("algorithm.kl_reward_coef") != config.algorithm.kl_reward_coef:
-        start.manifest["kl_coef"] = None  # the adaptive coefficient starts again from the new value
+    start.state = dict(start.manifest.get("state", {}))
+    kl_coef = start.manifest["kl_coef"]
+    if kl_coef is not None and saved["config"].get("algorithm.kl_reward_coef") == config.algorithm.kl_reward_coef:
+        start.state["kl_coef"] = kl_coef  # else the adaptive coefficient starts again from the new value
     return start
 
 
@@ -63,7 +67,7 @@ def _read_latest(checkpoints: dict[int, Path]) -> dict[str, Any]:
 
 
 def _start_over(config: Config, inputs: Inputs, identity: Identity) -> Start:
-    folder = run_folder(config)
+    folder = config.run_folder
     old = read_identity(folder / RUN_FILE)
     refusal = f"{folder} already holds a run, with no checkpoint to resume from."
     elsewhere = "Choose another trainer.output_dir, or delete that folder."
@@ -77,13 +81,18 @@ def _start_over(config: Config, inputs: Inputs, identity: Identity) -> Start:
     return Start(identity, again=True, changes=[difference.text for difference in found])
 
 
-def _check_models(config: Config, inputs: Inputs, start: Start) -> None:
-    trainer = start.manifest["run"].get("trainer", "ppo")
-    require(
-        trainer == inputs.trainer,
-        f"{run_folder(config)} holds a run of `rlmega {trainer}`, which `rlmega {inputs.trainer}` cannot resume. "
-        "Choose another trainer.output_dir. To start from that run's weights, give its folder as model.path.",
-    )
+def _check_models(config: Config, inputs: Inputs, start: Start, found: list[Difference]) -> None:
+    if CONTENTS["trainer"] in found:
+        raise InputError(
+            f"{config.run_folder} holds a run of {_LOOPS[start.manifest['run']['trainer']]}, which "
+            f"{_LOOPS[inputs.trainer]} cannot resume. Choose another trainer.output_dir. To start from that run's "
+            "weights, give its folder as model.path."
+        )
+    for other in config.loop.others:
+        require(
+            not other.trains or other.name in start.manifest["updates"],
+            f"{start.checkpoint} has no model {other.name}, which this loop trains. Choose another trainer.output_dir.",
+        )
     require(
         not config.has_critic or "critic" in start.manifest["updates"],
         f"{start.checkpoint} has no critic, and algorithm.advantage={config.algorithm.advantage} needs one. "
@@ -93,7 +102,7 @@ def _check_models(config: Config, inputs: Inputs, start: Start) -> None:
 
 def _check_changes(config: Config, inputs: Inputs, start: Start, found: list[Difference]) -> None:
     """`found` is against the checkpoint. run.json holds what the last start accepted, which may not be saved yet."""
-    folder = run_folder(config)
+    folder = config.run_folder
     binding = _binding(found)
     refusal = f"{folder} holds a different run, saved at step {start.step}. What differs: {binding}."
     fixed = " or ".join(dict.fromkeys(difference.lasting for difference in found if difference.lasting))

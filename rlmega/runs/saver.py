@@ -1,21 +1,20 @@
 """Takes a run's checkpoints."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from rlmega.config import Config
 from rlmega.data.prompts import read_template
 from rlmega.errors import RunError
-from rlmega.megatron.model import Engine
+from rlmega.megatron.model import Model
 from rlmega.models.checkpoint.manifest import step_folders
 from rlmega.models.export import run_files
 from rlmega.runs.display import Display
-from rlmega.runs.folder import run_folder
 from rlmega.runs.metrics import Metrics
 from rlmega.runs.resume import Start
 from rlmega.runs.retention import SET_ASIDE, Retention
 from rlmega.runs.writer import ModelSnapshot, Writer
-from rlmega.trainer.learner import Learner, Models
 
 
 class Saver:
@@ -25,58 +24,62 @@ class Saver:
         self,
         config: Config,
         start: Start,
-        models: Models,
-        learner: Learner,
-        park: Callable[[Engine], None],
-        meter: Metrics,
+        models: Sequence[Model],
+        offload: Callable[[Model], None],
+        metrics: Metrics,
         display: Display,
     ) -> None:
+        """`models` are those that train."""
         self._config = config
         self._identity = start.identity
-        self._folder = run_folder(config)
-        self._learner = learner
-        self._park = park
-        self._meter = meter
+        self._folder = config.run_folder
+        self._models = models
+        self._offload = offload
+        self._metrics = metrics
         self._display = display
-        self._engines = [engine for engine in (models.actor, models.critic) if engine]
-        self._world = world = models.actor.mesh.world
-        self._writer = Writer(self._folder, world.teams(world.size), self._prune, self._on_saved)
+        self._world = models[0].mesh.world
+        self._writer = Writer(self._folder, self._world.teams(self._world.size), self._prune, self._on_saved)
         self._retention = None
-        if world.rank == 0:
+        if self._world.rank == 0:
             self._retention = Retention(self._folder, config.trainer, start.step, start.identity["validation"])
         self.step = start.step  # of the latest save, which may still be on its way to the disk
         template = read_template(config.data.chat_template) if config.data.chat_template else None
         # Read now, since the model's folder need not last as long as the run.
         self._files = {
-            engine.kind: run_files(
-                engine.source,
-                engine.dtype,
-                critic=engine.kind == "critic",
-                lora=engine.role.lora.rank > 0,
+            model.name: run_files(
+                model.source,
+                model.dtype,
+                critic=model.head == "values",
+                lora=model.role.lora.rank > 0,
                 template=template,
             )
-            for engine in self._engines
+            for model in models
         }
 
-    def save(self, step: int, metrics: dict[str, float]) -> None:
-        """Returns once the state is copied to the host. The rollout engine must not hold the GPUs.
+    def save(self, step: int, metrics: dict[str, float], state: Mapping[str, Any]) -> None:
+        """Returns once the models are copied to the host. The engine must not hold the GPUs.
 
-        `metrics` are the step's so far, for a resumed run to log if this one does not get to it.
+        `metrics` are the step's so far, for a resumed run to log if this one does not get to it. `state` is the loop's.
         """
         if self._config.trainer.save_every is None or step == self.step:
             return
-        with self._meter.phase("save_checkpoint"):
+        with self._metrics.phase("save_checkpoint"):
             self.wait()
-            models: dict[str, ModelSnapshot] = {}
-            for engine in self._engines:
-                merge = self._config.trainer.save_hf and engine.kind == "actor"
-                family = engine.source.family if merge else None
-                models[engine.kind] = ModelSnapshot(engine.snapshot(), self._files[engine.kind], family)
-                if len(self._engines) > 1:  # the two need not fit on a GPU together
-                    self._park(engine)
-            updates = {engine.kind: engine.updates for engine in self._engines}
-            state = {"updates": updates, "kl_coef": self._learner.kl_coef, "metrics": metrics, "run": self._identity}
-            self._writer.start(step, models, state)
+            snapshots: dict[str, ModelSnapshot] = {}
+            for model in self._models:
+                merges = self._config.trainer.save_hf and model.name == "actor"
+                family = model.source.family if merges else None
+                snapshots[model.name] = ModelSnapshot(model.snapshot(), self._files[model.name], family)
+                if len(self._models) > 1:  # they need not fit on a GPU together
+                    self._offload(model)
+            manifest = {
+                "updates": {model.name: model.updates for model in self._models},
+                "kl_coef": state.get("kl_coef"),  # format 1 has a place for this one
+                "state": {name: value for name, value in state.items() if name != "kl_coef"},
+                "metrics": metrics,
+                "run": self._identity,
+            }
+            self._writer.start(step, snapshots, manifest)
             self.step = step
 
     def note(self, step: int, metrics: Mapping[str, float]) -> None:

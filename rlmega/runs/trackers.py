@@ -10,14 +10,13 @@ from pathlib import Path
 from rlmega.config import Config
 from rlmega.config.write import public_settings
 from rlmega.errors import RunError, first_line
-from rlmega.runs.folder import run_folder
 
 Tracker = Callable[[int, Mapping[str, float]], None]
 
 
 @contextlib.contextmanager
 def jsonl(config: Config, _first_step: int) -> Iterator[Tracker]:
-    path = run_folder(config) / "metrics.jsonl"
+    path = config.run_folder / "metrics.jsonl"
 
     def write(step: int, metrics: Mapping[str, float]) -> None:
         finite = {name: value if math.isfinite(value) else None for name, value in metrics.items()}  # JSON has no NaN
@@ -31,7 +30,7 @@ def jsonl(config: Config, _first_step: int) -> Iterator[Tracker]:
 def tensorboard(config: Config, first_step: int) -> Iterator[Tracker]:
     from torch.utils.tensorboard import SummaryWriter
 
-    folder = run_folder(config) / "tensorboard"
+    folder = config.run_folder / "tensorboard"
 
     def write(step: int, metrics: Mapping[str, float]) -> None:
         with _writing(folder):
@@ -53,7 +52,7 @@ def wandb(config: Config, _first_step: int) -> Iterator[Tracker]:
     """A resumed run is a new wandb run of the same name, since wandb drops steps that it has seen."""
     import wandb
 
-    folder = run_folder(config)
+    folder = config.run_folder
     arguments = sys.argv
     sys.argv = arguments[:1]  # wandb records them, with any secret. The config says the same without.
     try:

@@ -17,26 +17,17 @@ from typing import Any, TypeVar
 
 from rlmega.distributed.world import Team
 from rlmega.errors import InputError, RunError, first_line
+from rlmega.megatron.model import Snapshot
 from rlmega.models.checkpoint.adapted import AdaptedWeights
-from rlmega.models.checkpoint.manifest import HF_FILES, SHARDS, LoraRecord, write_manifest
+from rlmega.models.checkpoint.manifest import HF_FILES, SHARDS, write_manifest
 from rlmega.models.checkpoint.saved import SavedWeights
-from rlmega.models.checkpoint.shards import Piece, Reader, Record, write_index, write_shard
+from rlmega.models.checkpoint.shards import Reader, Record, write_index, write_shard
 from rlmega.models.export import write_files, write_weights
 from rlmega.models.families import Family
-from rlmega.models.source import ModelSource
 from rlmega.support.disk import sync, write_whole
 
 T = TypeVar("T")
 LATEST = "latest_checkpointed_iteration.txt"
-
-
-@dataclass
-class Snapshot:
-    """A rank's share of a model."""
-
-    pieces: list[Piece]
-    source: ModelSource  # what the model started from
-    lora: LoraRecord | None  # if the pieces are adapters to that
 
 
 @dataclass

@@ -129,4 +129,4 @@ class _UserFiles:
         return importlib.util.spec_from_file_location(name, path)
 
 
-sys.meta_path.insert(sys.meta_path.index(PathFinder), _UserFiles)  # type: ignore[arg-type]
+sys.meta_path.insert(sys.meta_path.index(PathFinder), _UserFiles)

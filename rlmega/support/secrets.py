@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-HOLDERS = ("reward.kwargs", "rollout.sglang.args")  # the keys under which users name settings of their own
+HOLDERS = ("reward.kwargs", "rollout.sglang.args", "custom")  # the keys under which users name their own settings
 WITHHELD = "???"  # OmegaConf's mark of a value that must be given
 _SHORTEST_HIDDEN = 5  # characters; a shorter value is part of too many words
 

@@ -1,12 +1,11 @@
 """The installed libraries against the ranges that rlmega declares. Imports none of them."""
 
+import functools
 import importlib.metadata
 import importlib.util
 import shlex
 import sys
-import tomllib
 from collections.abc import Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 from packaging.requirements import Requirement
@@ -57,14 +56,10 @@ class Library(NamedTuple):
         return shlex.join([python, "-m", "pip", "install", f"{self.name}{self.requirement.specifier}"])
 
 
+@functools.cache
 def libraries() -> list[Library]:
-    checkout = Path(__file__).parents[1] / "pyproject.toml"
-    project = tomllib.loads(checkout.read_text(encoding="utf-8")).get("project", {}) if checkout.is_file() else {}
-    if project.get("name") == "rlmega":  # which may not be installed, or not since its last change
-        extras = project["optional-dependencies"]
-        lines = project["dependencies"] + [f"{line}; extra == '{name}'" for name in EXTRAS for line in extras[name]]
-    else:
-        lines = importlib.metadata.requires("rlmega")
+    """None for a checkout that was never installed, which declares nothing."""
+    lines = [line for found in importlib.metadata.distributions(name="rlmega") for line in found.requires or ()]
     found = []
     for requirement in map(Requirement, lines):
         marker = requirement.marker
@@ -86,4 +81,6 @@ def check_versions(also: Sequence[str] = ()) -> None:
 
 def check_version(name: str, version: str, python: str) -> None:
     """Of a library that another interpreter has."""
-    next(library for library in libraries() if library.name == name).require(version, python)
+    for library in libraries():
+        if library.name == name:
+            library.require(version, python)

@@ -1,4 +1,4 @@
-"""Starts the rollout backend that the config names, with its reward workers."""
+"""Starts the engine that the config names, with its scheduler and its reward workers."""
 
 import contextlib
 from collections.abc import Callable
@@ -10,44 +10,44 @@ from rlmega.config import Config
 from rlmega.data.rows import Row
 from rlmega.distributed.watchdog import Watchdog
 from rlmega.distributed.world import World
-from rlmega.inference.embedded import EmbeddedRollout
-from rlmega.inference.sglang import SGLangRollout
+from rlmega.inference.embedded import EmbeddedEngine
+from rlmega.inference.sglang import SGLangEngine
+from rlmega.inference.sync import InProcessSync, IpcSync
 from rlmega.rewards.pool import RewardPool, no_score
 from rlmega.rewards.score import Response, Score
 from rlmega.rollout.function import open_rollout_function
-from rlmega.rollout.replay import ReplayRollout
-from rlmega.rollout.request import Rollout
-from rlmega.rollout.scheduler import Task
+from rlmega.rollout.scheduler import RolloutTask
 from rlmega.rollout.template import Template
-from rlmega.runs.folder import replay_folder, run_folder
-from rlmega.trainer.preflight import Inputs
+from rlmega.runs.inputs import Inputs
+from rlmega.trainer.handoff import Inference, probe_ids
+
+_PROBE_TOKENS = 128
 
 
-def open_rollout(
-    config: Config, inputs: Inputs, world: World, dtype: torch.dtype, watch: Watchdog, stack: contextlib.ExitStack
-) -> Rollout:
-    policy = inputs.policy
-    settings = config.rollout
-    if inputs.backend == "replay":
-        return ReplayRollout(replay_folder(config), policy.hf.vocab_size, world.rank)
+def open_inference(
+    config: Config, inputs: Inputs, world: World, dtype: torch.dtype, stack: contextlib.ExitStack
+) -> Inference:
+    """SGLang goes on starting after this has returned."""
+    probe = probe_ids(inputs.train, min(_PROBE_TOKENS, config.context))
+    if inputs.backend == "embedded":
+        embedded = EmbeddedEngine(inputs.policy, dtype, config.rollout.embedded_batch, world)
+        return Inference(embedded, InProcessSync(embedded), probe)
+    engine = SGLangEngine(config, inputs.policy, dtype, world)
+    stack.callback(engine.close)
+    return Inference(engine, IpcSync(engine, config.rollout.bucket_mib), probe)
+
+
+def open_task(config: Config, inputs: Inputs, watchdog: Watchdog, stack: contextlib.ExitStack) -> RolloutTask:
     score: Callable[[Row, Response], Future[Score]] = no_score
     if not config.reward.model.alone:
         score = stack.enter_context(contextlib.closing(RewardPool(config.reward))).submit
     converse, data = open_rollout_function(config)
-    template = Template(inputs.tokenizer, data)
-    task = Task(
-        template,
-        policy.stop_ids(inputs.tokenizer),
+    return RolloutTask(
+        Template(inputs.tokenizer, data),
+        inputs.policy.stop_ids(inputs.tokenizer),
         converse,
         score,
         config.trainer.seed,
-        lambda: watch.terminated,
-        settings.function_timeout_s if settings.function else None,
+        stopping=lambda: watchdog.terminated,
+        timeout_s=config.rollout.function_timeout_s if config.rollout.function else None,
     )
-    rollout: Rollout
-    if inputs.backend == "sglang":
-        rollout = SGLangRollout(settings, policy, dtype, config.context, task, world, run_folder(config) / "logs")
-    else:
-        rollout = EmbeddedRollout(policy.hf, dtype, settings.embedded_batch, task, world)
-    stack.callback(rollout.close)
-    return rollout

@@ -1,19 +1,39 @@
-"""Takes samples from the ranks that made them to the replicas that will run them."""
+"""From a step's samples to each replica's batch."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 
-from rlmega.batch.balance import Update
-from rlmega.batch.batch import Batch
-from rlmega.batch.sample import Sample
+import torch
+
+from rlmega.batch.balance import Update, plan_updates
+from rlmega.batch.batch import Batch, Replicas
+from rlmega.batch.sample import Sample, Summary
 from rlmega.megatron.mesh import Mesh
+from rlmega.megatron.model import Model
 
 
-def deal(samples: Iterable[Sample], plan: Sequence[Update], mesh: Mesh) -> Batch:
-    """`samples` are this rank's, and `plan` is the same on every rank."""
+def plan_for(
+    model: Model, summaries: Sequence[Summary], updates: int, busy: Container[int] | None = None
+) -> list[Update]:
+    """Balanced by that model's FLOPs."""
+    flops = model.source.family.flops()
+    return plan_updates(summaries, updates, model.mesh.replicas, flops, model.role.share_prompts, busy)
+
+
+def all_to_all(samples: Iterable[Sample], plan: Sequence[Update], mesh: Mesh) -> list[Sample]:
+    """Takes this rank's samples to the replicas that run them, and returns this replica's."""
     home = {group: replica for update in plan for replica, groups in enumerate(update.groups) for group in groups}
     parcels: list[list[Sample]] = [[] for _ in range(mesh.replicas)]
     for sample in samples:
         if sample.group in home:
             parcels[home[sample.group]].append(sample)
     received = mesh.world.all_to_all([parcels[replica] for replica in mesh.replica_of_rank])
-    return Batch((sample for parcel in received for sample in parcel), plan, mesh.replica)
+    return [sample for parcel in received for sample in parcel]
+
+
+def new_batch(samples: Iterable[Sample], plan: Sequence[Update], mesh: Mesh, replicas: Replicas) -> Batch:
+    """With the columns that the samples themselves give."""
+    batch = Batch(samples, plan, mesh.replica, replicas)
+    drawn = [value for sample in batch.samples for value in sample.loss_logprobs()]
+    batch.columns["rollout_logprobs"] = torch.tensor(drawn, dtype=torch.float32, device=mesh.device)
+    batch.columns["rewards"] = batch.at_ends(batch.scores)
+    return batch

@@ -17,11 +17,10 @@ from rlmega.config.unused import unused_keys
 from rlmega.distributed.world import World
 from rlmega.errors import InputError
 from rlmega.models.source import ModelSource
-from rlmega.runs.folder import run_folder
 from rlmega.runs.identity import CONTENTS, Identity
+from rlmega.runs.inputs import Inputs
 from rlmega.runs.resume import Start
 from rlmega.runs.weight_sums import checksums, stamp, weight_files
-from rlmega.trainer.preflight import Inputs
 from rlmega.trainer.room import check_disk, check_memory
 
 # Each node may keep its files where it likes, and suit these to its size.
@@ -37,8 +36,8 @@ def check_job(config: Config, inputs: Inputs, start: Start, world: World) -> Non
     if world.size > 1:
         _check_alike(world.gather(_settings(config, inputs, start.identity)), quoted=True)
         if saves:
-            _check_shared(run_folder(config), world)
-        _check_alike(world.gather(_contents(inputs, start)), quoted=False)
+            _check_shared(config.run_folder, world)
+        _check_alike(world.gather(_contents(inputs, start, repr(config.loop))), quoted=False)
     _check_weights(config, inputs, start, world)
     if saves:
         check_disk(config, inputs, start, world)
@@ -46,14 +45,14 @@ def check_job(config: Config, inputs: Inputs, start: Start, world: World) -> Non
 
 
 def _settings(config: Config, inputs: Inputs, identity: Identity) -> dict[str, Any]:
-    skipped = (*_PER_NODE, *unused_keys(config, inputs.trainer))
+    skipped = (*_PER_NODE, *unused_keys(config))
     settings = {name: value for name, value in identity["config"].items() if not name.startswith(skipped)}
     for name in settings.keys() & PLUGIN_KEYS:  # their files are compared by content
         settings[name] = map_texts(settings[name], lambda text: text.rpartition(":")[2])
     return settings
 
 
-def _contents(inputs: Inputs, start: Start) -> dict[str, Any]:
+def _contents(inputs: Inputs, start: Start, models: str) -> dict[str, Any]:
     identity = start.identity
     contents = {difference.text: identity.get(name) for name, difference in CONTENTS.items()}
     contents["the training data (data.train_files) or its chat template"] = contents.pop(CONTENTS["data_sha256"].text)
@@ -66,6 +65,7 @@ def _contents(inputs: Inputs, start: Start) -> dict[str, Any]:
         files = sorted({path for pattern in _TOKENIZER_FILES for path in source.folder.glob(pattern) if path.is_file()})
         hashes = {path.name: hashlib.sha256(path.read_bytes()).hexdigest() for path in files}
         contents[f"the tokenizer or the generation config of {source.key}"] = hashes
+    contents["the loop's list of models"] = models
     contents["the number of steps"] = inputs.steps
     contents["the checkpoint in trainer.output_dir"] = start.step, start.logged
     return contents
@@ -153,7 +153,7 @@ def _check_replaced(config: Config, start: Start, key: str) -> None:
 
 def _sources(inputs: Inputs) -> dict[str, ModelSource]:
     reward = inputs.reward_model.source if inputs.reward_model else None
-    return {source.key: source for source in (inputs.policy, inputs.critic, reward) if source}
+    return {source.key: source for source in (*inputs.sources, reward) if source}
 
 
 def _named(ranks: Sequence[int]) -> str:

@@ -1,45 +1,93 @@
-"""The RL loop. Every rank runs this same function."""
+"""PPO, GRPO and their relatives, on the calls that any loop may make. Every rank runs this same function."""
 
+from __future__ import annotations
+
+import math
 from typing import TYPE_CHECKING
 
-from rlmega.config import Config
-from rlmega.distributed.launch import Placement
-from rlmega.trainer.preflight import Inputs, preflight
-from rlmega.trainer.run import due, run
+import torch
 
-if TYPE_CHECKING:
-    from rlmega.trainer.job import Job
+import rlmega
 
-
-def train(config: Config, placement: Placement | None = None) -> None:
-    placement = placement or Placement.from_environment()
-    run(config, preflight(config, placement), placement, _loop)
+if TYPE_CHECKING:  # Run imports Megatron, which the checks at launch should not wait for
+    from rlmega import Batch, Config, PolicyLoss, Run
 
 
-def _loop(config: Config, inputs: Inputs, job: "Job") -> None:
-    sampler = job.sampler
-    learner = job.learner
-    handoff = job.handoff
-    meter = job.meter
-    assert sampler and handoff
+def train(config: Config) -> None:
+    algorithm = config.algorithm
+    policy_loss = rlmega.PolicyLoss(config)
+    models = ["actor"]
+    if algorithm.advantage == "gae":
+        models.append("critic")
+    if policy_loss.needs_reference or algorithm.kl_reward_coef:
+        models.append("reference")
 
-    def finish(step: int) -> None:
-        if inputs.val and due(step, inputs.steps, config.trainer.validate_every):
-            sampler.validate(step)
-        job.log(step)
+    with rlmega.open_run(config, models) as run:
+        for step in run.steps():
+            batch = run.collect()
+            if not batch.total_samples:  # every sample is masked or skipped
+                continue
+            if "reference" in models:
+                batch["ref"] = run.reference.logprobs(batch)
+            # With a single update, the policy that it runs is still the old one.
+            updates = len(batch.minibatches()) * algorithm.epochs
+            if updates > 1 or algorithm.kl_reward_coef or policy_loss.needs_sequence_gap:
+                batch["old_logprobs"] = run.actor.logprobs(batch)
+            if "critic" in models:
+                batch["values"] = run.critic.values(batch)
 
-    handoff.to_rollout()
-    if job.begin():  # the step that the run starts from has yet to be validated and logged
-        finish(job.start.step)
+            if algorithm.overlong_buffer:
+                _penalise_length(run, batch)
+            if algorithm.kl_reward_coef:
+                _penalise_kl(run, batch)
+            rlmega.add_advantages(batch, config)
 
-    for step in job.stops.steps():
-        start = meter.clock()
-        shard = sampler.generate(step)  # the engine has the GPUs
-        handoff.to_trainer()
-        job.stops.safe_point()
-        if shard.updates:  # else every token is masked
-            learner.learn(shard, step)
-        job.stops.updated(step)  # a checkpoint is written in the background
-        handoff.to_rollout()  # with the new weights
-        job.timed(start)
-        finish(step)
+            if "critic" in models:
+                _update_critic(run, batch)
+            if step > config.trainer.critic_warmup:
+                _update_actor(run, batch, policy_loss)
+
+
+def _penalise_length(run: Run, batch: Batch) -> None:
+    lengths = batch.scores.new_tensor([len(sample.response_ids) for sample in batch.samples])
+    penalties = rlmega.overlong_penalties(lengths, run.config.rollout.max_response_tokens, run.config.algorithm)
+    batch["rewards"] = batch["rewards"] - batch.at_ends(penalties)
+    run.log({"actor/overlong_penalty": run.total(penalties.sum()) / batch.total_samples})
+
+
+def _penalise_kl(run: Run, batch: Batch) -> None:
+    algorithm = run.config.algorithm
+    coef = algorithm.kl_reward_coef
+    if algorithm.kl_target:
+        coef = run.state.get("kl_coef") or coef
+    kl = rlmega.kl_estimate(algorithm.kl_reward_estimator, batch["old_logprobs"].double(), batch["ref"].double())
+    batch["rewards"] = batch["rewards"] - coef * kl
+
+    mean = float(run.total((batch.per_sample(kl) / batch.lengths).sum())) / batch.total_samples
+    run.log({"actor/reward_kl_penalty": mean, "actor/reward_kl_penalty_coeff": coef})
+    if math.isfinite(mean):
+        run.state["kl_coef"] = rlmega.next_kl_coef(coef, mean, batch.total_samples, algorithm)
+
+
+def _update_critic(run: Run, batch: Batch) -> None:
+    unexplained = batch.variance(batch["returns"] - batch["values"])
+    run.log({"critic/vf_explained_var": 1 - unexplained / (batch.variance(batch["returns"]) + 1e-5)})
+    run.critic.update(batch, rlmega.ValueLoss(run.config))
+
+
+def _update_actor(run: Run, batch: Batch, loss: PolicyLoss) -> None:
+    idle = loss.idle(batch)
+    if loss.needs_sequence_gap:
+        gaps = batch.per_sample((batch["old_logprobs"] - batch["rollout_logprobs"]).double())
+        batch["sequence_gap"] = gaps.float()[batch.sample]
+    if not loss.needs_sequence_ratio:
+        run.actor.update(batch, loss, idle=idle)
+        return
+
+    # A span holds only part of a response, so a ratio of whole responses takes a pass of its own.
+    batch["sequence_log_ratio"] = torch.zeros_like(batch["advantages"])
+    for number, minibatch in enumerate(batch.minibatches() * run.config.algorithm.epochs):
+        if number:  # the weights have moved
+            sums = batch.per_sample((run.actor.logprobs(minibatch) - batch["old_logprobs"]).double())
+            batch["sequence_log_ratio"] = (sums / batch.lengths).float()[batch.sample]
+        run.actor.update(minibatch, loss, idle=idle)

@@ -1,11 +1,9 @@
 """Reads and checks everything that a run needs, cheapest first, before any process group or model exists."""
 
-import dataclasses
 import importlib.util
 import itertools
 from collections.abc import Iterable, Iterator, Sequence, Sized
-from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any
 
 from rlmega.config import Config
 from rlmega.config.checks import check_fits, require
@@ -14,95 +12,77 @@ from rlmega.config.overrides import megatron_settings
 from rlmega.config.rl import ADVANTAGE_NAMES, LOSS_NAMES
 from rlmega.config.rl_checks import check_recipe
 from rlmega.config.schema import DataConfig
+from rlmega.data.files import load
 from rlmega.data.images import ImageLayout
-from rlmega.data.lengths import Lengths
 from rlmega.data.messages import function_of
-from rlmega.data.prompts import Prompt, encode_prompts
+from rlmega.data.prompts import encode_prompts
 from rlmega.data.rows import Row, load_rows
+from rlmega.data.spreadsheets import Expected
 from rlmega.data.store import progress
 from rlmega.distributed.launch import Placement
 from rlmega.errors import InputError
 from rlmega.inference.sglang_server import check_installed
 from rlmega.models.positions import check_positions
-from rlmega.models.source import ModelSource
-from rlmega.plan.scenario import Work
 from rlmega.rewards.checks import check_scorable
 from rlmega.rewards.model import Classifier
-from rlmega.rewards.pool import RewardPool
+from rlmega.rewards.pool import check_scorers
 from rlmega.rollout.dumps import check_images, count_steps, read_step, step_file
 from rlmega.rollout.function import check_tool_template, open_rollout_function
-from rlmega.runs.folder import check_folder, replay_folder
-from rlmega.runs.origins import open_model
-
-
-@dataclass
-class Inputs:
-    trainer: ClassVar[str] = "ppo"
-    policy: ModelSource
-    critic: ModelSource | None
-    backend: str = "replay"
-    steps: int = 0
-    tokenizer: Any = None
-    train: Sequence[Prompt] = ()  # on disk: each look-up reads one
-    val: Sequence[Prompt] = ()
-    lengths: dict[str, Lengths] = field(default_factory=dict)  # of "train" and "val"
-    replayed: Work = field(default=Work(), kw_only=True)  # the largest step of a replay
-    reward_model: Classifier | None = field(default=None, kw_only=True)
-    warnings: list[str] = field(default_factory=list, kw_only=True)  # about the data
-
-    @property
-    def dropped(self) -> int:
-        return sum(lengths.dropped for lengths in self.lengths.values())
-
-    @property
-    def longest(self) -> int:
-        """The most tokens in a prompt, or in a row of SFT."""
-        return max((lengths.longest for lengths in self.lengths.values()), default=0)
-
-    def contents(self) -> Iterator[Any]:
-        """The training rows, for the hash that tells runs apart."""
-        for prompt in progress(self.train, "hashing", len(self.train)):
-            row = prompt.row
-            rare = [*(span.digest for span in prompt.image_spans), *([row.variables] if row.variables else [])]
-            yield row.prompt, row.data_source, row.ground_truth, row.extra_info, *rare
+from rlmega.runs.folder import check_folder
+from rlmega.runs.inputs import Inputs, RowInputs
+from rlmega.runs.origins import open_model, open_other_model
+from rlmega.trainer.needs import needed_models
 
 
 def preflight(config: Config, placement: Placement) -> Inputs:
-    """Raises InputError."""
+    """For a loop that trains on rollouts. Raises InputError."""
     check_layout(config.parallel, placement.ranks)
     check_recipe(config)
     check_folder(config)
-    _check_own_algorithm(config, placement)
+    _try_plugins(config, placement)
     inputs = _for_replay(config, placement) if config.replays else _for_generation(config, placement)
+    check_weights(config, inputs)
+    return inputs
+
+
+def rows_preflight(config: Config, placement: Placement) -> RowInputs:
+    """For a loop that makes its own samples. Raises InputError."""
+    check_layout(config.parallel, placement.ranks)
+    check_folder(config)
+    data = config.data
+    rows = load(data.train_files, lambda columns: columns.values, Expected())
+    val_rows = load(data.val_files, lambda columns: columns.values, Expected())
+    if data.train_files:
+        check_enough(config, rows, "rows")
+    models = open_models(config, placement)
+    inputs = RowInputs(models.policy, models.critic, models.others, rows=rows, val_rows=val_rows)
+    inputs.steps = config.trainer.steps or data.epochs * len(rows) // data.prompts_per_step
+    _check_length(inputs, config.sft.max_tokens)
     check_weights(config, inputs)
     return inputs
 
 
 def check_weights(config: Config, inputs: Inputs) -> None:
     """The last check, since it downloads them."""
-    for source in filter(None, (inputs.policy, inputs.critic)):
+    for source in inputs.sources:
         require(bool(source.tensors), f"{source.key}: {source.name} holds no weights.")
     require(
         not (inputs.policy.saved and inputs.policy.saved_weights.is_critic),
         f"model.path: {inputs.policy.name} is a critic. Give it as critic.path, and an actor here.",
     )
-    for name, role, model in (("actor", config.actor, inputs.policy), ("critic", config.critic, inputs.critic)):
-        if model:
-            model.lora_projections(name, role)  # refuses targets that name nothing
-            if model.family.tower:
-                model.image_processor  # noqa: B018 (refuses a folder that has none)
+    for needed in needed_models(config, inputs):
+        if needed.trains:
+            needed.source.lora_projections(needed.name, needed.role)  # refuses targets that name nothing
+        if needed.source.family.tower:
+            needed.source.image_processor  # noqa: B018 (refuses a folder that has none)
 
 
-def _check_own_algorithm(config: Config, placement: Placement) -> None:
-    algorithm = config.algorithm
-    if algorithm.advantage in ADVANTAGE_NAMES and algorithm.loss in LOSS_NAMES:
+def _try_plugins(config: Config, placement: Placement) -> None:
+    if config.algorithm.advantage in ADVANTAGE_NAMES and config.algorithm.loss in LOSS_NAMES:
         return
-    from rlmega.algorithms import custom  # it imports torch, which the cheaper checks should not wait for
+    from rlmega.algorithms.trial import try_plugins  # it imports torch, which the cheaper checks should not wait for
 
-    if algorithm.advantage not in ADVANTAGE_NAMES:
-        custom.check_advantage(algorithm, placement.ranks)
-    if algorithm.loss not in LOSS_NAMES:
-        custom.check_loss(algorithm, placement.ranks)
+    try_plugins(config, placement.ranks)
 
 
 def read_data(config: Config) -> tuple[DataConfig, Sequence[Row], Sequence[Row]]:
@@ -162,7 +142,7 @@ def encode_data(
 
 def image_layout(config: Config, inputs: Inputs) -> ImageLayout | None:
     tower = inputs.policy.family.tower
-    if not (tower):
+    if not tower:
         return None
     return ImageLayout(tower, inputs.policy.image_processor, inputs.tokenizer, config.data.max_image_pixels)
 
@@ -183,16 +163,16 @@ def _each(doing: str, *sets: Sequence[Row]) -> Iterator[Row]:
 
 def _for_generation(config: Config, placement: Placement) -> Inputs:
     data, train_rows, val_rows = read_data(config)
-    if config.reward.function:
-        RewardPool(dataclasses.replace(config.reward, workers=1)).close()
+    check_scorers(config.reward)
     if config.rollout.backend == "sglang" or (config.rollout.backend == "auto" and config.rollout.sglang.python):
         check_installed(config.rollout.sglang)
 
     inputs = open_models(config, placement)
     _check_length(inputs, config.context)
     if config.reward.model.path:
-        inputs.reward_model = classifier = Classifier(config)
-        sources = filter(None, (inputs.policy, inputs.critic, classifier.source))
+        classifier = Classifier(open_model(config, "reward.model.path"), config)
+        inputs.reward_model = classifier
+        sources = [*inputs.sources, classifier.source]
         try:
             check_layout(config.parallel, placement.ranks, [source.family.divisible() for source in sources])
         except InputError as error:  # the others have passed already
@@ -213,7 +193,7 @@ def _for_generation(config: Config, placement: Placement) -> Inputs:
 
 
 def _for_replay(config: Config, placement: Placement) -> Inputs:
-    folder = replay_folder(config)
+    folder = config.replay_folder
     available = count_steps(folder)
     steps = config.trainer.steps or available
     require(steps <= available, f"trainer.steps is {steps}, but {folder} holds only {available}. Lower it.")
@@ -250,22 +230,24 @@ def _for_replay(config: Config, placement: Placement) -> Inputs:
 def open_models(config: Config, placement: Placement) -> Inputs:
     policy = open_model(config, "model.path")
     critic = open_model(config, "critic.path") if config.has_critic and config.critic.path else policy.critic(config)
-    if critic:
-        critic.check_reads(policy, config.model.trust_remote_code)
-    check_layout(config.parallel, placement.ranks, [source.family.divisible() for source in (policy, critic) if source])
-    for role, source in ((config.actor, policy), (config.critic, critic)):
-        if source:
-            megatron_settings(role, config.parallel, source.family.divisible())  # refuses overrides that do not fit
-    return Inputs(policy, critic)
+    inputs = Inputs(policy, critic)
+    for other in config.loop.others:
+        inputs.others[other.name] = open_other_model(config, other.name, other.path) if other.path else policy
+    for source in inputs.sources[1:]:
+        source.check_reads(policy, config.model.trust_remote_code)
+    check_layout(config.parallel, placement.ranks, [source.family.divisible() for source in inputs.sources])
+    for needed in needed_models(config, inputs):
+        megatron_settings(needed.role, config.parallel, needed.source.family.divisible())  # refuses what does not fit
+    return inputs
 
 
 def _check_length(inputs: Inputs, longest: int) -> None:
-    for source in filter(None, (inputs.policy, inputs.critic)):
+    for source in inputs.sources:
         source.check_supported(longest)
 
 
 def _check_positions(inputs: Inputs, tokens: int, what: str, fix: str) -> None:
-    for source in filter(None, (inputs.policy, inputs.critic)):
+    for source in inputs.sources:
         check_positions(source, tokens, what, fix)
 
 

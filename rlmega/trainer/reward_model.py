@@ -1,44 +1,41 @@
-"""Runs the reward model on the Megatron engine, under the job's own layout."""
+"""Runs the reward model on Megatron, under the job's own layout."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from rlmega.batch.balance import plan_updates
+from rlmega.batch.batch import Batch
 from rlmega.batch.sample import Sample
 from rlmega.config import Config
 from rlmega.config.budget import least_budget
 from rlmega.config.schema import RoleConfig
 from rlmega.data.prompts import Prompt
 from rlmega.errors import InputError
-from rlmega.megatron.model import Engine
+from rlmega.megatron.model import Model
 from rlmega.rewards.model import Classifier
-from rlmega.trainer.batches import deal
+from rlmega.trainer.batches import all_to_all, plan_for
 
 
 class RewardModel:
     """It is on the GPUs only while it scores. All ranks must call it together."""
 
-    def __init__(self, config: Config, classifier: Classifier, actor: Engine, offloads: bool) -> None:
+    def __init__(self, config: Config, classifier: Classifier, actor: Model, offloads: bool) -> None:
         self._settings = config.reward.model
         self._offloads = offloads
         self._classifier = classifier
         self._actor = config.actor
-        role = RoleConfig(layers=config.actor.layers)
-        self._engine = Engine("reward", classifier.source, role, actor.mesh, actor.dtype)
+        role = RoleConfig(layers=config.actor.layers, share_prompts=False)
+        self._model = Model("reward", classifier.source, role, actor.mesh, actor.dtype, head="values", trains=False)
         self._leave()
 
     def _leave(self) -> None:
         if self._offloads:
-            self._engine.offload()
+            self._model.residency.offload()
 
     def score(self, samples: Sequence[Sample], prompts: Sequence[Prompt]) -> list[Sample]:
         """This rank's samples, with the model's score added to the reward that they have."""
-        mesh = self._engine.mesh
+        mesh = self._model.mesh
         limit = self._classifier.max_tokens
-        # Only now, since the actor's may have been `auto` while the models loaded.
-        budget = max(self._actor.tokens_per_microbatch, least_budget(limit, mesh.parallel.tp, cp=1))
-        self._engine.role.tokens_per_microbatch = budget
         named = {index * mesh.world.size + mesh.world.rank: sample for index, sample in enumerate(samples)}
         bound = "reward.model.max_tokens" if limit == self._settings.max_tokens else "all the positions that it has"
         asked = []
@@ -55,15 +52,7 @@ class RewardModel:
                 causes[name] = f"the reward model reads at most {limit} tokens ({bound})"
             else:  # with a response of one token, the only target lies at the last token of the text
                 asked.append(Sample(name, ids, [0], 0.0))
-        summaries = [item for part in mesh.world.gather([each.summary() for each in asked]) for item in part]
-        scores: dict[int, float] = {}
-        plan = plan_updates(summaries, 1, mesh.replicas, self._engine.source.family.flops(), share_prompts=False)
-        if plan:
-            shard = deal(asked, plan, mesh)
-            values = self._engine.forward(shard)[0].tolist()
-            self._leave()
-            for part in mesh.world.gather({each.group: v for each, v in zip(shard.samples, values, strict=True)}):
-                scores |= part
+        scores = self._run(asked)
 
         def scored(name: int, sample: Sample) -> Sample:
             if sample.reward is None:
@@ -76,3 +65,19 @@ class RewardModel:
             return replace(sample, reward=None, error=cause, source=prompts[sample.group].row.place)
 
         return [scored(name, sample) for name, sample in named.items()]
+
+    def _run(self, asked: list[Sample]) -> dict[int, float]:
+        """The scores of all ranks' texts, by their groups."""
+        mesh = self._model.mesh
+        summaries = [item for part in mesh.world.gather([each.summary() for each in asked]) for item in part]
+        plan = plan_for(self._model, summaries, updates=1)
+        if not plan:
+            return {}
+        # Only now, since the actor's may have been `auto` while the models loaded.
+        least = least_budget(self._classifier.max_tokens, mesh.parallel.tp, cp=1)
+        self._model.role.tokens_per_microbatch = max(self._actor.tokens_per_microbatch, least)
+        batch = Batch(all_to_all(asked, plan, mesh), plan, mesh.replica)
+        values = self._model.forward(batch).values.tolist()
+        self._leave()
+        own = {sample.group: value for sample, value in zip(batch.samples, values, strict=True)}
+        return {group: value for part in mesh.world.gather(own) for group, value in part.items()}

@@ -14,6 +14,7 @@ from typing import NamedTuple
 import psutil
 import torch
 
+from rlmega.batch.work import Work
 from rlmega.config import Config
 from rlmega.config.checks import require
 from rlmega.config.schema import ParallelConfig
@@ -21,11 +22,10 @@ from rlmega.distributed.world import World, pick_dtype
 from rlmega.models.checkpoint.manifest import START, step_folders
 from rlmega.plan import parameters
 from rlmega.plan.model import ModelPlan
-from rlmega.plan.scenario import Cluster, Scenario, Work
-from rlmega.runs.folder import run_folder
+from rlmega.plan.scenario import Cluster, Scenario
+from rlmega.runs.inputs import Inputs
 from rlmega.runs.origins import needed_files, perishable
 from rlmega.runs.resume import Start
-from rlmega.trainer.preflight import Inputs
 
 _OWN_CGROUPS = Path("/proc/self/cgroup")
 _CGROUPS = Path("/sys/fs/cgroup")
@@ -65,7 +65,7 @@ def check_memory(config: Config, inputs: Inputs, world: World) -> None:
 
 
 def _disk_problem(config: Config, inputs: Inputs, start: Start, world: World) -> str:
-    folder = run_folder(config)
+    folder = config.run_folder
     usage = shutil.disk_usage(folder)
     if not usage.total:  # an object store, mounted
         return ""
@@ -94,7 +94,7 @@ def _most_checkpoints(config: Config, inputs: Inputs, done: int, present: int) -
     saves = range((done // every + 1) * every, inputs.steps, every)  # before the one at the end
     coming = len(saves) + (done < inputs.steps)
     outgrown = saves[: max(len(saves) - trainer.keep_checkpoints, 0)]  # those that could only stay as the best
-    validates = bool(inputs.val or getattr(inputs, "val_examples", ())) and trainer.validate_every > 0
+    validates = inputs.validates and trainer.validate_every > 0
     best = trainer.keep_best and validates and any(step % trainer.validate_every == 0 for step in outgrown)
     return min(present + coming, trainer.keep_checkpoints + best + 1)
 

@@ -2,8 +2,6 @@
 
 from array import array
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
 
 from rlmega.config import Config
 from rlmega.config.checks import require
@@ -15,22 +13,8 @@ from rlmega.data.transcripts import Example, Transcript, load_transcripts
 from rlmega.distributed.launch import Placement
 from rlmega.models.positions import check_positions
 from rlmega.runs.folder import check_folder
-from rlmega.trainer.preflight import Inputs, check_enough, check_weights, image_layout, open_models
-
-
-@dataclass
-class SFTInputs(Inputs):
-    trainer = "sft"
-    rows: Sequence[Transcript] = ()  # those of `examples`
-    examples: Sequence[Example] = ()
-    val_examples: Sequence[Example] = ()
-
-    def contents(self) -> Iterator[Any]:
-        for index, row in enumerate(progress(self.rows, "hashing", len(self.rows))):
-            image_spans = self.examples[index][0].image_spans if row.images else ()
-            others = {name: value for name, value in row.variables.items() if name != "tools"}
-            rare = [*(span.digest for span in image_spans), *([others] if others else [])]
-            yield row.messages, row.taught, row.variables.get("tools"), *rare
+from rlmega.runs.inputs import SFTInputs
+from rlmega.trainer.preflight import check_enough, check_weights, image_layout, open_models
 
 
 def preflight(config: Config, placement: Placement) -> SFTInputs:
@@ -38,7 +22,8 @@ def preflight(config: Config, placement: Placement) -> SFTInputs:
     check_layout(config.parallel, placement.ranks)
     check_folder(config)
     rows = read_data(config)
-    inputs = SFTInputs(open_models(config, placement).policy, None)
+    models = open_models(config, placement)
+    inputs = SFTInputs(models.policy, models.critic, models.others)
     inputs.policy.check_supported(config.sft.max_tokens)
     encode_data(config, inputs, *rows)
     check_weights(config, inputs)

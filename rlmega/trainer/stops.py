@@ -1,49 +1,38 @@
 """When a run saves and when it stops. Every stop between updates saves, unless the weights may be ruined."""
 
 import contextlib
+import copy
 import time
 import traceback
-from collections.abc import Iterator
-from typing import NoReturn
+from collections.abc import Iterator, Mapping
+from typing import Any, NoReturn
 
-from rlmega.config.schema import TrainerConfig
 from rlmega.distributed import signals
-from rlmega.distributed.watchdog import RankFailure, Terminated, Watchdog
+from rlmega.distributed.watchdog import RankFailure, Terminated
 from rlmega.errors import RlmegaError, RolloutError, RunError, SharedError, first_line
-from rlmega.runs.display import Display
-from rlmega.runs.health import Health
-from rlmega.runs.metrics import Metrics
 from rlmega.runs.saver import Saver
-from rlmega.trainer.handoff import Handoff
-from rlmega.trainer.learner import Models
-from rlmega.trainer.run import due
+from rlmega.trainer.parts import Parts
+
+
+def due(step: int, last: int, every: int | None) -> bool:
+    return step in (0, last) or bool(every and step % every == 0)
 
 
 class Stops:
     """All ranks must call the same methods together."""
 
-    def __init__(
-        self,
-        settings: TrainerConfig,
-        last: int,
-        models: Models,
-        health: Health,
-        saver: Saver,
-        handoff: Handoff | None,
-        meter: Metrics,
-        watch: Watchdog,
-        display: Display,
-    ) -> None:
-        self._settings = settings
-        self._last = last
-        self._health = health
+    def __init__(self, parts: Parts, saver: Saver, state: Mapping[str, Any]) -> None:
+        self._settings = parts.config.trainer
+        self._last = parts.last_step
+        self._health = parts.health
         self._saver = saver
-        self._handoff = handoff
-        self._meter = meter
-        self._watch = watch
-        self._display = display
-        self._world = models.actor.mesh.world
-        self._optimizers = [model.optimizer for model in (models.actor, models.critic) if model and model.optimizer]
+        self._handoff = parts.handoff
+        self._metrics = parts.metrics
+        self._watchdog = parts.watchdog
+        self._display = parts.display
+        self._world = parts.mesh.world
+        self._optimizers = [model.optimizer for model in parts.trained_models if model.optimizer]
+        self._state = copy.deepcopy(state)  # the loop's, at the end of the step below
         self.trained = saver.step  # the step whose update the models hold
         self.failed_together = False
         self._optimizer_steps = self._count_optimizer_steps()  # at the end of that step
@@ -56,14 +45,20 @@ class Stops:
         for step in range(self.trained + 1, self._last + 1):
             self._stop_if_failing(final=False)
             self._stop_if_asked()
-            self._watch.step = step
+            self._watchdog.step = step
             yield step
         self._stop_if_failing(final=True)
         if self._proved:  # no later update will speak for the last weights, and nothing speaks against them
             self._saver.vouch(self.trained)
 
-    def updated(self, step: int) -> None:
-        """Call it after a step's last update, while the trainer has the GPUs."""
+    @property
+    def weights_have_moved(self) -> bool:
+        """Since the end of the last step."""
+        return self._count_optimizer_steps() != self._optimizer_steps
+
+    def updated(self, step: int, state: Mapping[str, Any]) -> None:
+        """Call it after a step's last update."""
+        self._state = copy.deepcopy(state)
         self.trained = step
         self._optimizer_steps = self._count_optimizer_steps()
         self._proved = self._health.end_step()
@@ -73,6 +68,12 @@ class Stops:
         if self._save_is_due and not self._health.suspect:  # else it waits until they have recovered
             self._save()
         self.safe_point()
+
+    def finish(self) -> None:
+        """For a loop that has ended, perhaps before its last step."""
+        self._stop_if_failing(final=True)
+        if self._saver.step != self.trained:
+            self._save()
 
     def safe_point(self) -> None:
         """No update is under way. Stops here after a signal or a failed write."""
@@ -95,7 +96,7 @@ class Stops:
         if not isinstance(error, RlmegaError):
             traceback.print_exception(error)
             traceback.clear_frames(error.__traceback__)  # they may hold the GPU memory that the save needs
-            error = RankFailure(self._watch.explain(error))
+            error = RankFailure(self._watchdog.explain(error))
         try:
             outcome = self._save_for_exit()
         except RunError as second:
@@ -117,7 +118,7 @@ class Stops:
             raise SharedError(failure)
 
     def _stop_if_asked(self) -> None:
-        number = next(filter(None, self._world.gather(self._watch.request.signal)), None)
+        number = next(filter(None, self._world.gather(self._watchdog.request.signal)), None)
         if number:
             self._display.say(f"Stopped by {signals.cause(number)}. {self._save_for_exit()}")
             raise Terminated(signals.exit_code(number))
@@ -128,15 +129,12 @@ class Stops:
             return self._retreat()
         if self._settings.save_every is None:
             return "Nothing was saved, since trainer.save_every is null." if self.trained else "No step had finished."
-        whole = self._count_optimizer_steps() == self._optimizer_steps
-        if whole and self._saver.step != self.trained:
-            if self._handoff and self._handoff.generating:
-                self._handoff.to_trainer()
+        if not self.weights_have_moved and self._saver.step != self.trained:
             self._save()
         self._saver.wait()
         saved = f"Step {self._saver.step} is saved, and the same command resumes from it."
         if self._saver.step != self.trained:
-            why = f"Step {self._watch.step} was partly trained, so its weights cannot be saved."
+            why = f"Step {self._watchdog.step} was partly trained, so its weights cannot be saved."
             return f"{why} {saved}" if self._saver.step else why
         return saved if self.trained else "No step had finished."
 
@@ -153,7 +151,10 @@ class Stops:
         return " ".join(sentences)
 
     def _save(self) -> None:
-        self._saver.save(self.trained, dict(self._meter.metrics) if self._watch.step == self.trained else {})
+        if self._settings.save_every is not None:
+            self._handoff.to_trainer()
+        metrics = dict(self._metrics.values) if self._watchdog.step == self.trained else {}
+        self._saver.save(self.trained, metrics, self._state)
         self._save_is_due = False
         self._saved_at = time.monotonic()
 

@@ -121,7 +121,7 @@ def test_a_wrong_version_at_launch_names_the_fix(install, capsys, name, version)
     install(name, version)
     code, text = command(capsys, "ppo", "--config", "quickstart", "rollout.backend=sglang")
     assert code == 2 and f"{version} is installed. Run: {sys.executable} -m pip install " in text
-    assert str(next(library for library in libraries() if library.name == name).requirement) in text
+    assert name + str(next(library for library in libraries() if library.name == name).requirement.specifier) in text
 
 
 def test_builds_of_a_release_count_as_that_release():

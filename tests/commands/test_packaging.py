@@ -4,7 +4,6 @@ import argparse
 import importlib
 import importlib.metadata
 import os
-import pkgutil
 import re
 import shutil
 import subprocess
@@ -20,7 +19,7 @@ from packaging.utils import canonicalize_name
 from packaging.version import Version
 from tiny import read_jsonl
 
-from rlmega import commands as cli
+from rlmega.commands.main import COMMANDS
 
 ROOT = Path(__file__).parents[2]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
@@ -102,9 +101,8 @@ def commands(parser=None, words=()):
     if parser is None:
         parser = argparse.ArgumentParser()
         top = parser.add_subparsers()
-        for module in pkgutil.iter_modules(cli.__path__):
-            if module.name != "main":
-                importlib.import_module(f"rlmega.commands.{module.name}").register(top)
+        for module in COMMANDS:
+            importlib.import_module(f"rlmega.commands.{module}").register(top)
     yield pytest.param(words, parser, id=" ".join(("rlmega", *words)))
     for action in parser._actions:
         if isinstance(action, argparse._SubParsersAction):

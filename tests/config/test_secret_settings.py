@@ -42,7 +42,8 @@ def test_a_secret_reaches_the_config_and_nothing_that_is_written(tmp_path, monke
     config = load(tmp_path, kwargs)
     assert KEY in json.dumps(config.reward.kwargs)
     assert KEY not in config_yaml(config) + json.dumps(public_settings(config))
-    rank = "import pickle, sys, rlmega.support.terminal as t; pickle.load(sys.stdin.buffer); print(t.printable(sys.argv[1]))"
+    rank = "import pickle, sys, rlmega.support.terminal as t\n"
+    rank += "pickle.load(sys.stdin.buffer); print(t.printable(sys.argv[1]))"
     shown = subprocess.check_output([sys.executable, "-c", rank, f"bad key {KEY}"], input=pickle.dumps(config))
     assert shown == b"bad key ***\n"
 

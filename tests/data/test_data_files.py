@@ -235,8 +235,9 @@ def test_the_working_copy_has_no_name_and_running_out_of_room_names_the_fix(tmp_
 
 def test_a_slow_file_shows_progress_on_the_first_rank_alone(tmp_path, monkeypatch, capsys):
     file = save(tmp_path, "a.parquet", ROWS)
-    for every, rank, lines in ((5, "0", []), (0, "1", []), (0, "0", [1, 2, 3])):
+    for every, rank, shown in ((5, "0", False), (0, "1", False), (0, "0", True)):
         monkeypatch.setattr(store, "PROGRESS_EVERY_S", every)
         monkeypatch.setenv("RANK", rank)
         load_rows(file, DataConfig())
-        assert capsys.readouterr().err.splitlines() == [f"reading {file[0]}: {done} of 3 rows" for done in lines]
+        said = capsys.readouterr().err
+        assert all(f"reading {file[0]}" in said and f"{done}/3" in said for done in (1, 2, 3)) if shown else not said

@@ -6,7 +6,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 import tiny
-from tiny import write_jsonl
+from tiny import CHATML, chat, write_jsonl
 
 from rlmega.config import load_config
 from rlmega.data.encoder import Encoder
@@ -15,21 +15,11 @@ from rlmega.distributed.launch import Placement
 from rlmega.errors import InputError
 from rlmega.trainer.sft_preflight import preflight
 
-# The `generation` tags are for transformers' own masks. rlmega does not read them.
-CHATML = (
-    "{{ bos_token }}{{ tools or '' }}{% for m in messages %}{{ m.role }}{{ '\n' }}{% if m.role == 'assistant' %}"
-    "{% generation %}{{ m.content }}{{ m.tool_calls }}</s>{% endgeneration %}{% else %}{{ m.content }}</s>{% endif %}"
-    "{{ '\n' }}{% endfor %}{% if add_generation_prompt %}assistant{{ '\n' }}{% endif %}"
-)
 FORGETFUL = (
     "{% for m in messages %}{{ m.role }}:{{ m.content if loop.last else m.content.split('|')[-1] }}</s>{% endfor %}"
     "{% if add_generation_prompt %}assistant:{% endif %}"
 )
 GOOD = {"prompt": "a", "response": "b"}
-
-
-def chat(*texts):
-    return [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(texts)]
 
 
 def configure(tmp_path, rows, *overrides, trainer="sft"):

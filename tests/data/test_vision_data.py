@@ -11,8 +11,7 @@ import torch
 from ranks import configure
 from saving import command
 from seeing import PAD, encoded, image_steps, noise, question, write_model, write_parquet
-from test_reward_model import classifier
-from tiny import write_jsonl, write_steps
+from tiny import classifier, write_jsonl, write_steps
 from transformers import AutoTokenizer, Qwen2VLImageProcessorPil
 
 from rlmega.config import load_config

@@ -23,8 +23,8 @@ from rlmega.commands.main import main
 from rlmega.config import load_config
 from rlmega.config.layout import check_engines, check_layout
 
-TESTS = Path(__file__).resolve().parent
-ROOT = TESTS.parent
+ROOT = Path(__file__).resolve().parents[2]
+TESTS = ROOT / "tests/support"
 PROGRAMS = TESTS / "programs.py"
 TOKEN = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}  # of the tests' own cluster
 
@@ -186,6 +186,18 @@ def test_a_local_ray_trains_like_one_node_and_stays_on_loopback(tmp_path, start,
     output, errors = finish_on_loopback(start(ROOT / "launch/on_ray.py", "ppo", "--workers", 2, *job))
     assert_same_metrics(tmp_path, one_node)
     assert output.count("step 3/3") == 1 and errors == ""
+
+
+def test_a_loop_of_the_users_own_starts_under_every_launcher(tmp_path, start, job):
+    loop = ROOT / "examples/own_loop.py"
+    launchers = {"run": ["-m", "rlmega", "run", loop, "--nproc=2"], "ray": ["-m", "rlmega", "ray", loop, "--workers=2"]}
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    launchers["torchrun"] = ["-c", TORCHRUN_ON_LOOPBACK, port, "--nproc-per-node=2", f"--master-port={port}", loop]
+    for steps, words in enumerate(launchers.values(), 1):
+        code, output, errors = start(*words, *job, f"trainer.steps={steps}", "trainer.save_every=0").finish()
+        assert code == 0 and "2 x CPU" in output and output.count(f"step {steps}/{steps}") == 1, errors
+        assert ("resuming from" in output) == (steps > 1)
 
 
 def test_two_torchrun_nodes_train_like_one(tmp_path, start, job, one_node):

@@ -5,7 +5,7 @@ import torch
 from faults import patch
 from plain import assert_trains_like_transformers
 from ranks import run_job
-from test_parity import GRPO, PPO
+from recipes import GRPO, PPO
 from tiny import uneven_steps, write_steps
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

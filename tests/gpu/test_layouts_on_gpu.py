@@ -10,8 +10,7 @@ import torch.nn.functional as F
 from faults import patch
 from plain import PlainTrainer, assert_trains_like_transformers
 from ranks import configure, run_job
-from test_layouts import layout, overrides, tiny
-from test_parity import GRPO
+from recipes import GRPO, layout, overrides, tiny
 from tiny import uneven_steps, write_steps
 from transformers import AutoModelForCausalLM
 
@@ -23,20 +22,20 @@ TIMEOUT = 150  # seconds for one job: ranks that disagree on a collective wait f
 
 def share_one_card(layers):
     """NCCL refuses two ranks of one host on one GPU, so each rank poses as a host of its own, over loopback."""
-    from rlmega.megatron import model as engine
+    from rlmega.megatron import loading
     from rlmega.trainer import job
 
     os.environ.update(NCCL_HOSTID=f"rank{os.getpid()}", NCCL_SOCKET_IFNAME="lo", NCCL_NVLS_ENABLE="0")
     os.environ.update(NCCL_IB_DISABLE="1", NCCL_P2P_DISABLE="1", NCCL_SHM_DISABLE="1")
     patch(job, "pick_device", lambda _: torch.device("cuda", 0))
-    build = engine.build_chunks
+    build = loading.build_chunks
 
     def checked(*arguments, **options):
         chunks = build(*arguments, **options)
         assert any("transformer_engine" in type(part).__module__ for part in chunks[0].modules()) == (layers == "te")
         return chunks
 
-    patch(engine, "build_chunks", checked)
+    patch(loading, "build_chunks", checked)
 
 
 @torch.no_grad()

@@ -6,22 +6,27 @@ import functools
 import itertools
 import json
 import os
+import runpy
 import shutil
 import signal
 import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import pytest
+import torch
 from faults import patch
 from ranks import run_job
+from recipes import PYTHON
 from saving import SCORER, command, overrides
 from tiny import FAMILIES, prompt_rows, read_jsonl, write_jsonl, write_model
 
 from rlmega.config.sglang_flags import RESERVED, why_reserved
 from rlmega.errors import RolloutError, RunError
-
-PYTHON = Path(os.environ.get("RLMEGA_TEST_SGLANG_PYTHON") or Path(__file__).parents[2] / ".venv-sglang/bin/python")
+from rlmega.inference import sglang_server
 
 
 @pytest.fixture
@@ -57,11 +62,11 @@ def watch_the_server():
     """Runs the staged handoff that a GPU gets, and looks at the server from outside whenever it has woken."""
     import http.client
 
-    from rlmega.inference.sglang import SGLangRollout
+    from rlmega.inference.sglang import SGLangEngine
     from rlmega.trainer import job
 
     patch(job, "moves_memory", lambda device: True)
-    wake = SGLangRollout.wake_cache
+    wake = SGLangEngine.wake_cache
 
     def wake_and_look(self):
         wake(self)
@@ -75,7 +80,7 @@ def watch_the_server():
             stranger.request(method, f"/{route}")
             assert stranger.getresponse().status == 401, route
 
-    patch(SGLangRollout, "wake_cache", wake_and_look)
+    patch(SGLangEngine, "wake_cache", wake_and_look)
 
 
 def test_two_engines_follow_the_trainer_through_large_steps(tmp_path, settings, qwen2):
@@ -126,7 +131,7 @@ def test_a_server_that_cannot_start_is_quoted(tmp_path, settings):
 
 
 def note_the_servers_files_and_die(notes):
-    from rlmega.inference.sglang import SGLangRollout
+    from rlmega.inference.sglang import SGLangEngine
 
     def note_and_die(self):
         leader = psutil.Process(self._server._process.pid)
@@ -142,7 +147,7 @@ def note_the_servers_files_and_die(notes):
         os.kill(os.getpid(), signal.SIGKILL)
 
     if os.environ["RANK"] == "0":
-        patch(SGLangRollout, "wake_cache", note_and_die)
+        patch(SGLangEngine, "wake_cache", note_and_die)
 
 
 def test_a_killed_runs_files_go_at_the_next_start_and_a_small_cache_is_refused(tmp_path, settings):
@@ -180,9 +185,9 @@ print(*{" ".join(sorted(action.option_strings)) for action in parser._actions}, 
 
 def break_the_server(plan):
     """`plan` maps the number of a response, counted over the run, to the signal that the scheduler gets after it."""
-    from rlmega.inference.sglang import SGLangRollout
+    from rlmega.inference.sglang import SGLangEngine
 
-    generate, count = SGLangRollout.generate, itertools.count(1)
+    generate, count = SGLangEngine.generate, itertools.count(1)
     one_at_a_time = {}
 
     async def generate_and_break(self, *arguments):
@@ -195,7 +200,7 @@ def break_the_server(plan):
                 next(child for child in family if "scheduler" in " ".join(child.cmdline())).send_signal(plan[number])
             return reply
 
-    patch(SGLangRollout, "generate", generate_and_break)
+    patch(SGLangEngine, "generate", generate_and_break)
 
 
 def test_a_killed_server_is_restarted_and_when_the_tries_run_out_the_run_saves(tmp_path, settings):
@@ -227,3 +232,27 @@ def test_an_engine_with_another_layout_than_the_trainers(tmp_path, settings, fam
     first, second = run_job(tmp_path / "run", settings, ranks, timeout=600)
     assert max(step["training/rollout_logprobs_diff_max"] for step in (first, second)) < 1e-4
     assert second["actor/kl_loss"] > 0.01
+
+
+def test_the_server_sizes_its_cache_only_once_the_trainer_has_made_room(tmp_path, monkeypatch):
+    """The patch of sglang_main.py, on a card whose memory is free only once the gate is there."""
+    gate = tmp_path / "go"
+    monkeypatch.setenv("RLMEGA_GATE", str(gate))
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (80 if gate.exists() else 10, 80))
+    with mock.patch.dict(sys.modules):  # that file hides Megatron
+        script = runpy.run_path(str(Path(sglang_server.__file__).with_name("sglang_main.py")))
+    script["measure_memory_after_the_trainer"]()
+    with ThreadPoolExecutor() as threads:
+        measured = threads.submit(torch.cuda.mem_get_info)
+        assert not wait([measured], timeout=0.2).done
+        gate.touch()
+        assert measured.result(60) == (80, 80)
+
+
+def test_a_nodes_engines_never_choose_the_same_port(monkeypatch):
+    draws = {engine: itertools.count() for engine in range(60, 68)}  # all draw the same numbers
+    ports = set()
+    for engine, draw in draws.items():
+        monkeypatch.setattr("secrets.randbelow", lambda _, draw=draw: next(draw))
+        ports.add(sglang_server._free_port(engine))
+    assert len(ports) == 8

@@ -7,8 +7,8 @@ import pytest
 import torch
 from plain import TOLERANCE, assert_trains_like_transformers
 from ranks import on_ranks
+from recipes import GRPO, PPO
 from safetensors.torch import load_file, save_file
-from test_parity import GRPO, PPO
 from tiny import FAMILIES, SHAPE, VOCABULARY, uneven_steps, write_model
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -56,8 +56,12 @@ def logprobs_of(placement, folders, ids):
     for name, folder in folders.items():
         source = ModelSource(str(folder))
         source.check_supported(len(ids))
-        shard = Batch([sample], plan_updates([sample.summary()], 1, 1, source.family.flops(), False), replica=0)
-        results[name] = Model("reference", source, RoleConfig(layers="torch"), mesh, torch.float32).forward(shard)[0]
+        batch = Batch([sample], plan_updates([sample.summary()], 1, 1, source.family.flops(), False), replica=0)
+        results[name] = (
+            Model("reference", source, RoleConfig(layers="torch"), mesh, torch.float32, trains=False)
+            .forward(batch)
+            .logprobs
+        )
     return results
 
 

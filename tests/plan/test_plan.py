@@ -126,13 +126,13 @@ def test_a_launch_that_cannot_fit_is_warned_of(monkeypatch):
 def _uneven_cards():
     """Rank 1's card cannot hold even the trainer's process."""
     from rlmega.megatron.model import Model
-    from rlmega.trainer import run
+    from rlmega.plan import launch
 
     def packs(engine, *arguments, real=Model._packs):
         assert engine.role.tokens_per_microbatch == 47, engine.role.tokens_per_microbatch
         return real(engine, *arguments)
 
-    patch(run, "gpu_memory", lambda rank: (80, 1)[rank] * GIB)
+    patch(launch, "gpu_memory", lambda rank: (80, 1)[rank] * GIB)
     patch(Model, "_packs", packs)
 
 

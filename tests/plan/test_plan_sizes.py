@@ -19,7 +19,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 from rlmega.batch.balance import plan_updates
 from rlmega.batch.batch import Batch
 from rlmega.batch.sample import Image, Sample
-from rlmega.config import Config
+from rlmega.batch.work import Work
+from rlmega.config import Config, load_config
 from rlmega.config.lora import LoraConfig
 from rlmega.config.schema import ParallelConfig
 from rlmega.kernels.attention import repeat_rows
@@ -28,7 +29,9 @@ from rlmega.plan import parameters
 from rlmega.plan.activations import Activations
 from rlmega.plan.engines import engine_memory
 from rlmega.plan.model import ModelPlan
-from rlmega.plan.scenario import GIB, Cluster, Scenario, Work
+from rlmega.plan.phases import Estimate
+from rlmega.plan.scenario import GIB, Cluster, Scenario, open_scenario
+from rlmega.trainer.handoff import fits_unmoved
 
 PROMPT, RESPONSE, GROUP = 64, 48, 4
 BUNDLE = PROMPT + GROUP * RESPONSE
@@ -58,13 +61,16 @@ def test_parameters_and_the_cache_are_those_of_transformers(models):
         assert engine_memory(job).token == sum(layer.keys.nbytes + layer.values.nbytes for layer in cache.layers)
 
 
-def test_the_estimate_follows_the_handoffs_rule_for_staying():
-    from rlmega.plan import phases
-    from rlmega.trainer import handoff
-
-    card = 10**7
-    limit = round(phases.STAYS_BELOW * card)
-    assert [handoff.fits_unmoved({}, {}, used, card) for used in (limit - 1, limit + 1)] == [True, False]
+@pytest.mark.parametrize("card_gib", [40, 80, 120, 160, 240, 400])
+def test_the_estimate_predicts_whether_the_handoff_lets_the_trainer_stay(card_gib):
+    """The handoff decides from what a staged step has measured, which here is the estimate of one."""
+    config = load_config("gsm8k_grpo_qwen25_05b", [f"model.path={SHAPES / 'Qwen2-7B'}", "rollout.memory_fraction=0.2"])
+    estimate = Estimate(open_scenario(config, "ppo", Cluster(8, 8, card_gib * GIB)))
+    actor, reference = (estimate.models[name].states[0] for name in ("actor", "reference"))
+    moved = {"actor": actor.weights, "optimizer": actor.gradients + actor.optimizer, "reference": reference.weights}
+    measured = {f"memory/{name}_gib": phase.total / GIB for name, phase in estimate.needs.items()}
+    stays = fits_unmoved(moved, measured, estimate.needs["wake"].total, card_gib * GIB)
+    assert estimate.stays == stays == (card_gib >= 160)
 
 
 def selective(*modules):
@@ -227,7 +233,14 @@ def _measure(placement, runs):
     torch.Tensor.zero_out_wgrad = True
     for folder, kind, config, work in runs:
         rng, samples, role = random.Random(0), [], getattr(config, kind)
-        engine = Model(kind, ModelSource(str(folder)), role, mesh, torch.bfloat16)
+        engine = Model(
+            kind,
+            ModelSource(str(folder)),
+            role,
+            mesh,
+            torch.bfloat16,
+            head="values" if kind == "critic" else "logprobs",
+        )
         for group in range(work.prompts):
             prompt, images = rng.choices(range(1000), k=PROMPT), ()
             if engine.source.family.tower:
@@ -237,10 +250,10 @@ def _measure(placement, runs):
             responses = [rng.choices(range(1000), k=RESPONSE + 1) for _ in range(GROUP)]
             samples += [Sample(group, prompt, response, 0.0, images=images) for response in responses]
         plan = plan_updates([s.summary() for s in samples], 1, mesh.replicas, engine.source.family.flops(), True)
-        shard, weights = Batch(samples, plan, mesh.replica), [p for chunk in engine.chunks for p in chunk.parameters()]
+        batch, weights = Batch(samples, plan, mesh.replica), [p for chunk in engine.chunks for p in chunk.parameters()]
         ledger = Ledger(weights)
         with torch.autograd.graph.saved_tensors_hooks(ledger.pack, lambda entry: entry.tensor):
-            engine.update(shard, shard.updates[0], lambda outputs, slots: outputs[0].sum(), lr=0.0)
+            engine.update(batch, batch.updates[0], lambda outputs, slots: outputs.main.sum(), lr=0.0)
         sizes = {"weights": sum(weight.nbytes for weight in weights), "kept": ledger.peak}
         sizes |= {"gradients": size(engine.optimizer.gradients()), "optimizer": size(engine.optimizer.state())}
         results.append((parallel_state.get_pipeline_model_parallel_rank(), sizes))

@@ -62,7 +62,7 @@ def test_an_async_function_with_its_own_arguments_and_numbers(pool_of):
 def test_a_scorer_that_misbehaves_costs_one_sample(pool_of):
     causes = {
         "loop": "no answer in 1 s",
-        "exit": "process ended",
+        "exit": "SystemExit",
         "crash": "process ended",
         "raise": "KeyError: 'raise'",
         **dict.fromkeys(["nan", "none", "text", "no score"], "not a finite number"),

@@ -11,7 +11,7 @@ import pytest
 import tiny
 import torch
 from ranks import configure, run_job
-from test_sglang import PYTHON
+from recipes import PYTHON
 from tiny import prompt_rows, read_jsonl, write_jsonl, write_model
 from transformers import AutoModelForCausalLM
 
@@ -21,10 +21,12 @@ from rlmega.data.prompts import Prompt
 from rlmega.data.rows import Row
 from rlmega.distributed.launch import Placement
 from rlmega.errors import InputError, RolloutError
+from rlmega.inference.engine import Completion, Sampling
 from rlmega.rewards.score import Score
+from rlmega.rollout.conversation import one_turn
 from rlmega.rollout.dumps import read_step, write_step
-from rlmega.rollout.request import RolloutRequest, Sampling
-from rlmega.rollout.scheduler import Completion, LiveRollout, Task
+from rlmega.rollout.request import RolloutRequest
+from rlmega.rollout.scheduler import RolloutTask, Scheduler
 from rlmega.rollout.template import Template
 from rlmega.rollout.tools import Toolbox
 from rlmega.support.plugins import load_function
@@ -95,15 +97,19 @@ def spelled(text):
     return [ids[0] for ids in tiny.tokenizer()(list(text), add_special_tokens=False)["input_ids"]]
 
 
-class Scripted(LiveRollout):
+class Scripted:
     """Prompt i is answered with the turns of script i. An exception among them is raised, once."""
+
+    index, count, failure, restartable = 0, 1, None, True
 
     def __init__(self, converse, scripts, budget=900):
         def score(row, response):
             (future := Future()).set_result(Score(len(response.text)))
             return future
 
-        super().__init__(Task(Template(tiny.tokenizer(), DataConfig()), (1, END), converse, score, 0), 0, 1)
+        self.scheduler = Scheduler(
+            self, RolloutTask(Template(tiny.tokenizer(), DataConfig()), (1, END), converse, score, 0)
+        )
         prompts = [Prompt([10 + i], Row(f"row {i}", "", "", "7", {})) for i in range(len(scripts))]
         self.order, self.scripts, self.requests = RolloutRequest(1, prompts, 1, Sampling(budget)), scripts, []
 
@@ -119,8 +125,11 @@ class Scripted(LiveRollout):
         self.requests.append((ids, reply, seed))
         return Completion(reply, [-1.0] * len(reply))
 
+    def fail(self, error):
+        pass
+
     def samples(self):
-        return self.collect(self.order).samples
+        return self.scheduler.run(self.order).samples
 
 
 def toolbox(own, *names, **limits):
@@ -330,3 +339,15 @@ def test_a_model_calls_the_calculator_twice_and_trains_on_its_own_tokens(tmp_pat
         for row in read_jsonl(tmp_path / f"run/rollouts/step_{step['step']}.jsonl"):
             found = row["prompt_ids"] + row["response_ids"], [0] * len(row["prompt_ids"]) + row["loss_mask"]
             assert found == lesson(2 + row["group"], "!" if row["reward"] else ".")
+
+
+def test_a_groups_first_sample_is_asked_for_well_before_the_rest():
+    rollout = Scripted(one_turn, [["a"]] * 200)
+    rollout.index, rollout.count = 1, 2
+    rollout.order = RolloutRequest(1, rollout.order.prompts, 3, Sampling(9))
+    groups = range(1, 200, 2)
+    assert [sample.group for sample in rollout.samples()] == [group for group in groups for _ in range(3)]
+    asked = [seed[3:5] for _, _, seed in rollout.requests]
+    for group in groups:
+        first, second, third = (asked.index((group, index)) for index in range(3))
+        assert 32 <= second - first <= 3 * 33 and third == second + 1

@@ -225,9 +225,9 @@ def test_a_damaged_or_newer_checkpoint_is_named(run, finished):
 
 
 def validation_peaks_at_step_two():
-    from rlmega.rollout.live import Sampler
+    from rlmega.trainer.feeds import RolloutFeed
 
-    patch(Sampler, "validate", lambda self, step: self._meter.add({"val-core/sums/reward/mean@1": -abs(step - 2)}))
+    patch(RolloutFeed, "validate", lambda self, step: {"val-core/sums/reward/mean@1": -abs(step - 2)})
 
 
 def test_the_latest_and_the_best_are_kept(tmp_path, llama):

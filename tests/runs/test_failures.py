@@ -22,7 +22,8 @@ from tiny import read_jsonl
 
 from rlmega.errors import RolloutError
 
-LEARN, SAMPLER = "rlmega.trainer.learner:Learner.learn", "rlmega.rollout.live:Sampler"
+LEARN = "rlmega.algorithms.objective:_episodes"  # once in each step, before its updates
+FEED = "rlmega.trainer.feeds:RolloutFeed"
 UPDATE = "rlmega.megatron.model:Model.update"
 
 
@@ -145,11 +146,11 @@ ENGINE_FAILS = partial(throw, RolloutError("SGLang did not start."))
 @pytest.mark.parametrize(
     ("fault", "code", "saved"),
     [
-        (at(f"{SAMPLER}.generate", 2, TERMINATE), 143, 1),
+        (at(f"{FEED}.collect", 2, TERMINATE), 143, 1),
         (at(LEARN, 2, TERMINATE), 143, 2),
-        (at(f"{SAMPLER}.validate", 2, TERMINATE), 143, 1),
-        (at(f"{SAMPLER}.generate", 2, ENGINE_FAILS), 1, 1),
-        (at(f"{SAMPLER}.validate", 3, ENGINE_FAILS), 1, 2),
+        (at(f"{FEED}.validate", 2, TERMINATE), 143, 1),
+        (at(f"{FEED}.collect", 2, ENGINE_FAILS), 1, 1),
+        (at(f"{FEED}.validate", 3, ENGINE_FAILS), 1, 2),
     ],
     ids=["sigterm-generate", "sigterm-update", "sigterm-validate", "engine-generate", "engine-validate"],
 )

@@ -72,18 +72,18 @@ def assert_saved(run, outcome, code, step):
     assert len(outcome.err.splitlines()) == (code == 1), outcome
 
 
-def from_step(step, target, change):
-    """Runs `change` ahead of each call of that method of the learner, from `step` on."""
-    from rlmega.trainer.learner import Learner
+def from_step(step, change):
+    """Runs `change` ahead of each update, from `step` on."""
+    from rlmega.trainer.role import Role
 
-    original = getattr(Learner, target)
+    original = Role.update
 
-    def wrapped(self, shard, current):
-        if current >= step:
+    def wrapped(self, *arguments, **options):
+        if self._parts.step >= step:
             change()
-        return original(self, shard, current)
+        return original(self, *arguments, **options)
 
-    patch(Learner, target, wrapped)
+    patch(Role, "update", wrapped)
 
 
 @pytest.mark.parametrize(
@@ -134,7 +134,7 @@ def fill_the_disk_under(name):
 def test_a_tracker_on_a_full_disk_saves_and_says_so_once(tmp_path, replay, sft, trainer, name, ranks):
     run = tmp_path / "run"
     settings = (replay if trainer == "ppo" else sft) | {"trainer.loggers": ["tensorboard"]}
-    fault = partial(from_step, 2, "learn" if trainer == "ppo" else "imitate", partial(fill_the_disk_under, run / name))
+    fault = partial(from_step, 2, partial(fill_the_disk_under, run / name))
     outcome = train(run, settings, trainer, ranks=ranks, before=fault)
     assert_saved(run, outcome, 1, 2)
     assert f"{run / name}: No space left on device" in outcome.err
@@ -214,7 +214,7 @@ def lose_the_output(kind):
     theirs, ours = os.pipe() if kind == "pipe" else os.openpty()
     os.dup2(ours, 1)
     os.dup2(ours, 2)
-    from_step(2, "imitate", partial(os.dup2, os.open(os.devnull, os.O_RDONLY), theirs))
+    from_step(2, partial(os.dup2, os.open(os.devnull, os.O_RDONLY), theirs))
 
 
 @pytest.mark.parametrize(("kind", "code", "step"), [("pipe", 141, 2), ("terminal", 0, 8)])
@@ -226,19 +226,19 @@ def test_a_closed_pipe_saves_and_a_lost_terminal_alone_stops_nothing(tmp_path, s
 
 def age_the_clock_of_rank_one():
     """By an hour in each of steps 2 and 4."""
-    from rlmega.trainer.learner import Learner
+    from rlmega.trainer.role import Role
 
     hours = []
     clock = time.monotonic
-    learn = Learner.learn
+    update = Role.update
 
-    def learn_slowly(self, shard, step):
-        if step in (2, 4) and os.environ["RANK"] == "1":
+    def update_slowly(self, *arguments, **options):
+        if self._parts.step in (2, 4) and os.environ["RANK"] == "1":
             hours.append(3600)
-        learn(self, shard, step)
+        return update(self, *arguments, **options)
 
     patch(time, "monotonic", lambda: clock() + sum(hours))
-    patch(Learner, "learn", learn_slowly)
+    patch(Role, "update", update_slowly)
 
 
 @pytest.mark.parametrize(
@@ -255,7 +255,7 @@ def test_saves_also_come_by_the_clock(tmp_path, replay, more, saved):
 def terminate_rank_one_while_loading():
     from rlmega.megatron.model import Model
 
-    def wait_for_the_end(*_):
+    def wait_for_the_end(*_, **__):
         os.kill(os.getpid(), signal.SIGTERM)
         time.sleep(600)
 
@@ -269,15 +269,15 @@ def test_sigterm_during_start_up_is_no_crash(tmp_path, replay):
 
 
 def set_learning_rate(role, first_step, rate):
-    from rlmega.trainer import learner
+    from rlmega.trainer import role as roles
 
-    schedule = learner.learning_rate
+    schedule = roles.learning_rate
 
     def jump(settings, step, steps):
         is_critic = settings.lr == CRITIC_LR
         return rate if step >= first_step and is_critic == (role == "critic") else schedule(settings, step, steps)
 
-    patch(learner, "learning_rate", jump)
+    patch(roles, "learning_rate", jump)
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,16 @@ from rlmega.errors import RlmegaError
 
 # Importing the trainer may start CUDA, which does not survive a fork.
 _FORKS = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
-_FORKS.set_forkserver_preload(["rlmega.trainer.job", "rlmega.trainer.ppo", "torch.utils.tensorboard", "torch._dynamo"])
+_FORKS.set_forkserver_preload(
+    [
+        "rlmega.trainer.job",
+        "rlmega.trainer.ppo",
+        "rlmega.trainer.entry",
+        "rlmega.trainer.sft_preflight",
+        "torch.utils.tensorboard",
+        "torch._dynamo",
+    ]
+)
 
 
 def on_ranks(ranks, function, *arguments, timeout=300):
@@ -52,7 +61,7 @@ def on_ranks(ranks, function, *arguments, timeout=300):
 
 def _rank(connection, environment, function, placement, arguments):
     os.environ.clear()
-    os.environ.update(environment)
+    os.environ.update(environment | placement.environment())
     torch.set_num_threads(1)
     try:
         reply = None, function(placement, *arguments)
@@ -92,4 +101,4 @@ def _train(placement, config, before):
         os.dup2(terminal.fileno(), 1)
     if before:
         before()
-    train(config, placement)
+    train(config)

@@ -98,13 +98,13 @@ class Outcome:
     err: str
 
 
-def command(*arguments, ranks=1, before=None, timeout=200):
+def command(*arguments, ranks=1, before=None, timeout=200, entry=None):
     """Runs `rlmega ARGUMENTS` in forked ranks. Like a launcher, it answers a failure with SIGTERM to the rest."""
     with tempfile.TemporaryDirectory() as name:
         folder, words = Path(name), [str(word) for word in arguments]
         shared = {**os.environ, "WORLD_SIZE": str(ranks), "RLMEGA_RENDEZVOUS": f"file://{folder}/rendezvous"}
         processes = [
-            _FORKS.Process(target=_main, args=(folder, shared | {"RANK": str(rank)}, words, before))
+            _FORKS.Process(target=_main, args=(folder, shared | {"RANK": str(rank)}, words, before, entry))
             for rank in range(ranks)
         ]
         for process in processes:
@@ -129,7 +129,7 @@ def merge(checkpoint, target, *flags):
     return target
 
 
-def _main(folder, environment, arguments, before):
+def _main(folder, environment, arguments, before, entry):
     from rlmega.commands.main import main
 
     os.environ.clear()
@@ -140,4 +140,19 @@ def _main(folder, environment, arguments, before):
         os.dup2(os.open(folder / name, os.O_WRONLY | os.O_CREAT | os.O_APPEND), stream.fileno())
     if before:
         before()
-    main(arguments)
+    (entry or main)(arguments)
+
+
+def script(path, *arguments, **options):
+    """Runs `python PATH ARGUMENTS` in forked ranks, as torchrun would."""
+    return command(path, *arguments, entry=_as_python, **options)
+
+
+def _as_python(arguments):
+    from rlmega.distributed.script import run_script
+
+    try:
+        run_script(arguments)
+    except Exception:
+        sys.excepthook(*sys.exc_info())
+        sys.exit(1)

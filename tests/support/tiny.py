@@ -6,7 +6,7 @@ import random
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification, PreTrainedTokenizerFast
 
 from rlmega.models import families
 
@@ -15,6 +15,12 @@ BOS, EOS, END = "<s>", "</s>", "<|end|>"
 TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}{{ m.role }}: {{ m.content }}<|end|>{% endfor %}"
     "{% if add_generation_prompt %}assistant:{% endif %}"
+)
+# The `generation` tags are for transformers' own masks. rlmega does not read them.
+CHATML = (
+    "{{ bos_token }}{{ tools or '' }}{% for m in messages %}{{ m.role }}{{ '\n' }}{% if m.role == 'assistant' %}"
+    "{% generation %}{{ m.content }}{{ m.tool_calls }}</s>{% endgeneration %}{% else %}{{ m.content }}</s>{% endif %}"
+    "{{ '\n' }}{% endfor %}{% if add_generation_prompt %}assistant{{ '\n' }}{% endif %}"
 )
 SHAPE = {
     "vocab_size": VOCABULARY,
@@ -148,4 +154,23 @@ def uneven_steps(steps=3, groups=5, lengths=(1, 2, 7, 13, 30), seed=0):
 def write_steps(folder, steps):
     for number, rows in enumerate(steps, 1):
         write_jsonl(folder / f"step_{number}.jsonl", rows)
+    return folder
+
+
+def chat(*texts):
+    return [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(texts)]
+
+
+CLASSIFIER_TEMPLATE = "{% for m in messages %}[{{ m.role | upper }}] {{ m.content }}</s>{% endfor %}"
+
+
+def classifier(folder, family="qwen3", **settings):
+    """With another template and vocabulary than the actor's."""
+    torch.manual_seed(1)
+    own = tokenizer()
+    own.add_tokens(["What is"])
+    own.chat_template = CLASSIFIER_TEMPLATE
+    own.save_pretrained(folder)
+    settings = SHAPE | FAMILIES[family] | {"num_labels": 1, "vocab_size": len(own)} | settings
+    AutoModelForSequenceClassification.from_config(AutoConfig.for_model(family, **settings)).save_pretrained(folder)
     return folder

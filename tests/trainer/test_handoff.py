@@ -1,31 +1,20 @@
 """What the handoff copies and leaves behind, and the order in which the engine gets its work."""
 
-import contextlib
 import gc
-import itertools
-import os
-import subprocess
-import sys
 import threading
-from pathlib import Path
 
 import psutil
 import torch
 from faults import patch
 from ranks import run_job
-from rlmega.compat import __file__ as compat
 from tiny import prompt_rows, write_jsonl
 
-from rlmega.batch.sample import Sample
 from rlmega.data.prompts import Prompt
-from rlmega.inference.sglang_server import _free_port
 from rlmega.megatron import offload
-from rlmega.rollout.request import RolloutRequest, Sampling
-from rlmega.rollout.scheduler import LiveRollout, Task
 from rlmega.trainer.handoff import probe_ids
 
 
-def test_a_stash_makes_each_host_buffer_once_and_copies_only_what_changed(monkeypatch):
+def test_an_offload_buffer_makes_each_host_buffer_once_and_copies_only_what_changed(monkeypatch):
     sizes, make = [], offload._host_buffer
     monkeypatch.setattr(offload, "_host_buffer", lambda size, pinned: sizes.append(size) or make(size, pinned))
     tensors = [torch.arange(4.0)]
@@ -48,22 +37,23 @@ def test_a_stash_makes_each_host_buffer_once_and_copies_only_what_changed(monkey
 
 
 def count_what_is_held():
+    from rlmega.runs.journal import Journal
     from rlmega.trainer import job
 
-    patch(job, "moves_memory", lambda device: True)
-    log = job.Job.log
+    log = Journal.log
 
     def count_and_log(self, step):
         if step in (10, 50):
-            self.saver.wait()
+            self._saver.wait()
             gc.collect()
             tensors = [item for item in gc.get_objects() if type(item) in (torch.Tensor, torch.nn.Parameter)]
             held = {"tensors": len(tensors), "files": psutil.Process().num_fds(), "threads": threading.active_count()}
             held["bytes"] = sum(tensor.untyped_storage().nbytes() for tensor in tensors)
-            self.meter.add({f"held/{name}": count for name, count in held.items()})
+            self._metrics.add({f"held/{name}": count for name, count in held.items()})
         log(self, step)
 
-    patch(job.Job, "log", count_and_log)
+    patch(job, "moves_memory", lambda device: True)
+    patch(Journal, "log", count_and_log)
 
 
 def test_fifty_cycles_with_validation_and_saves_leave_nothing_behind(tmp_path, llama):
@@ -82,50 +72,6 @@ def test_fifty_cycles_with_validation_and_saves_leave_nothing_behind(tmp_path, l
     steps = run_job(tmp_path / "run", settings, before=count_what_is_held)
     early, late = ({k: v for k, v in steps[step].items() if k.startswith("held/")} for step in (10, 50))
     assert early == late and early["held/bytes"] > 0
-
-
-def test_a_groups_first_sample_is_asked_for_well_before_the_rest():
-    asked = []
-
-    class Recorder(LiveRollout):
-        generate = None
-
-        def serving(self, tasks):
-            return contextlib.nullcontext()
-
-        async def _sample(self, order, group, index, *_):
-            asked.append((group, index))
-            return Sample(group, [0], [index])
-
-    order = RolloutRequest(1, [Prompt([0], None)] * 200, 3, Sampling(1))
-    samples = Recorder(Task(None, (), None, None, 0), engine=1, engines=2).collect(order).samples
-    groups = range(1, 200, 2)
-    assert [(sample.group, *sample.response_ids) for sample in samples] == [(g, i) for g in groups for i in range(3)]
-    for group in groups:
-        first, second, third = (asked.index((group, index)) for index in range(3))
-        assert 32 <= second - first <= 3 * 33 and third == second + 1
-
-
-def test_the_server_measures_the_free_memory_only_once_the_gate_is_there(tmp_path):
-    script = """
-import os, pathlib, runpy, sys, threading, torch
-gate = pathlib.Path(os.environ["RLMEGA_GATE"])
-torch.cuda.mem_get_info = gate.exists
-runpy.run_path(sys.argv[1], run_name="__mp_main__")
-threading.Timer(0.2, gate.touch).start()
-print(torch.cuda.mem_get_info())
-"""
-    command = [sys.executable, "-c", script, Path(compat).with_name("sglang_main.py")]
-    assert subprocess.check_output(command, env=os.environ | {"RLMEGA_GATE": str(tmp_path / "go")}) == b"True\n"
-
-
-def test_a_nodes_engines_never_choose_the_same_port(monkeypatch):
-    draws = {engine: itertools.count() for engine in range(60, 68)}  # all draw the same numbers
-    ports = set()
-    for engine, draw in draws.items():
-        monkeypatch.setattr("secrets.randbelow", lambda _, draw=draw: next(draw))
-        ports.add(_free_port(engine))
-    assert len(ports) == 8
 
 
 def test_the_probe_holds_no_image_tokens():

@@ -11,8 +11,8 @@ import torch
 from faults import patch
 from plain import assert_trains_like_transformers
 from ranks import run_job, terminal_of
+from recipes import PPO
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from test_parity import PPO
 from tiny import prompt_rows, read_jsonl, uneven_steps, write_jsonl, write_steps
 
 from rlmega.errors import RunError

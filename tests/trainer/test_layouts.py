@@ -12,9 +12,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from plain import assert_trains_like_transformers
 from ranks import configure, on_ranks, run_job
+from recipes import GRPO, PPO, layout, overrides, tiny
 from safetensors.torch import load_file, save_file
-from test_parity import GRPO, PPO
-from tiny import FAMILIES, SHAPE, divisible, uneven_steps, write_model, write_steps
+from tiny import FAMILIES, SHAPE, divisible, uneven_steps, write_steps
 
 from rlmega.config.layout import check_layout, stage_layers
 from rlmega.config.overrides import megatron_settings
@@ -27,18 +27,6 @@ SELECTIVE = {"recompute_granularity": "selective", "recompute_modules": ["core_a
 SHARED = {"recompute_granularity": "selective", "recompute_modules": ["shared_experts"]}
 BLOCK = {"recompute_granularity": "full", "recompute_method": "block", "recompute_num_layers": 2}
 FUSED = {"bias_dropout_fusion": True, "deallocate_pipeline_outputs": True}
-
-
-def tiny(folder, family, **settings):
-    return write_model(folder / family, family, **FAMILIES[family] | settings)
-
-
-def layout(**sizes):
-    return {f"parallel.{axis}": size for axis, size in sizes.items()}
-
-
-def overrides(settings):
-    return {"actor.transformer_overrides": settings}
 
 
 def expect(stages=None):
@@ -173,7 +161,14 @@ def load_and_export(placement, jobs):
     world, results = join_world(placement, torch.device("cpu")), []
     for kind, folder, sizes in jobs:
         mesh = Mesh(world, ParallelConfig(**sizes), seed=0)
-        engine = Model(kind, ModelSource(str(folder)), RoleConfig(), mesh, torch.float32)
+        engine = Model(
+            kind,
+            ModelSource(str(folder)),
+            RoleConfig(),
+            mesh,
+            torch.float32,
+            head="values" if kind == "critic" else "logprobs",
+        )
         exported = [(name, tensor.clone()) for name, tensor in engine.hf_weights()]
         state = dict(enumerate(chunk.sharded_state_dict() for chunk in engine.chunks))
         mapping.apply_factories(state)

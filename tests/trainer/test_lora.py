@@ -199,15 +199,15 @@ def _sync_in_bf16(placement, path):
     role.lora.rank = 4
     mesh = Mesh(join_world(placement, torch.device("cpu")), ParallelConfig(tp=2), seed=0)
     actor, samples = Model("actor", source, role, mesh, torch.bfloat16), [Sample(0, [3, 4], [5, 6, 7], reward=1.0)]
-    shard = Batch(samples, plan_updates([samples[0].summary()], 1, 1, source.family.flops(), False), replica=0)
-    before, copies = actor.forward(shard), 0
+    batch = Batch(samples, plan_updates([samples[0].summary()], 1, 1, source.family.flops(), False), replica=0)
+    before, copies = actor.forward(batch).logprobs, 0
     for _ in range(2):
-        actor.offload()
-        actor.update(shard, [0], lambda outputs, _: outputs[0].sum(), lr=1e-2)
-        copies += actor._frozen.changed
+        actor.residency.offload()
+        actor.update(batch, [0], lambda outputs, _: outputs.logprobs.sum(), lr=1e-2)
+        copies += actor.residency.frozen.changed
         weights = {name: tensor.clone() for name, tensor in actor.hf_weights()}
-    assert torch.equal(actor.without_adapters().forward(shard), before) and not copies
-    assert not torch.equal(actor.forward(shard), before)
+    assert torch.equal(actor.forward(batch, adapters=False).logprobs, before) and not copies
+    assert not torch.equal(actor.forward(batch).logprobs, before)
     return weights, {piece.key: piece.data for piece in actor.snapshot().pieces}
 
 

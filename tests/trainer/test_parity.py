@@ -4,22 +4,8 @@ import pytest
 import torch
 from plain import PlainTrainer, assert_trains_like_transformers
 from ranks import configure, run_job
+from recipes import GRPO, PPO
 from tiny import uneven_steps, write_steps
-
-GRPO = {
-    "algorithm.kl_loss_coef": 0.1,
-    "algorithm.entropy_coef": 0.01,
-    "rollout.temperature": 0.7,
-    "actor.tokens_per_microbatch": 64,
-}
-PPO = {
-    "algorithm.advantage": "gae",
-    "algorithm.gamma": 0.99,
-    "algorithm.lam": 0.95,
-    "algorithm.kl_reward_coef": 0.05,
-    "actor.tokens_per_microbatch": 64,
-    "critic.tokens_per_microbatch": 96,
-}
 
 
 @pytest.mark.parametrize("ranks", [1, 2])

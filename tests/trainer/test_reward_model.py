@@ -6,26 +6,12 @@ import torch
 from faults import patch
 from ranks import configure, run_job
 from saving import command, overrides
-from tiny import FAMILIES, SHAPE, prompt_rows, read_jsonl, write_jsonl
-from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
+from tiny import FAMILIES, classifier, prompt_rows, read_jsonl, write_jsonl
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from rlmega.distributed.launch import Placement
 from rlmega.errors import InputError
 from rlmega.trainer.preflight import preflight
-
-TEMPLATE = "{% for m in messages %}[{{ m.role | upper }}] {{ m.content }}</s>{% endfor %}"
-
-
-def classifier(folder, family="qwen3", **settings):
-    """With another template and vocabulary than the actor's."""
-    torch.manual_seed(1)
-    tokenizer = tiny.tokenizer()
-    tokenizer.add_tokens(["What is"])
-    tokenizer.chat_template = TEMPLATE
-    tokenizer.save_pretrained(folder)
-    settings = SHAPE | FAMILIES[family] | {"num_labels": 1, "vocab_size": len(tokenizer)} | settings
-    AutoModelForSequenceClassification.from_config(AutoConfig.for_model(family, **settings)).save_pretrained(folder)
-    return folder
 
 
 @torch.no_grad()
@@ -49,20 +35,22 @@ def settings(tmp_path, llama):
 
 
 def expect_it_off_the_device_while_the_actor_trains():
-    from rlmega.trainer import handoff, job, learner
-    from rlmega.trainer import reward_model as judge
+    from rlmega.trainer import handoff, job
+    from rlmega.trainer.reward_model import RewardModel
+    from rlmega.trainer.role import Role
+
+    built = []
+    build = RewardModel.__init__
+    update = Role.update
+
+    def look_and_update(*arguments, **options):
+        assert not any(p.untyped_storage().nbytes() for chunk in built[0]._model.chunks for p in chunk.parameters())
+        return update(*arguments, **options)
 
     patch(handoff.Handoff, "_has_room", lambda self: True)  # the others stay from the second step on
     patch(job, "moves_memory", lambda device: True)
-    judges = []
-    build, learn = judge.RewardModel.__init__, learner.Learner.learn
-    patch(judge.RewardModel, "__init__", lambda self, *arguments: judges.append(self) or build(self, *arguments))
-
-    def look_and_learn(*arguments):
-        assert not any(p.untyped_storage().nbytes() for chunk in judges[0]._engine.chunks for p in chunk.parameters())
-        learn(*arguments)
-
-    patch(learner.Learner, "learn", look_and_learn)
+    patch(RewardModel, "__init__", lambda self, *arguments: built.append(self) or build(self, *arguments))
+    patch(Role, "update", look_and_update)
 
 
 @pytest.mark.parametrize(

@@ -16,8 +16,7 @@ from faults import patch
 from peft import LoraConfig, get_peft_model
 from ranks import on_ranks, terminal_of
 from saving import checkpoints, learned, replayed
-from test_sft_data import CHATML, chat
-from tiny import FAMILIES, read_jsonl, tokenizer, write_jsonl, write_model
+from tiny import CHATML, FAMILIES, chat, read_jsonl, tokenizer, write_jsonl, write_model
 from transformers import AutoModelForCausalLM
 
 from rlmega.commands.main import main
@@ -75,19 +74,19 @@ def run_sft(folder, settings, ranks=1, terminate_in=None):
 
 def _train(placement, config, terminate_in):
     from rlmega.distributed.watchdog import Terminated
-    from rlmega.trainer.learner import Learner
+    from rlmega.trainer.role import Role
     from rlmega.trainer.sft import train
 
-    def imitate(self, shard, step, original=Learner.imitate):
-        if step == terminate_in:
+    def update(self, batch, loss, original=Role.update):
+        if self._parts.step == terminate_in:
             os.kill(os.getpid(), signal.SIGTERM)
-        original(self, shard, step)
+        return original(self, batch, loss)
 
-    patch(Learner, "imitate", imitate)
+    patch(Role, "update", update)
     with Path(f"{config.trainer.output_dir}.terminal").open("a") as terminal:
         os.dup2(terminal.fileno(), 1)
     try:
-        train(config, placement)
+        train(config)
     except Terminated:
         assert terminate_in
 
@@ -170,7 +169,7 @@ def test_sft_and_rl_never_resume_one_another(tmp_path, settings, whole, llama):
     with pytest.raises(InputError, match="holds a run of `rlmega sft`"):
         find_start(config, preflight.preflight(config, Placement()))
     config = configure(tmp_path / "rl", settings)
-    config.trainer.output_dir = str(ROOT / "tests/data/format_1/run")
+    config.trainer.output_dir = str(ROOT / "tests/data/format_1_bf16/grpo")
     with pytest.raises(InputError, match="holds a run of `rlmega ppo`"):
         find_start(config, sft_preflight.preflight(config, Placement()))
 

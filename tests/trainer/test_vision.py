@@ -11,6 +11,7 @@ from faults import patch
 from peft import LoraConfig, PeftModel, get_peft_model
 from plain import TOLERANCE, assert_trains_like_transformers
 from ranks import configure, run_job
+from recipes import GRPO, PPO
 from saving import (
     assert_identical,
     command,
@@ -22,7 +23,6 @@ from saving import (
     saved_tensors,
 )
 from seeing import TOWERS, SeeingTrainer, as_published, as_transformers4_saves, image_steps, load_model, write_model
-from test_parity import GRPO, PPO
 from tiny import write_steps
 from torch.utils.flop_counter import FlopCounterMode
 

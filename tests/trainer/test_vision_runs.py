@@ -10,6 +10,7 @@ import pytest
 import torch
 from plain import TOLERANCE, assert_same_metrics
 from ranks import configure, on_ranks, run_job, terminal_of
+from recipes import PYTHON
 from saving import learned
 from seeing import (
     MARKS,
@@ -26,7 +27,6 @@ from seeing import (
     write_model,
     write_parquet,
 )
-from test_sglang import PYTHON
 from tiny import read_jsonl, tokenizer, write_jsonl
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast, Qwen2VLImageProcessorPil
@@ -36,7 +36,8 @@ from rlmega.config.schema import DataConfig
 from rlmega.data.prompts import Prompt
 from rlmega.data.rows import Row
 from rlmega.errors import InputError
-from rlmega.rollout.conversation import Completion, Conversation
+from rlmega.inference.engine import Completion
+from rlmega.rollout.conversation import Conversation
 from rlmega.rollout.template import Template
 
 COLOURS = ["red", "green", "blue", "yellow"]
@@ -207,7 +208,7 @@ def test_a_conversation_does_not_go_on_after_the_model_writes_an_image_token():
 def sft(placement, config):
     from rlmega.trainer.sft import train
 
-    train(config, placement)
+    train(config)
 
 
 def test_sft_has_the_loss_and_gradient_of_transformers(tmp_path):

@@ -11,8 +11,8 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-import rlmega
 from rlmega.commands.doctor.finding import Finding
+from rlmega.support.release import VERSION
 from rlmega.support.versions import libraries
 
 SHARED_MEMORY = Path("/dev/shm")
@@ -21,7 +21,7 @@ _GIB = 2**30
 
 
 def versions() -> Iterator[Finding]:
-    yield Finding("ok", "rlmega", f"{rlmega.__version__}, on Python {platform.python_version()} at {sys.executable}")
+    yield Finding("ok", "rlmega", f"{VERSION}, on Python {platform.python_version()} at {sys.executable}")
     for library in libraries():
         version = library.version()
         wanted = f"needs {library.requirement.specifier}"
@@ -38,7 +38,7 @@ def versions() -> Iterator[Finding]:
 
 def apex() -> Iterator[Finding]:
     spec = importlib.util.find_spec("apex")
-    if not (spec):
+    if not spec:
         yield Finding("ok", "apex", "not installed; optional")
     elif any(Path(folder, "optimizers").is_dir() for folder in spec.submodule_search_locations or ()):
         yield Finding("ok", "apex", "NVIDIA's")

@@ -198,11 +198,10 @@ class Probe:
 
         rollout = self._config.rollout
         self._backend = "replay" if self._config.replays else pick_backend(self._config)
-        (library,) = (library for library in libraries() if library.name == "sglang")
+        declared = [library for library in libraries() if library.name == "sglang"]
+        fix = "".join(library.fix() for library in declared)
         if self._backend == "embedded" and self._on_gpu and rollout.backend == "auto":
-            yield Finding(
-                "warning", "rollouts", "embedded, which is slow, since SGLang is not installed", library.fix()
-            )
+            yield Finding("warning", "rollouts", "embedded, which is slow, since SGLang is not installed", fix)
         elif self._backend != "sglang":
             yield Finding("ok", "rollouts", self._backend)
         else:
@@ -211,11 +210,12 @@ class Probe:
             if self._on_gpu:
                 yield from compilers()
             version = self._as_server(_IMPORT_SGLANG, self._device.type)
-            if library.accepts(version):
-                yield Finding("ok", "rollouts", f"SGLang {version}")
-            else:
+            unmet = [library for library in declared if not library.accepts(version)]
+            for library in unmet:
                 text = f"SGLang {version}; needs {library.requirement.specifier}"
                 yield Finding("problem", "rollouts", text, library.fix(self._server_python))
+            if not unmet:
+                yield Finding("ok", "rollouts", f"SGLang {version}")
 
     def _weight_sync(self) -> Iterator[Finding]:
         import torch

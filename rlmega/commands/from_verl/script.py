@@ -174,7 +174,7 @@ def _value(script: Script, key: str, text: str, scope: Scope) -> Any:
         return Unknown(f"{text} is a sweep over several values")
     value = parsed.value()
     is_quoted_list = isinstance(value, str) and value != text and value.startswith("[") and key.endswith(_LISTS)
-    return _value(script, key, value, scope) if is_quoted_list else value
+    return _value(script, key, str(value), scope) if is_quoted_list else value
 
 
 def _flatten(key: str, value: Any) -> Iterator[Setting]:

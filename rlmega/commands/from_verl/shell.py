@@ -175,7 +175,7 @@ class Shell:
             return self._test(raw[1:-1], [scope.text(word) for word in raw[1:-1]], node.line)
         if raw[0].startswith("(("):
             number = scope.number(raw[0][2:-2])
-            if (number) is not None:
+            if number is not None:
                 return bool(number)
             self._forget(re.findall(r"(\w+) *(?:\+\+|--|[-+*/]?=(?!=))", raw[0]), raw[0])
             return raw[0]
@@ -244,7 +244,7 @@ class Shell:
 
     def _assign(self, node: Node, index: int) -> None:
         parts = _ASSIGNMENT.match(node.words[index])
-        if not (parts):
+        if not parts:
             return
         scope = self.scope
         (name, place, adds, word) = parts.groups()

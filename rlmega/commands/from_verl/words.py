@@ -165,7 +165,7 @@ class Scope:
 
     def _parameter(self, body: str, quoted: bool) -> Iterator[Piece]:
         parts = _PARAMETER.fullmatch(body)
-        if not (parts):
+        if not parts:
             yield self.gap(f"${{{body}}}"), True
             return
         count, name, index, action, word = parts.groups()

@@ -39,7 +39,7 @@ def findings(run: Run) -> list[Finding]:
 def _ends(run: Run, metric: str) -> tuple[float, float]:
     """Medians of the first and the last fifth of the steps, at most 20 each. NaN, which trips no rule, without any."""
     values = run.finite(metric)
-    if not (values):
+    if not values:
         return math.nan, math.nan
     size = min(math.ceil(len(values) / 5), 20)
     return median(values[:size]), median(values[-size:])

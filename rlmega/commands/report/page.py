@@ -50,7 +50,7 @@ def render(runs: Sequence[Run], step: int | None) -> str:
 def _samples(run: Run, step: int | None) -> Samples | str:
     """Or why there are none."""
     steps = dumped_steps(run)
-    if not (steps):
+    if not steps:
         if "train/loss" in run.series:
             return "SFT generates no samples."
         return "No samples were kept. To keep them, start or resume the run with rollout.dump=true."

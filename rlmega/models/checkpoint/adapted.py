@@ -75,7 +75,7 @@ class AdaptedWeights(SavedAdapters):
         # The base as the run held it. A router's bias is fp32 in every run.
         weight = weight.to(torch.float32 if name.endswith("e_score_correction_bias") else self._run_dtype).float()
         projection = name.removesuffix(".weight")
-        if (projection) not in self.projections:
+        if projection not in self.projections:
             return weight
         down, up = (self.reader.read(projection + end) for end in (DOWN, UP))
         return merged(weight, down, up, self.record.alpha / self.record.rank)

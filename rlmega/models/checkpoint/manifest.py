@@ -71,10 +71,10 @@ def check_files(folder: Path, manifest: dict[str, Any]) -> None:
     for name, expected in manifest["files"].items():
         if SHARDS in Path(name).parts:
             path = folder / name
-            if not (path).is_file():
+            if not path.is_file():
                 raise InputError(f"The checkpoint file {path} is missing.")
             size = path.stat().st_size
-            if (size) != expected:
+            if size != expected:
                 fault = "truncated" if size < expected else "damaged"
                 raise InputError(f"The checkpoint file {path} is {fault}: it has {size} bytes, not {expected}.")
 

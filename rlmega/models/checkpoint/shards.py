@@ -90,7 +90,7 @@ def write_index(folder: Path, records: Iterable[Record]) -> None:
         chunks.append(chunk)
     for key, tensor in tensors.items():
         written = sum(chunk.sizes.numel() for chunk in tensor.chunks)
-        if (written) != tensor.size.numel():
+        if written != tensor.size.numel():
             raise RunError(f"The ranks wrote {written} elements of {key}, which has {tensor.size.numel()}.")
     common = io.BytesIO()
     torch.save({}, common)

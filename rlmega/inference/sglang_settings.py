@@ -1,0 +1,72 @@
+"""The flags and the environment with which rlmega starts an SGLang server."""
+
+import os
+from typing import Any
+
+import torch
+
+from rlmega.config import Config
+from rlmega.models.source import ModelSource
+
+_BINDING = "SGLANG_CPU_OMP_THREADS_BIND"
+
+Flags = dict[str, Any]
+Environment = dict[str, str]
+
+
+def server_settings(
+    config: Config, model: ModelSource, dtype: torch.dtype, seed: int, gpus: list[str] | None
+) -> tuple[Flags, Environment]:
+    """`gpus` are the server's, or None for a CPU."""
+    flags: Flags = {
+        "model_path": str(model.folder),
+        "json_model_override_args": model.family.sglang_config() or None,
+        "dtype": str(dtype).removeprefix("torch."),
+        "tp_size": config.rollout.tp,
+        "context_length": config.context + 8,  # its scheduler keeps a few places for itself
+        "random_seed": seed,
+        # It starts with random weights, so the check after the first sync cannot pass unless the sync worked.
+        "load_format": "dummy",
+        "skip_tokenizer_init": True,
+        "skip_server_warmup": True,
+        "grammar_backend": "none",
+    }
+    env = {"SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN": "1"}
+    if model.family.tower:
+        flags["mm_process_config"] = {"image": {"do_resize": False}}  # they come at the trainer's size
+        # No flush empties its cache of encoded images, which would go on giving the old tower's output.
+        env["SGLANG_VLM_CACHE_SIZE_MB"] = "0"
+    device_flags, device_env = _for_gpus(config, gpus) if gpus else _for_cpu(config)
+    return flags | device_flags, env | device_env
+
+
+def visible_name(device: torch.device) -> str:
+    """How CUDA_VISIBLE_DEVICES names this rank's GPU."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return visible.split(",")[device.index].strip() if visible and device.type == "cuda" else str(device.index)
+
+
+def _for_gpus(config: Config, gpus: list[str]) -> tuple[Flags, Environment]:
+    """Unless told, the memory saver leaves CUDA graphs on the GPU, and it cannot release those for prefill."""
+    flags = {
+        "mem_fraction_static": config.rollout.memory_fraction,
+        "enable_memory_saver": True,
+        "disable_prefill_cuda_graph": True,
+    }
+    return flags, {"CUDA_VISIBLE_DEVICES": ",".join(gpus), "SGLANG_MEMORY_SAVER_CUDA_GRAPH": "1"}
+
+
+def _for_cpu(config: Config) -> tuple[Flags, Environment]:
+    flags = {
+        "device": "cpu",
+        "attention_backend": "torch_native",
+        "sampling_backend": "pytorch",
+        "max_total_tokens": max(8192, 4 * config.context),
+        "disable_overlap_schedule": True,
+        "sleep_on_idle": True,
+    }
+    env = {"SGLANG_USE_CPU_ENGINE": "1", "OMP_NUM_THREADS": "1"}
+    if config.rollout.tp > 1:  # or it wants a NUMA node for each rank
+        cores = ",".join(map(str, sorted(os.sched_getaffinity(0))))
+        env[_BINDING] = os.environ.get(_BINDING, "|".join([cores] * config.rollout.tp))
+    return flags, env

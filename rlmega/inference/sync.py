@@ -1,0 +1,73 @@
+"""The weight sync: how named tensors reach an engine, and that all of them arrived."""
+
+import abc
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING
+
+from torch import Tensor
+
+from rlmega.errors import RunError
+from rlmega.inference.buckets import in_buckets, share
+
+if TYPE_CHECKING:
+    from rlmega.inference.embedded import EmbeddedEngine
+    from rlmega.inference.sglang import SGLangEngine
+
+NamedTensors = Iterable[tuple[str, Tensor]]
+
+
+class WeightSync(abc.ABC):
+    def send(self, tensors: NamedTensors, expected: set[str]) -> None:
+        """Takes every tensor once, under its checkpoint name. All ranks must call it together."""
+        self._send(_complete(tensors, expected))
+
+    @abc.abstractmethod
+    def _send(self, tensors: NamedTensors) -> None: ...
+
+
+class InProcessSync(WeightSync):
+    def __init__(self, engine: "EmbeddedEngine") -> None:
+        self._views = engine.views
+
+    def _send(self, tensors: NamedTensors) -> None:
+        for name, tensor in tensors:
+            if name not in self._views:
+                raise RunError(f"The trainer sent the tensor {name}, which the embedded engine's model does not have.")
+            self._views[name].copy_(tensor)
+
+
+class IpcSync(WeightSync):
+    """To a server on the same GPUs, by handle."""
+
+    def __init__(self, engine: "SGLangEngine", bucket_mib: int) -> None:
+        self._engine = engine
+        self._bucket_bytes = bucket_mib * 2**20
+
+    def _send(self, tensors: NamedTensors) -> None:
+        team = self._engine.team
+        for bucket in in_buckets(tensors, self._bucket_bytes):
+            if any(team.gather(self._engine.failure)):  # torch would hold a bucket that nobody opens for ever
+                continue
+            flat, handle = share(bucket, team.rank)
+            self._engine.call(
+                "update_weights_from_tensor",
+                serialized_named_tensors=team.gather(handle),  # the server's TP rank r reads the copy on its own GPU
+                load_format="flattened_bucket",
+                flush_cache=False,
+            )
+            team.barrier()
+            del flat, bucket
+
+
+def _complete(tensors: NamedTensors, expected: set[str]) -> Iterator[tuple[str, Tensor]]:
+    """SGLang reports success for a name that it does not know, and generates from whatever was never sent."""
+    missing = set(expected)
+    for name, tensor in tensors:
+        if name not in missing:
+            raise RunError(f"The weight sync sent {name}, which the model's checkpoint lacks or which was sent before.")
+        missing.remove(name)
+        yield name, tensor
+    if missing:
+        raise RunError(
+            f"The weight sync left out {len(missing)} tensor(s) of the model: {', '.join(sorted(missing)[:5])}."
+        )

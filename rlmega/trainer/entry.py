@@ -1,0 +1,104 @@
+"""The way into a run: `load_config`, `parse_config` and `open_run`. Nothing here imports torch until it must."""
+
+import argparse
+import contextlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, cast
+
+from rlmega import config as configs
+from rlmega.config import Config
+from rlmega.config.loop import DataKind, ModelSpec
+from rlmega.distributed.exits import report_uncaught_errors
+from rlmega.distributed.launch import Placement
+from rlmega.distributed.watchdog import Watchdog
+from rlmega.support.scratch import sweep
+from rlmega.support.versions import check_versions
+
+if TYPE_CHECKING:
+    from rlmega.plan.scenario import Scenario
+    from rlmega.runs.inputs import Inputs
+    from rlmega.trainer.run import Run
+
+
+def load_config(path: str | Path, overrides: Sequence[str] = ()) -> Config:
+    """A YAML file or a recipe's name, with `key=value` overrides, as a config for a loop of your own."""
+    report_uncaught_errors()
+    return configs.load_config(path, overrides, trainer=None)
+
+
+def parse_config(arguments: Sequence[str] | None = None) -> Config:
+    """The config of the command line, which is `--config FILE [key=value ...]`."""
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--config", required=True, metavar="FILE", help="a YAML file, or a recipe such as quickstart")
+    parser.add_argument("overrides", nargs="*", metavar="key=value", help="such as trainer.steps=10")
+    options = parser.parse_intermixed_args(arguments)
+    return load_config(options.config, options.overrides)
+
+
+@contextlib.contextmanager
+def open_run(
+    config: Config, models: Sequence[str | ModelSpec] = ("actor",), data: DataKind = "prompts"
+) -> Iterator["Run"]:
+    """Checks everything, loads the models, and resumes if the run's folder holds a checkpoint.
+
+    `data` says what data.train_files hold: `prompts` to generate from, SFT's `examples`, or plain `rows`.
+    """
+    from rlmega.plan.launch import launch_warnings
+    from rlmega.runs.display import open_display
+    from rlmega.runs.folder import claim_folder
+    from rlmega.runs.resume import find_start
+    from rlmega.trainer.needs import for_loop
+
+    report_uncaught_errors()
+    placement = Placement.from_environment()
+    config = for_loop(config, models, data)
+    inputs = _preflight(config, placement)
+    logs = config.run_folder / "logs"
+    sweep()
+    with claim_folder(config, placement):
+        start = find_start(config, inputs)
+        with (
+            Watchdog(logs, placement) as watchdog,
+            open_display(logs, placement.rank, inputs.steps, start.step, watchdog.request) as display,
+        ):
+            watchdog.say = display.say
+            if start.step > inputs.steps or (start.step == inputs.steps and start.logged):
+                for change in start.changes:
+                    display.say(f"changed  {change}")
+                display.say(f"This run has finished: see {start.checkpoint}. To go on, raise trainer.steps.")
+                if config.loop.built_in:  # a user's code after its loop may still need the models
+                    yield cast("Run", _Finished())
+                    return
+            scenario = _scenario(config, inputs, placement)
+            for warning in (*inputs.warnings, *launch_warnings(scenario)):
+                display.say(warning)
+            from rlmega.trainer.job import Job  # Megatron is slow and loud to import, so it waits until here
+
+            with Job(scenario, inputs, start, display, watchdog).running(placement) as run:
+                yield run
+
+
+class _Finished:
+    def steps(self) -> Iterator[Any]:
+        return iter(())
+
+
+def _preflight(config: Config, placement: Placement) -> "Inputs":
+    from rlmega.trainer import preflight, sft_preflight
+
+    check_versions()
+    checks = {"prompts": preflight.preflight, "examples": sft_preflight.preflight, "rows": preflight.rows_preflight}
+    return checks[config.loop.data](config, placement)
+
+
+def _scenario(config: Config, inputs: "Inputs", placement: Placement) -> "Scenario":
+    from rlmega.plan import launch
+    from rlmega.plan.scenario import Cluster, Scenario, largest_step
+
+    cluster = Cluster(placement.ranks, placement.local_ranks, launch.gpu_memory(placement.local_rank))
+    work = inputs.replayed if config.replays else largest_step(config, inputs.policy.hf.vocab_size)
+    backend = inputs.backend if config.loop.data == "prompts" else None
+    critic = inputs.critic.family if inputs.critic else None
+    reward = inputs.reward_model.source.family if inputs.reward_model else None
+    return Scenario(config, cluster, work, backend, inputs.policy.family, critic, reward)

@@ -1,0 +1,80 @@
+"""A loop's loss as the loss of one optimizer step."""
+
+import torch
+from torch import Tensor
+
+from rlmega.batch.batch import Batch
+from rlmega.batch.outputs import Loss, LossFunction, Outputs, Span
+from rlmega.errors import UsageError
+from rlmega.megatron.mesh import Mesh
+
+
+class UpdateLoss:
+    """`weights` hold the update's denominators, and `slots` are those that it runs.
+
+    A user's loss may raise on one rank, in the middle of a pipeline. The pass then goes on without it, and all ranks
+    raise together before the weights move.
+    """
+
+    def __init__(self, function: LossFunction, batch: Batch, weights: Tensor, slots: Tensor, mesh: Mesh) -> None:
+        self._function = function
+        self._batch = batch
+        self._weights = weights
+        self._slots = slots
+        self._mesh = mesh
+        self._error: BaseException | None = None
+        self.metrics: dict[str, float] = {}  # over all replicas, once reviewed
+
+    def __call__(self, outputs: Outputs, slots: Tensor) -> Tensor:
+        try:
+            value = self._evaluate(outputs, slots).value
+            if not value.requires_grad:
+                raise UsageError("The loss has no gradient. Compute it from the span's logprobs, entropy or values.")
+            return (value * self._weights[slots]).sum()
+        except (Exception, SystemExit) as error:
+            self._error = self._error or error
+            return outputs.main.sum() * 0
+
+    def plain(self, outputs: Outputs, slots: Tensor) -> Tensor:
+        """The mean output, whose gradient depends on no reward and no user's code."""
+        return (outputs.main * self._weights[slots]).sum()
+
+    @torch.no_grad()
+    def review(self, outputs: Outputs) -> None:
+        """Raises on every rank if the loss has failed on any, and else works out its metrics."""
+        world = self._mesh.world
+        ran = outputs.at(self._slots)
+        with world.together("the loss"):
+            if self._error:
+                raise self._error
+            loss = self._evaluate(ran, self._slots)
+        terms = {"entropy": ran.entropy} if "entropy" in ran.tensors else {}
+        terms |= {**loss.terms, "loss": loss.value}
+        world.check(place=f"a loss that logs {', '.join([*terms, *loss.statistics])}")
+        self.metrics = self._aggregate(terms, dict(loss.statistics))
+
+    def _evaluate(self, outputs: Outputs, slots: Tensor) -> Loss:
+        result = self._function(Span(outputs, self._batch, slots))
+        loss = result if isinstance(result, Loss) else Loss(result)
+        for name, tensor in {"The loss": loss.value, **loss.terms, **loss.statistics}.items():
+            if not isinstance(tensor, Tensor) or tensor.shape != slots.shape:
+                found = f"has the shape {list(tensor.shape)}" if isinstance(tensor, Tensor) else "is no tensor"
+                raise UsageError(
+                    f"{name} {found}, for a span of {len(slots)} tokens. Return one value a token, and leave the mean "
+                    "to algorithm.aggregation."
+                )
+        return loss
+
+    def _aggregate(self, terms: dict[str, Tensor], statistics: dict[str, Tensor]) -> dict[str, float]:
+        """From the tokens that ran. The others' losses are zero."""
+        weights = self._weights[self._slots]
+        sums = {name: term.float() @ weights for name, term in terms.items()}
+        sums |= {name: statistic.float().sum() for name, statistic in statistics.items()}
+        counts = weights.sum(), self._weights.sum(), weights.new_tensor(len(weights))
+        *values, weight, whole, tokens = self._mesh.total(torch.stack([*sums.values(), *counts])).tolist()
+        metrics = dict(zip(sums, values, strict=True))
+        if not tokens:
+            return {name: metrics[name] for name in terms if name != "entropy"}
+        if "entropy" in metrics:
+            metrics["entropy"] *= whole / weight
+        return metrics | {name: metrics[name] / tokens for name in statistics}
