@@ -38,10 +38,12 @@ def report(error: RlmegaError) -> int:
 def report_uncaught_errors() -> None:
     """Makes a user's script end as our commands do. It may still catch the error itself."""
     usual = sys.excepthook
+    stderr = sys.stderr  # torch's hook goes around this one, and swaps it for a buffer that an exit would lose
 
     def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
         if isinstance(error, RlmegaError) and not hasattr(sys, "ps1"):  # and no interactive session
-            sys.exit(report(error))
+            with contextlib.redirect_stderr(stderr):
+                sys.exit(report(error))
         usual(kind, error, trace)
 
     sys.excepthook = hook

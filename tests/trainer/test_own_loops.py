@@ -223,7 +223,8 @@ def test_own_samples_train_a_further_model_that_resumes(tmp_path, llama, qwen2):
 
 PLUGINS = """
 def advantage(episodes, config):
-    return {"advantages": episodes.per_sample(episodes.rewards)[episodes.sample], "length": episodes.lengths[episodes.sample]}
+    returns = episodes.per_sample(episodes.rewards)
+    return {"advantages": returns[episodes.sample], "length": episodes.lengths[episodes.sample]}
 
 def loss(logprobs, advantages, entropy, ref_logprobs, length, custom, scale=2):
     return scale * (custom["beta"] * (logprobs - ref_logprobs) ** 2 - advantages * logprobs / length - entropy / 100)
