@@ -57,9 +57,9 @@ def memory(filler: int | None) -> dict[str, float]:
     others = [each for each in trainer.children(recursive=True) if each.pid != filler and each.is_running()]
     return {
         "Trainer on the card": on_card.get(trainer.pid, float("nan")),
-        "Model on the card": sum(on_card.get(each.pid, 0) for each in others),
+        "Engine on the card": sum(on_card.get(each.pid, 0) for each in others),
         "Trainer on the host": trainer.memory_info().rss / GIB,
-        "Model and reward workers on the host": sum(each.memory_info().rss for each in others) / GIB,
+        "Engine and reward workers on the host": sum(each.memory_info().rss for each in others) / GIB,
     }
 
 
@@ -74,14 +74,15 @@ def pinned_bandwidth() -> dict[str, float]:
 def counted(method: Callable[[OffloadBuffer], None], log: list[tuple[int, float]]) -> Callable[[OffloadBuffer], None]:
     """Logs the bytes and the seconds of each call that copies, with its allocations."""
 
-    def call(stash: OffloadBuffer) -> None:
+    def call(buffer: OffloadBuffer) -> None:
         torch.cuda.synchronize()
-        copies = stash._keep and (stash.changed or method.__name__ == "restore")
+        copies = buffer._keep and (buffer.changed or method.__name__ == "restore")
         before = torch.cuda.memory_allocated()
         start = time.perf_counter()
-        method(stash)
+        method(buffer)
         torch.cuda.synchronize()
-        if copies and (size := abs(torch.cuda.memory_allocated() - before)):
+        size = abs(torch.cuda.memory_allocated() - before)
+        if copies and size:
             log.append((size, time.perf_counter() - start))
 
     return call

@@ -63,7 +63,8 @@ def compare(folders: list[Path], memory: float) -> None:
         own_model = [f"model.path={folder}"] if (folder / "config.json").exists() else []
         made_here = (folder / "case.yaml").exists()
         if made_here:  # its rollouts are seeded, so a copy need not bring them
-            _write_rollouts(rollouts := Path(scratch.name) / folder.name, AutoConfig.from_pretrained(folder).vocab_size)
+            rollouts = Path(scratch.name) / folder.name
+            _write_rollouts(rollouts, AutoConfig.from_pretrained(folder).vocab_size)
             own_model.append(f"rollout.replay_dir={rollouts}")
         config = load_config(folder / "config.yaml", own_model)
         card = CASES[folder.name][1].get("card", 0) * GIB if made_here else 0
@@ -131,21 +132,22 @@ def _run_case(folder: Path, case: str, turn: Any) -> None:
         hook.gpu_memory = lambda _: card * GIB  # type: ignore[assignment, misc]
     settings |= {"model.path": str(model), "rollout.replay_dir": str(output / "rollouts"), "actor.layers": "torch"}
     settings |= {"trainer.output_dir": str(output), "trainer.save_every": None, "trainer.loggers": []}
-    (file := output / "case.yaml").write_text(yaml.safe_dump(settings))
+    file = output / "case.yaml"
+    file.write_text(yaml.safe_dump(settings))
     plain = Metrics.phase
 
     @contextlib.contextmanager
-    def phase(meter: Metrics, name: str) -> Iterator[None]:
+    def phase(metrics: Metrics, name: str) -> Iterator[None]:
         """A live run empties torch's cache as the engine takes over. A replay has no engine, so this does it."""
         torch.cuda.empty_cache()
         if card and torch.cuda.is_available():
             free, total = torch.cuda.mem_get_info()
             torch.cuda.set_per_process_memory_fraction(min((card * GIB - _outside(free, total)) / total, 1.0))
-        with plain(meter, name):
+        with plain(metrics, name):
             yield
         if torch.cuda.is_available():
             peak = _outside(*torch.cuda.mem_get_info()) + torch.cuda.max_memory_allocated()
-            meter.add({f"allocated/{name}_gib": peak / GIB})
+            metrics.add({f"allocated/{name}_gib": peak / GIB})
 
     Metrics.phase = phase  # type: ignore[method-assign, assignment]
     train(load_config(file))
@@ -190,7 +192,8 @@ def main() -> None:
     unknown = set(cases) - set(CASES)
     if unknown:
         parser.error(f"no case is called {min(unknown)}")
-    compare(runs := run(options.folder.resolve(), cases), gpu_memory() or 80 * GIB)
+    runs = run(options.folder.resolve(), cases)
+    compare(runs, gpu_memory() or 80 * GIB)
     parser.exit(len(runs) < len(cases))
 
 

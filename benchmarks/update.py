@@ -1,4 +1,4 @@
-"""Forward and backward passes of rlmega, without Transformer Model, against Megatron with it, on one GPU.
+"""Forward and backward passes of rlmega, without Transformer Engine, against Megatron with it, on one GPU.
 
 python -m benchmarks.workload FOLDER
 python -m benchmarks.update FOLDER [--lengths 1024+512 128+2048] [--profile]
@@ -57,12 +57,12 @@ def rlmega(case: Case, share_prompts: bool) -> Callable[[], Any]:
     source = ModelSource(str(case.model))
     samples = case.samples()
     role = RoleConfig(tokens_per_microbatch=SAMPLES * case.length, share_prompts=share_prompts, layers="torch")
-    engine = Model("actor", source, role, _process["mesh"], torch.bfloat16)
-    assert engine.optimizer
-    engine.optimizer.step = lambda lr: 0.0  # type: ignore[method-assign]
+    actor = Model("actor", source, role, _process["mesh"], torch.bfloat16)
+    assert actor.optimizer
+    actor.optimizer.step = lambda lr: 0.0  # type: ignore[method-assign]
     plan = plan_updates([sample.summary() for sample in samples], 1, 1, source.family.flops(), share_prompts)
     batch = Batch(samples, plan, replica=0)
-    return lambda: engine.update(
+    return lambda: actor.update(
         batch, batch.updates[0], lambda outputs, _: -outputs.logprobs.sum() / batch.size, lr=0.0
     )
 
@@ -75,15 +75,12 @@ def megatron(case: Case) -> Callable[[], Any]:
     from megatron.core.packed_seq_params import PackedSeqParams
     from megatron.core.transformer import TransformerConfig
 
-    from rlmega.config.schema import ParallelConfig
     from rlmega.megatron.spec import architecture
     from rlmega.models.source import ModelSource
 
     family = ModelSource(str(case.model)).family
-    settings = architecture(family, ParallelConfig()) | {
-        "normalization": "RMSNorm",
-        "activation_func": torch.nn.functional.silu,
-    }
+    settings = architecture(family, ParallelConfig())
+    settings |= {"normalization": "RMSNorm", "activation_func": torch.nn.functional.silu}
     settings |= {"hidden_dropout": 0.0, "attention_dropout": 0.0, "add_bias_linear": False}
     switches = ["gated_linear_unit", "bf16", "bias_activation_fusion", "bias_dropout_fusion", "apply_rope_fusion"]
     switches += ["gradient_accumulation_fusion", "cross_entropy_loss_fusion"]

@@ -19,7 +19,8 @@ def attend(
     edges = _last["edges"]
     lengths = _last["lengths"]
     q, k, v = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
-    if min(lengths) < (most := max(lengths)):
+    most = max(lengths)
+    if min(lengths) < most:
         return varlen_attn(q, k, v, edges, edges, most, most, scale=scaling, window_size=(-1, 0)), None
     # Equal lengths make a plain batch, for which torch has cuDNN's faster kernel.
     q, k, v = (tensor.unflatten(0, (len(lengths), most)).transpose(1, 2) for tensor in (q, k, v))

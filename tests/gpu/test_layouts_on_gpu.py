@@ -15,8 +15,9 @@ from tiny import uneven_steps, write_steps
 from transformers import AutoModelForCausalLM
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-needs_te = pytest.mark.skipif(not importlib.util.find_spec("transformer_engine"), reason="needs Transformer Model")
-GAP, NORM = "training/rollout_logprobs_diff_mean", "actor/grad_norm"
+needs_te = pytest.mark.skipif(not importlib.util.find_spec("transformer_engine"), reason="needs Transformer Engine")
+GAP = "training/rollout_logprobs_diff_mean"
+NORM = "actor/grad_norm"
 TIMEOUT = 150  # seconds for one job: ranks that disagree on a collective wait for ever
 
 

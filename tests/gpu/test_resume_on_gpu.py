@@ -14,8 +14,10 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a G
 def test_four_steps_equal_two_plus_two(tmp_path, qwen2):
     settings = generated(tmp_path, qwen2) | {"model.dtype": "bf16", "algorithm.advantage": "gae"}
     settings |= {"algorithm.kl_reward_coef": 0.05, "trainer.steps": 4, "trainer.save_every": 2, "trainer.save_hf": True}
-    whole = run_job(one := tmp_path / "whole", settings)
-    resumed = run_job(two := copy_without(one, tmp_path / "resumed", 4), settings)
+    one = tmp_path / "whole"
+    whole = run_job(one, settings)
+    two = copy_without(one, tmp_path / "resumed", 4)
+    resumed = run_job(two, settings)
 
     # A GPU's backward pass may add in any order, so the two need not agree to the bit. Lost moments or a lost step
     # count would change the last two updates by tens of per cent.
