@@ -106,7 +106,8 @@ def _show_example(inputs: SFTInputs) -> None:
 def _warn_of_roles(rows: Iterable[tuple[str, str | list[dict[str, Any]]]]) -> None:
     """Not an error, since a template may have roles of its own."""
     for place, messages in progress(rows, "checking roles"):
-        if not isinstance(messages, str) and (odd := {message["role"] for message in messages} - _ROLES):
+        odd = set() if isinstance(messages, str) else {message["role"] for message in messages} - _ROLES
+        if odd:
             return _say(
                 f"\nwarning: {place} has the role {min(odd)!r:.80}, which most chat templates skip or misprint."
             )

@@ -57,7 +57,8 @@ def _merge(options: argparse.Namespace) -> int:
     print(printable(f"wrote {options.target_dir} from {source.saved}"))
     if source.lora and not options.lora_adapter:
         print("its weights are fp32: loading them in bf16 rounds away part of what the adapters learned")
-    if options.lora_adapter and Path(base := source.lora.base_model, SHARDS).is_dir():
+    if options.lora_adapter and Path(source.lora.base_model, SHARDS).is_dir():
+        base = source.lora.base_model
         print(
             printable(
                 f"its base, {base}, is a Megatron checkpoint: merge that too, and load the adapter onto the result"

@@ -16,5 +16,5 @@ def least_budget(longest: int, tp: int, cp: int) -> int:
 
 
 def budget_or_most(setting: int | str) -> int:
-    """A run settles `auto` before its first micro-batch. This is for an engine that is built by itself."""
+    """A run settles `auto` before its first micro-batch. This is for a model that is built by itself."""
     return MOST_TOKENS if setting == AUTO else int(setting)

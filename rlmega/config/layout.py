@@ -112,7 +112,8 @@ def _misfit(layout: ParallelConfig, model: Divisible) -> str | None:
                     f"parallel.etp={etp} (it defaults to tp) does not cut an expert's {split.size} {split.what} into "
                     f"multiples of {_EXPERT_ALIGNMENT}."
                 )
-        elif split.size % (ranks := getattr(layout, split.axis)):
+        elif split.size % getattr(layout, split.axis):
+            ranks = getattr(layout, split.axis)
             return f"parallel.{split.axis}={ranks} does not divide the model's {split.size} {split.what}."
     stages = layout.pp * (layout.vpp or 1)
     pinned = _pinned(layout)

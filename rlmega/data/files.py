@@ -148,7 +148,10 @@ def _read_array(path: Path, file: TextIO, text: str) -> Rows:
     def peek() -> str:
         """Moves to the next character that is not white space. Empty at the end of the file."""
         nonlocal text, at
-        while text and (at := _SPACE.match(text, at).end()) == len(text):  # type: ignore[union-attr]
+        while text:
+            at = _SPACE.match(text, at).end()  # type: ignore[union-attr]
+            if at < len(text):
+                break
             text = file.read(_CHUNK)
             at = 0
         return text[at : at + 1]

@@ -128,7 +128,8 @@ class ImageLayout:
 
         image_spans = []
         for number, source in enumerate(sources, 1):
-            picture, content = _open(name := f"{place}, image {number}", source)
+            name = f"{place}, image {number}"
+            picture, content = _open(name, source)
             try:
                 size = smart_resize(picture.height, picture.width, self._side, self._least, self._most)
             except ValueError:
@@ -176,7 +177,8 @@ def load_images(place: str, sources: Sequence[Source], image_spans: Sequence[Ima
             picture = PIL.Image.alpha_composite(PIL.Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
         picture = picture.convert("RGB").resize((span.columns * span.side, span.rows * span.side), span.resample)
         picture.info.clear()
-        picture.save(png := io.BytesIO(), "PNG", compress_level=1)
+        png = io.BytesIO()
+        picture.save(png, "PNG", compress_level=1)
         images.append(Image(png.getvalue(), span.start, span.rows, span.columns))
     return tuple(images)
 

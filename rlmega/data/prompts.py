@@ -49,7 +49,8 @@ def encode_prompts(
 
     def measure(index: int) -> list[ImageSpan]:
         assert layout
-        return layout.measure((row := rows[index]).place, row.images)
+        row = rows[index]
+        return layout.measure(row.place, row.images)
 
     def kept(decoders: ThreadPoolExecutor) -> Iterator[tuple[int, list[int], Sequence[ImageSpan]]]:
         for batch in _batches(texts()):

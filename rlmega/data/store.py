@@ -59,7 +59,8 @@ def store(items: Iterable[T]) -> Lazy[T]:
     weakref.finalize(load, file.close)
     pending = bytearray()
     for item in items:
-        pending += (record := pickle.dumps(item))
+        record = pickle.dumps(item)
+        pending += record
         bounds.append(bounds[-1] + len(record))
         if len(pending) > 2**20:
             write()

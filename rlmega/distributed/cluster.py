@@ -15,7 +15,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from rlmega.distributed.launch import Ending, Placement, Program, Rank, end_ranks, thread_share, watch
+from rlmega.distributed.launch import Ending, Placement, Program, Rank, end_ranks, supervise, thread_share
 from rlmega.distributed.ray_patch import contained
 from rlmega.distributed.signals import StopRequest
 from rlmega.errors import InputError, RunError, first_line
@@ -50,7 +50,7 @@ def launch_on_ray(program: Program, workers: int, team: int, address: str | None
                 ray.get([host.send_signal.remote(number) for host in hosts])
 
             try:
-                return watch(lambda: _poll(hosts, request), send, request)
+                return supervise(lambda: _poll(hosts, request), send, request)
             finally:
                 ray.wait([host.end.remote() for host in hosts], num_returns=len(hosts), timeout=10)
                 with contextlib.suppress(ray.exceptions.RayError):

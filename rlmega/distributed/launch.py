@@ -81,8 +81,8 @@ class Rank:
         if not self._ending and self._connection.poll():
             with contextlib.suppress(EOFError, ConnectionError):
                 self._ending = Ending(*self._where, *self._connection.recv())
-        if not self._ending and (code := self._process.poll()) is not None:
-            self._ending = Ending(*self._where, code)
+        if not self._ending and self._process.poll() is not None:
+            self._ending = Ending(*self._where, self._process.returncode)
         return self._ending
 
     def send_signal(self, number: int) -> None:
@@ -105,7 +105,7 @@ def end_ranks(ranks: Sequence[Rank]) -> None:
     sweep()
 
 
-def watch(poll: Callable[[], list[Ending | None]], send: Callable[[int], Any], request: StopRequest) -> int:
+def supervise(poll: Callable[[], list[Ending | None]], send: Callable[[int], Any], request: StopRequest) -> int:
     """Waits until all ranks have ended, or one has failed, and raises that one's error. Passes a stop signal on."""
     passed_on = False
     deadline = None
@@ -160,6 +160,6 @@ def launch_ranks(program: Program, count: int) -> int:
             for index in range(count):
                 placement = Placement(index, count, index, count, f"file://{folder}/rendezvous")
                 ranks.append(Rank(program, placement, {**thread_share(count), **os.environ}))
-            return watch(lambda: [rank.poll() for rank in ranks], send, StopRequest())
+            return supervise(lambda: [rank.poll() for rank in ranks], send, StopRequest())
         finally:
             end_ranks(ranks)

@@ -78,7 +78,7 @@ class Watchdog:
         self._restore = contextlib.ExitStack()
         self._restore.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(self._wakeup.fileno()))
         self._restore.enter_context(signals.handling(self.request.ask))
-        self._thread = threading.Thread(target=self._watch, args=(os.getppid(),), name="watch", daemon=True)
+        self._thread = threading.Thread(target=self._watch, args=(os.getppid(),), name="watchdog", daemon=True)
         self._thread.start()
         return self
 

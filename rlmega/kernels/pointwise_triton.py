@@ -13,8 +13,8 @@ _BLOCK = 1024
 class Rotate(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        ctx.angles = cos, sin = cos.contiguous(), sin.contiguous()
-        return _turn(heads, cos, sin, 1.0)
+        ctx.angles = cos.contiguous(), sin.contiguous()
+        return _turn(heads, *ctx.angles, 1.0)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
@@ -23,7 +23,7 @@ class Rotate(torch.autograd.Function):
 
 
 def _turn(heads: Tensor, cos: Tensor, sin: Tensor, direction: float) -> Tensor:
-    (tokens, count, size) = heads.shape
+    tokens, count, size = heads.shape
     out = heads.new_empty(heads.shape)
     block = triton.next_power_of_2(size // 2)
     rows = max(min(_BLOCK // block, triton.next_power_of_2(count)), 1)
@@ -36,7 +36,8 @@ def _turn(heads: Tensor, cos: Tensor, sin: Tensor, direction: float) -> Tensor:
 class SwiGLU(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, both: Tensor) -> Tensor:
-        both, width = both.contiguous(), both.shape[-1] // 2
+        both = both.contiguous()
+        width = both.shape[-1] // 2
         out = both.new_empty(*both.shape[:-1], width)
         ctx.grid = out.numel() // width, triton.cdiv(width, _BLOCK)
         _swiglu[ctx.grid](both, None, out, width, _BLOCK)

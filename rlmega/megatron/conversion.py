@@ -136,7 +136,9 @@ def compare(saved: SavedWeights | AdaptedWeights, reference: ModelSource) -> int
     for name, ours in _progress(saved.tensors(), len(names), "comparing"):
         if name not in reference.tensors:
             problems.append(f"{reference.name} lacks {name}")
-        elif (theirs := reference.read(name)).shape != ours.shape:
+            continue
+        theirs = reference.read(name)
+        if theirs.shape != ours.shape:
             problems.append(f"{name} has the shape {list(ours.shape)}, not {list(theirs.shape)}")
         elif not torch.equal(ours.to(theirs.dtype), theirs):
             problems.append(f"{name} differs by up to {(ours.float() - theirs.float()).abs().max():.3g}")

@@ -119,7 +119,8 @@ class Adapters:
                 elif isinstance(module, Adaptable):
                     fused = [n.removesuffix(".weight") for n in bridge.hf_names(global_name(chunk, f"{name}.weight"))]
                     if chosen.intersection(fused):
-                        adapters.append(adapter := _Adapter(chunk, module, fused, chosen, lora, seed))
+                        adapter = _Adapter(chunk, module, fused, chosen, lora, seed)
+                        adapters.append(adapter)
                         self._linears[module.weight] = module, adapter
             chunk.adapters = adapters
             if chunk.pre_process:  # a recomputed layer whose input needs no gradient gets no backward pass

@@ -128,9 +128,11 @@ class ModelSource:
             raise InputError(f"LoRA runs on torch's layers, and {name}.layers is te. Set it to auto or torch.")
         chosen = set(self.family.adapted(name, role.lora)) if role.lora.rank else set()
         in_tower = {projection for projection in chosen if projection.startswith("visual.")}
-        if chosen and role.freeze_vision_tower and not (chosen := chosen - in_tower):
+        if not role.freeze_vision_tower:
+            return chosen
+        if chosen and chosen == in_tower:
             raise InputError(f"{name}.lora adapts only the vision tower, and {name}.freeze_vision_tower is set.")
-        return chosen
+        return chosen - in_tower
 
     def tokenizer(self, trust_remote_code: bool) -> Any:
         """Loaded and checked on first use."""

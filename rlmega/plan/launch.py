@@ -26,12 +26,13 @@ def launch_warnings(job: Scenario) -> Iterator[str]:
     if problems:
         yield f"{start} {', and '.join(problems)}. `rlmega plan` looks for settings that do."
     host = max(map(estimate.host, estimate.needs))
-    if host > (installed := psutil.virtual_memory().total):
+    installed = psutil.virtual_memory().total
+    if host > installed:
         yield f"{start} it keeps {host / GIB:.0f} GiB in a node's {installed / GIB:.0f}. Use more nodes, or LoRA."
 
 
 def settle_budgets(job: Scenario, gather: Callable[[float], list[float]]) -> list[str]:
-    """Writes numbers over the config's `auto`s, where the engines read them, and returns what to tell the user.
+    """Writes numbers over the config's `auto`s, where the models read them, and returns what to tell the user.
 
     All ranks must cut the same micro-batches, so all plan for the smallest of their cards.
     """

@@ -46,7 +46,7 @@ class LayerKind(NamedTuple):
 
 class ModelPlan:
     def __init__(self, job: Scenario, kind: str) -> None:
-        """`kind` is an engine's: actor, critic, reference or reward."""
+        """`kind` is actor, critic, reference or reward."""
         family = {"critic": job.critic, "reward": job.reward}.get(kind, job.actor)
         assert family
         self.family: Family = family

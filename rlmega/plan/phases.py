@@ -164,7 +164,7 @@ class Estimate:
 
     @staticmethod
     def _beside(kind: str) -> dict[str, bool]:
-        """The actor is not parked after its old log-probs, so its weights wait out the critic's turn."""
+        """The actor is not offloaded after its old log-probs, so its weights wait out the critic's turn."""
         return {"actor": False} if kind == "critic" else {}
 
     def _fullest(

@@ -38,7 +38,8 @@ def candidates(job: Scenario) -> Iterator[Estimate]:
                 tuned = replace(config, parallel=layout, actor=actor, critic=critic)
                 for name, role in tuned.trained_roles().items():
                     check_overrides(name, role, layout)
-                yield (trial := Estimate(replace(job, config=tuned)))
+                trial = Estimate(replace(job, config=tuned))
+                yield trial
                 if min(trial.budgets.values()) >= MOST_TOKENS and trial.peak <= USABLE * job.cluster.memory:
                     break
 
@@ -67,7 +68,8 @@ def with_best_engine(job: Scenario) -> Scenario:
             continue
         for fraction in _FRACTIONS:
             rollout = replace(job.config.rollout, tp=tp, memory_fraction=fraction, bucket_mib=bucket, offload="auto")
-            engine = engine_memory(trial := replace(job, config=replace(job.config, rollout=rollout)))
+            trial = replace(job, config=replace(job.config, rollout=rollout))
+            engine = engine_memory(trial)
             if fraction > _FRACTIONS[0] and fraction * (job.cluster.memory - SGLANG_PROCESS) + engine.scratch > room:
                 break
             best = trial

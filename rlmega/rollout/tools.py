@@ -55,7 +55,10 @@ class Toolbox:
     async def converse(self, chat: Conversation) -> None:
         """The model speaks, and its calls are answered, until it makes none or meets a limit."""
         calls = errors = 0
-        while (found := _CALL.findall(await chat.generate())) and chat.turns < self._config.max_turns:
+        while True:
+            found = _CALL.findall(await chat.generate())
+            if not found or chat.turns >= self._config.max_turns:
+                break
             if not chat.truncated:
                 results = await asyncio.gather(*map(self.call, found))
                 calls = calls + len(results)

@@ -9,7 +9,8 @@ from pathlib import Path
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yields a file to write, which becomes `path` unless the block fails."""
-    yield (partial := path.with_name(f"{path.name}.partial"))
+    partial = path.with_name(f"{path.name}.partial")
+    yield partial
     partial.replace(path)
 
 

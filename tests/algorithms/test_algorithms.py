@@ -56,7 +56,8 @@ def test_grpo(name, normalize):
 
 @pytest.mark.parametrize("aggregation", AGGREGATIONS)
 def test_ppo_loss(aggregation):
-    expected, logprobs = VALUES["policy_loss"][f"ppo {aggregation}"], flat(INPUTS["logprobs"]).requires_grad_()
+    expected = VALUES["policy_loss"][f"ppo {aggregation}"]
+    logprobs = flat(INPUTS["logprobs"]).requires_grad_()
     inputs = flat(INPUTS["old_logprobs"]), flat(INPUTS["token_advantages"]), AlgorithmConfig(clip_high=0.28)
     terms, statistics = POLICY_LOSSES["ppo"](logprobs, *inputs)
     loss = terms @ token_weights(aggregation, LENGTHS, len(LENGTHS), len(terms), horizon=9)
@@ -75,8 +76,11 @@ def test_other_advantages(name):
 
 @pytest.mark.parametrize(("name", "aggregation"), [("gspo", "seq-mean-token-mean"), ("cispo", "token-mean")])
 def test_other_losses(name, aggregation):
-    expected, logprobs = VALUES["policy_loss"][f"{name} {aggregation}"], flat(INPUTS["logprobs"]).requires_grad_()
-    old, advantages, more = flat(INPUTS["old_logprobs"]), flat(INPUTS["token_advantages"]), []
+    expected = VALUES["policy_loss"][f"{name} {aggregation}"]
+    logprobs = flat(INPUTS["logprobs"]).requires_grad_()
+    old = flat(INPUTS["old_logprobs"])
+    advantages = flat(INPUTS["token_advantages"])
+    more = []
     if name == "gspo":
         advantages = torch.tensor(INPUTS["sequence_advantages"], dtype=torch.float64).repeat_interleave(LENGTHS)
         more = [torch.cat([part.mean().expand_as(part) for part in (logprobs.detach() - old).split(LENGTHS.tolist())])]
@@ -98,7 +102,8 @@ def test_the_overlong_penalty_worked_by_hand():
 
 
 def test_value_loss():
-    expected, values = VALUES["value_loss token-mean"], flat(INPUTS["values"]).requires_grad_()
+    expected = VALUES["value_loss token-mean"]
+    values = flat(INPUTS["values"]).requires_grad_()
     terms, statistics = value_loss(values, flat(INPUTS["old_values"]), flat(INPUTS["returns"]), clip=0.5)
     assert_equal(terms.mean(), expected["loss"])
     assert_equal(statistics["vf_clipfrac"].double().mean(), expected["clipfrac"])

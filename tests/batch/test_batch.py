@@ -21,7 +21,8 @@ FLOPS = Flops(per_token=1.3e10, per_pair=4e5, per_target=1.1e9)  # near Qwen2-7B
 @st.composite
 def steps(draw, most_groups=8):
     """Samples in which no two tokens have the same id, except for a group's prompt, so that an id names a token."""
-    fresh, samples = itertools.count(1), []
+    fresh = itertools.count(1)
+    samples = []
     for group in draw(st.lists(st.integers(0, 99), min_size=1, max_size=most_groups, unique=True)):
         prompt = list(itertools.islice(fresh, draw(st.integers(1, 9))))
         for length in draw(st.lists(st.sampled_from([1, 2, 3, 7, 12, 31]), min_size=1, max_size=4)):
@@ -90,9 +91,12 @@ def test_a_partition_holds_every_item_once_and_is_near_the_best(costs, count):
 @pytest.mark.parametrize("sigma", [0.25, 0.5, 1.0])
 @pytest.mark.parametrize("seed", range(5))
 def test_the_busiest_replica_is_within_2_percent_of_the_best_possible(seed, sigma):
-    rng, summaries, costs = random.Random(seed), [], []
+    rng = random.Random(seed)
+    summaries = []
+    costs = []
     for group in range(512):
-        prompt, typical = math.ceil(rng.lognormvariate(5.3, 0.5)), rng.gauss(6.9, sigma)
+        prompt = math.ceil(rng.lognormvariate(5.3, 0.5))
+        typical = rng.gauss(6.9, sigma)
         lengths = [min(32768, math.ceil(rng.lognormvariate(typical, 0.5))) for _ in range(8)]
         summaries += [Summary(group, prompt, length, length, 0.0, False, {}, None) for length in lengths]
         seen = np.concatenate([np.arange(1, prompt + 1), *(prompt + np.arange(1, length) for length in lengths)])
@@ -145,7 +149,8 @@ def test_a_sample_over_the_budget_is_never_cut():
 
 def row_contexts(packs):
     """For each CP rank and row, the ids that it attends to, by the rule of kernels/attention.py. Padding has id 0."""
-    ids, found = np.concatenate([item.ids for item in packs]), []
+    ids = np.concatenate([item.ids for item in packs])
+    found = []
     for rank, item in enumerate(packs):
         keys = np.arange(len(ids)) if item.key_index is None else item.key_index
         assert len(keys) == sum(item.key_lengths)
@@ -168,7 +173,8 @@ def test_a_pack_attends_and_predicts_as_its_samples_would_alone(samples, cp, ali
     expected = fed(samples, share)
     assert size == math.ceil(len(expected) / cp / align) * align
 
-    attended, targets = [], []
+    attended = []
+    targets = []
     for item, rows in zip(packs, row_contexts(packs), strict=True):
         real = np.flatnonzero(item.ids)
         attended += [rows[row] for row in real]

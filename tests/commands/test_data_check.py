@@ -118,7 +118,8 @@ def test_the_math_scorer_is_quiet(job, capfd):
 
 def test_the_hash_covers_the_kept_rows_as_the_file_has_them(job):
     rows = [row | {"reward_model": {"ground_truth": truth}} for row, truth in zip(ROWS, ["1", 2, 3.0], strict=False)]
-    file, drop = job([rows[0], ROWS[0] | {"prompt": "?" * 2000}, *rows[1:]]), ["data.overlong=drop"]
+    file = job([rows[0], ROWS[0] | {"prompt": "?" * 2000}, *rows[1:]])
+    drop = ["data.overlong=drop"]
     found = list(preflight.preflight(load_config(file, drop), Placement()).contents())
     assert repr(found) == repr([("?" * (i + 1), "sums", truth, {"index": i}) for i, truth in enumerate(["1", 2, 3.0])])
     found = list(sft_preflight.preflight(load_config(file, drop, "sft"), Placement()).contents())

@@ -23,7 +23,8 @@ def install(tmp_path, monkeypatch):
 
     def install(name, version=None, code=None):
         if version:
-            (record := tmp_path / f"{name.replace('-', '_')}-{version}.dist-info").mkdir()
+            record = tmp_path / f"{name.replace('-', '_')}-{version}.dist-info"
+            record.mkdir()
             (record / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n")
         if code is not None:
             (tmp_path / name).mkdir(parents=True, exist_ok=True)

@@ -18,7 +18,8 @@ from rlmega.config.schema import leaves
 from rlmega.errors import InputError
 
 PPO = "python3 -m verl.trainer.main_ppo"
-ACTOR, ROLLOUT = "actor_rollout_ref.actor", "actor_rollout_ref.rollout"
+ACTOR = "actor_rollout_ref.actor"
+ROLLOUT = "actor_rollout_ref.rollout"
 
 
 @pytest.fixture
@@ -70,7 +71,8 @@ def section(text, name):
 def test_words_are_those_that_bash_passes(script, tmp_path):
     (tmp_path / "python3").write_text("#!/bin/sh\nfor a; do printf '%s\\0' \"$a\"; done >>log; echo >>log\n")
     (tmp_path / "python3").chmod(0o755)
-    arguments, environment = ["one", "--lr", "2 e"], {"GIVEN": "given", "PATH": f"{tmp_path}:{os.defpath}"}
+    arguments = ["one", "--lr", "2 e"]
+    environment = {"GIVEN": "given", "PATH": f"{tmp_path}:{os.defpath}"}
     subprocess.run(["bash", "-c", script, "run.sh", *arguments], env=environment, cwd=tmp_path, check=True)
     shell = Shell(Scope("run.sh", arguments, environment), lambda _: True)
     shell.read(script)

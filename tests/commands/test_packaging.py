@@ -76,7 +76,8 @@ def test_the_wheel_holds_the_package_the_recipes_and_the_licence(wheel):
 
 def test_the_installed_wheel_trains_and_reports_with_only_its_declared_dependencies(wheel, llama, tmp_path):
     """The fresh environment links to the dependencies in this one, which spares gigabytes of downloads."""
-    venv, folder = tmp_path / "venv", tmp_path / "elsewhere"
+    venv = tmp_path / "venv"
+    folder = tmp_path / "elsewhere"
     run(sys.executable, "-m", "venv", "--without-pip", venv)
     packages = Path(sysconfig.get_path("purelib", "venv", {"base": venv}))
     for distribution in needed(PROJECT["dependencies"]).values():
@@ -124,7 +125,8 @@ def test_help_and_config_errors_import_nothing_slow(words, parser, tmp_path):
     code, _, names = imports(*words, "--help")
     assert code == 0 and names <= FOR_HELP, "import these inside the function that runs the command"
     if "--config" in parser._option_string_actions:
-        (file := tmp_path / "bad.yaml").write_text("defaults: [quickstart]\nactor: {learning_rate: 1}\n")
+        file = tmp_path / "bad.yaml"
+        file.write_text("defaults: [quickstart]\nactor: {learning_rate: 1}\n")
         others = [
             [*action.option_strings[:1], next(iter(action.choices or ["1"]))]
             for action in parser._actions

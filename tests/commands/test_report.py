@@ -47,7 +47,8 @@ def in_tmp_path(tmp_path, monkeypatch):
 @pytest.fixture
 def show(browser):
     """Opens the report of some runs. No page may fetch anything, log an error or be wider than its window."""
-    context, events = browser.new_context(), []
+    context = browser.new_context()
+    events = []
     context.on("request", lambda request: request.url.endswith("/report.html") or events.append(request.url))
     context.on("console", lambda message: events.append(message.text))
     context.on("weberror", lambda error: events.append(error.error))
@@ -151,7 +152,8 @@ def test_a_run_that_an_earlier_rlmega_wrote(show):
 
 
 def test_best_and_worst_samples(show):
-    (words := tokenizer()).save_pretrained("model")
+    words = tokenizer()
+    words.save_pretrained("model")
     write_run("run", [HEALTHY] * 10, **{"model.path": "model"})
 
     def sample(group, reward, text, **more):

@@ -59,7 +59,8 @@ def test_a_written_config_loads_as_the_same(tmp_path, monkeypatch):
         "text": "\\${a} \\\\\\${b}",
     }
     config = load(tmp_path, ordinary | {"method": "${oc.env:METHOD}", "api_key": "${oc.env:JUDGE}", "password": KEY})
-    (written := tmp_path / "config.yaml").write_text(config_yaml(config))
+    written = tmp_path / "config.yaml"
+    written.write_text(config_yaml(config))
     assert "method: flexible" in written.read_text()
     with pytest.raises(InputError, match=r"in place of a secret\. Give it, as in reward\.kwargs\.password=\.\.\."):
         load_config(written)

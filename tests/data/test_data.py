@@ -101,7 +101,8 @@ def test_every_pass_holds_every_prompt_once_in_an_order_set_by_the_seed():
         stream = PromptStream(range(10), DataConfig(prompts_per_step=4, **settings), seed)
         return [prompt for step in range(1, 6) for prompt in stream.batch(step)]
 
-    first, second = drawn(0)[:10], drawn(0)[10:]
+    first = drawn(0)[:10]
+    second = drawn(0)[10:]
     assert sorted(first) == sorted(second) == list(range(10)) and first != second
     assert drawn(0) == first + second != drawn(1)
     assert drawn(0, shuffle=False) == [*range(10)] * 2

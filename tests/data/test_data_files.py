@@ -47,7 +47,8 @@ def as_text(rows, spell):
 
 
 def as_csv(rows, **options):
-    writer = csv.DictWriter(text := io.StringIO(), list(rows[0]), **options)
+    text = io.StringIO()
+    writer = csv.DictWriter(text, list(rows[0]), **options)
     writer.writeheader()
     writer.writerows(rows)
     return text.getvalue()
@@ -95,7 +96,9 @@ def test_a_file_as_people_save_it_gives_the_clean_rows(tmp_path, name):
 
 @pytest.mark.parametrize("spell", [json.dumps, repr, numpy_repr])
 def test_sft_rows_in_a_csv_file(tmp_path, spell):
-    asked, answer, tools = ROWS[0]["prompt"], [{"role": "assistant", "content": "7"}], [{"name": "add"}]
+    asked = ROWS[0]["prompt"]
+    answer = [{"role": "assistant", "content": "7"}]
+    tools = [{"name": "add"}]
     empty = dict.fromkeys(["prompt", "response", "messages", "tools"], "")
     rows = [{"messages": asked + answer}, {"prompt": asked, "response": answer}, {"prompt": asked, "response": "7"}]
     file = save(tmp_path, "a.csv", as_csv(as_text([empty | row | {"tools": tools} for row in rows], spell)))
@@ -165,7 +168,8 @@ def test_a_file_that_cannot_be_read_says_why(tmp_path, name, data, message):
 @pytest.mark.parametrize(("truth", "text"), [(42, "42"), (42.0, "42"), (0, "0"), (1e-5, "0.00001")])
 def test_a_numeric_ground_truth_scores_as_its_text_does(tmp_path, truth, text):
     file = save(tmp_path, "a.parquet", [ROWS[0] | {"reward_model": {"ground_truth": truth}}])
-    check_scorable(rows := load_rows(file, DataConfig()), RewardConfig())
+    rows = load_rows(file, DataConfig())
+    check_scorable(rows, RewardConfig())
     for answer, score in ((text, 1), ("5", 0)):
         assert scorers.gsm8k(f"#### {answer}", rows[0].ground_truth)["score"] == score
         assert scorers.math(f"\\boxed{{{answer}}}", rows[0].ground_truth) == score
@@ -193,7 +197,8 @@ def test_a_row_over_the_limit_is_refused(tmp_path, monkeypatch, name, data, plac
 
 
 def test_text_that_cannot_fit_never_reaches_the_tokenizer(tmp_path, monkeypatch):
-    tokenizer, seen = tiny.tokenizer(), []
+    tokenizer = tiny.tokenizer()
+    seen = []
     call = type(tokenizer).__call__
     monkeypatch.setattr(type(tokenizer), "__call__", lambda *args, **kw: seen.append(args[1]) or call(*args, **kw))
     densest = tiny.END * 400  # the longest token: many characters, and still within the limit
@@ -208,7 +213,8 @@ def test_text_that_cannot_fit_never_reaches_the_tokenizer(tmp_path, monkeypatch)
 
 def test_rows_stay_on_disk_and_outlive_their_file(tmp_path):
     rows = [{"prompt": f"row {index}", "extra_info": {"blob": bytes([index]) * 2**18}} for index in range(200)]
-    file, tokenizer = save(tmp_path, "a.parquet", rows), tiny.tokenizer()
+    file = save(tmp_path, "a.parquet", rows)
+    tokenizer = tiny.tokenizer()
     encode_prompts(load_rows(["builtin:sums/test"], DataConfig()), tokenizer, DataConfig(), 1003)  # its imports
     tracemalloc.start()
     prompts, _ = encode_prompts(load_rows(file, DataConfig()), tokenizer, DataConfig(), 1003)

@@ -29,7 +29,8 @@ def configure(tmp_path, rows, *overrides, trainer="sft"):
 
 
 def encode(tmp_path, template, row, *overrides):
-    tokenizer, config = tiny.tokenizer(), configure(tmp_path, [row], *overrides)
+    tokenizer = tiny.tokenizer()
+    config = configure(tmp_path, [row], *overrides)
     tokenizer.chat_template = template
     return Encoder(tokenizer, (1,), 1003, config).encode(*load_transcripts(config.data.train_files, config))
 

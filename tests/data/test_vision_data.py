@@ -161,7 +161,7 @@ def test_what_cannot_see_is_refused(tmp_path, model, qwen2):
     for settings, message in (
         ({"model.path": qwen2}, "row 1 has images, and model.path reads only text"),
         ({"algorithm.advantage": "gae", "critic.path": critic}, "cannot read the actor's images"),
-        ({"reward.model.path": classifier(tmp_path / "judge")}, "a reward model reads only text"),
+        ({"reward.model.path": classifier(tmp_path / "classifier")}, "a reward model reads only text"),
         ({"model.path": bare}, "has no usable preprocessor_config.json"),
         ({"data.max_image_pixels": 1000}, "wants 3136 or more"),
         ({"data.train_files": missing}, "line 1, image 1: there is no file 'gone.png'"),

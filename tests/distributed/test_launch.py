@@ -56,7 +56,8 @@ class Command:
     """A command as a user runs it, and every process that it has been seen to start."""
 
     def __init__(self, folder, *arguments, **variables):
-        self.folder, self.seen = folder, set()
+        self.folder = folder
+        self.seen = set()
         path = os.pathsep.join([str(ROOT), str(TESTS)])
         self.process = subprocess.Popen(
             [sys.executable, *map(str, arguments)],
@@ -163,7 +164,8 @@ def sockets(processes):
 
 def finish_on_loopback(*commands):
     """Watches the sockets of all the commands' processes for as long as the first command runs."""
-    listening, peers = set(), set()
+    listening = set()
+    peers = set()
 
     def ended():
         for found in sockets(process for command in commands for process in [command.root, *command.seen]):
@@ -251,7 +253,8 @@ def test_a_cluster_ends_the_ranks_of_a_killed_launcher(tmp_path, start, cluster)
 
 
 def test_a_local_ray_has_its_own_home_and_the_ranks_keep_the_users(tmp_path, start):
-    (home := tmp_path / "home").mkdir()
+    home = tmp_path / "home"
+    home.mkdir()
     command = start(PROGRAMS, "ray", "save_on_signal", 2, HOME=str(home))
     command.until_ranks_run(2)
     (raylet,) = [process.environ() for process in command.alive() if process.name() == "raylet"]
@@ -287,7 +290,8 @@ def test_a_second_ctrl_c_leaves_nothing_behind(tmp_path, start):
 
 
 def test_a_killed_launcher_leaves_no_process_and_its_folder_goes_with_the_next_start(tmp_path, start):
-    (temporary := tmp_path / "tmp").mkdir()
+    temporary = tmp_path / "tmp"
+    temporary.mkdir()
     command = start(PROGRAMS, "nproc", "save_on_signal", 2, TMPDIR=str(temporary))
     command.until_ranks_run(2)
     command.process.kill()

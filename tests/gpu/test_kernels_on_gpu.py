@@ -55,7 +55,9 @@ def test_a_new_token_count_compiles_nothing(monkeypatch):
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.bfloat16, 2e-2), (torch.float32, 1e-4)])
 def test_attention_with_a_shared_prompt_equals_a_dense_mask(dtype, tolerance):
     torch.manual_seed(0)
-    prompt, first, second = range(150), range(150, 151), range(151, 400)
+    prompt = range(150)
+    first = range(150, 151)
+    second = range(151, 400)
     index = torch.tensor([*prompt, *prompt, *first, *prompt, *second])
     runs = Runs.on(torch.device("cuda"), [150, 1, 249], [150, 151, 399], index)
     allowed = torch.ones(400, 400, dtype=torch.bool, device="cuda").tril()

@@ -41,7 +41,8 @@ def share_one_card(layers):
 
 @torch.no_grad()
 def gap_of_transformers_in_bf16(folder, rows):
-    model, gaps = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16), []
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
+    gaps = []
     for row in rows:
         logits = model(torch.tensor([row["prompt_ids"] + row["response_ids"]])).logits[0].float()
         logprobs = (logits[len(row["prompt_ids"]) - 1 : -1] / GRPO["rollout.temperature"]).log_softmax(-1)

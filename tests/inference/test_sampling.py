@@ -27,7 +27,8 @@ PROBS = torch.tensor([0.1, 0.4, 0.0, 0.2, 0.3])
     ],
 )
 def test_evenly_spread_numbers_draw_the_distribution(settings, weights):
-    sampling, uniform = Sampling(1, **settings), (torch.arange(3000, dtype=torch.float64) + 0.5) / 3000
+    sampling = Sampling(1, **settings)
+    uniform = (torch.arange(3000, dtype=torch.float64) + 0.5) / 3000
     tokens, logprobs = draw(PROBS.log().expand(3000, 5), sampling, uniform)
     assert (tokens.bincount(minlength=5) / 3000).tolist() == pytest.approx(
         [w / sum(weights) for w in weights], abs=1e-3

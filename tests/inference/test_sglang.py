@@ -187,13 +187,15 @@ def break_the_server(plan):
     """`plan` maps the number of a response, counted over the run, to the signal that the scheduler gets after it."""
     from rlmega.inference.sglang import SGLangEngine
 
-    generate, count = SGLangEngine.generate, itertools.count(1)
+    generate = SGLangEngine.generate
+    count = itertools.count(1)
     one_at_a_time = {}
 
     async def generate_and_break(self, *arguments):
         async with one_at_a_time.setdefault(asyncio.get_running_loop(), asyncio.Lock()):
             reply = await generate(self, *arguments)
-            if (number := next(count)) in plan:
+            number = next(count)
+            if number in plan:
                 await asyncio.sleep(0.5)  # for the earlier ones to be scored
                 self._server.timeout_s = 3
                 family = psutil.Process(self._server._process.pid).children(recursive=True)

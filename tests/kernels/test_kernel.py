@@ -66,7 +66,9 @@ def test_more_parts_of_the_vocabulary_than_are_merged_at_once():
 @pytest.mark.parametrize(("spread", "shift"), [(30, 0), (3, -200), (3, 200)])
 def test_peaked_and_shifted_logits_on_a_partial_tile(path, backend, spread, shift):
     hidden, weight, labels, upstream = problem(40, 32, 1003, spread=spread)
-    hidden[:, 0], weight[:, 0], labels[:2] = 1, shift, 1002
+    hidden[:, 0] = 1
+    weight[:, 0] = shift
+    labels[:2] = 1002
     found = path(hidden, weight, labels, upstream, backend=backend)
     assert_close(found, exact(hidden, weight, labels, upstream), values=5e-4, gradients=1e-3)  # fp32 near 200
 
@@ -75,15 +77,21 @@ def test_peaked_and_shifted_logits_on_a_partial_tile(path, backend, spread, shif
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16 if DEVICE == "cpu" else torch.bfloat16])
 def test_one_pass_without_an_entropy_term_at_any_height_of_the_logits(shift, dtype):
     hidden, weight, labels, (upstream, _) = problem(40, 32, 1003, dtype)
-    hidden[:, 0], weight[:, 0], upstream[:3] = 1, shift, 0
-    hidden[:, 1], weight[:, 1], hidden[20:30, 1], weight[:600, 1] = 0, 0, 1, -100  # some tiles lie far below the peak
+    hidden[:, 0] = 1
+    weight[:, 0] = shift
+    upstream[:3] = 0
+    hidden[:, 1] = 0
+    weight[:, 1] = 0
+    hidden[20:30, 1] = 1
+    weight[:600, 1] = -100  # some tiles lie far below the peak
     inputs = (
         hidden,
         weight,
         labels,
         (upstream * 1e-6, 0 * upstream) if dtype != torch.float16 else (upstream, 0 * upstream),
     )
-    found, expected = in_one_pass(*inputs, backend="triton"), exact(*inputs)
+    found = in_one_pass(*inputs, backend="triton")
+    expected = exact(*inputs)
     assert_close(found[:2], expected[:2], values=5e-4)
     # Column 0 of the hidden states' gradient is the shift times a sum that should be 0, so it shows only rounding.
     for ours, theirs in ((found[2][:, 1:], expected[2][:, 1:]), (found[3], expected[3])):
@@ -95,7 +103,8 @@ def test_a_certain_token_gets_next_to_no_gradient(entropy):
     hidden, weight, labels, (upstream, _) = problem(40, 64, 300, torch.float16 if DEVICE == "cpu" else torch.bfloat16)
     hidden = weight[labels] * 3.5
     inputs = hidden, weight, labels, (upstream, entropy * upstream)
-    found, expected = in_one_pass(*inputs, backend="triton"), exact(*inputs)
+    found = in_one_pass(*inputs, backend="triton")
+    expected = exact(*inputs)
     assert expected[0].median() > -1e-4
     assert (found[2] - expected[2]).abs().median() < 1e-5
 
@@ -104,7 +113,9 @@ def test_a_certain_token_gets_next_to_no_gradient(entropy):
 @backends
 def test_strided_inputs_and_strided_or_expanded_gradients(path, backend):
     hidden, weight, labels, upstream = problem(60, 48, 301)
-    hidden, weight, labels = hidden[::2, ::2], weight[:, 1::2], labels[::2]
+    hidden = hidden[::2, ::2]
+    weight = weight[:, 1::2]
+    labels = labels[::2]
     upstream = upstream[0][::2], upstream[1][0].expand(30)
     found = path(hidden, weight, labels, upstream, backend=backend)
     assert_close(found, exact(hidden, weight, labels, upstream))
@@ -142,7 +153,8 @@ def test_outputs_are_shaped_like_the_labels(backend, shape):
 def test_one_pass_adds_to_the_buffer_and_takes_a_loss_that_is_not_linear(backend):
     hidden, weight, labels, _ = problem(20, 16, 203)
     logprobs = exact(hidden, weight, labels, hidden.T[:2])[0]
-    expected, buffer = exact(hidden, weight, labels, (2 * logprobs, 0 * logprobs)), torch.ones_like(weight)
+    expected = exact(hidden, weight, labels, (2 * logprobs, 0 * logprobs))
+    buffer = torch.ones_like(weight)
     for target in (buffer, None):
         found = linear_loss_gradients(hidden, weight, labels, lambda lp, *_: lp @ lp, target, backend=backend)
         assert_close([*found, buffer - 1], expected)

@@ -21,7 +21,8 @@ def assert_same(found, expected, source):
 def test_rotate_a_slice_of_a_fused_projection(tokens, count, size):
     torch.manual_seed(0)
     fused = torch.randn(tokens, count, 3 * size, device=DEVICE, requires_grad=True)
-    heads, angles = fused[..., size : 2 * size], torch.randn(tokens, size // 2, device=DEVICE)
+    heads = fused[..., size : 2 * size]
+    angles = torch.randn(tokens, size // 2, device=DEVICE)
     cos, sin = (each.repeat(1, 2).double() for each in (angles.cos(), angles.sin()))
     expected = apply_rotary_pos_emb(heads.double(), heads.double(), cos, sin, unsqueeze_dim=1)[0]
     assert_same(Rotate.apply(heads, angles.cos(), angles.sin()), expected, fused)

@@ -52,9 +52,8 @@ def test_there_and_back_is_bit_exact(tmp_path, family):
     config = json.loads((model / "config.json").read_text()) | {"dtype": "bfloat16", "num_nextn_predict_layers": 0}
     (model / "config.json").write_text(json.dumps(config))
     succeeds(*convert(model, tmp_path / "mcore"), "--test", "--use_cpu_initialization", "--trust_remote_code")
-    succeeds(
-        *merge(tmp_path / "mcore", back := tmp_path / "back"), "--backend", "megatron", "--max_shard_size", "150KB"
-    )
+    back = tmp_path / "back"
+    succeeds(*merge(tmp_path / "mcore", back), "--backend", "megatron", "--max_shard_size", "150KB")
 
     assert_identical(hf_tensors(back), hf_tensors(model))
     for name in ("config.json", "generation_config.json", "tokenizer.json", "chat_template.jinja"):
@@ -93,7 +92,8 @@ def trained(tmp_path_factory, llama):
 
 @pytest.fixture(scope="module")
 def converted(tmp_path_factory, qwen2):
-    succeeds(*convert(qwen2, folder := tmp_path_factory.mktemp("converted")))  # an empty folder will do
+    folder = tmp_path_factory.mktemp("converted")
+    succeeds(*convert(qwen2, folder))  # an empty folder will do
     assert sorted(os.listdir(folder)) == ["dist_ckpt", "huggingface", "manifest.json"]
     return folder
 
@@ -147,7 +147,8 @@ def through_megatron(placement, checkpoint, output):
     from rlmega.megatron.gpt import build_chunks, transformer_config
     from rlmega.megatron.mesh import Mesh
 
-    mesh, family = Mesh(join_world(placement, torch.device("cpu")), ParallelConfig(), 0), ModelSource(checkpoint).family
+    mesh = Mesh(join_world(placement, torch.device("cpu")), ParallelConfig(), 0)
+    family = ModelSource(checkpoint).family
     (chunk,) = build_chunks(transformer_config(family, mesh.parallel, RoleConfig(), torch.float32), family, False)
     chunk.load_state_dict(dist_checkpointing.load(chunk.sharded_state_dict(), f"{checkpoint}/dist_ckpt"))
     with multiprocessing.get_context("fork").Manager() as manager:
@@ -156,14 +157,16 @@ def through_megatron(placement, checkpoint, output):
 
 
 def test_megatron_reads_what_we_write_and_we_what_it_writes(tmp_path, trained):
-    (shards := tmp_path / "foreign/dist_ckpt").mkdir(parents=True)
+    shards = tmp_path / "foreign/dist_ckpt"
+    shards.mkdir(parents=True)
     on_ranks(1, through_megatron, str(trained / "actor"), shards)
     shutil.copytree(trained / "actor/huggingface", shards.with_name("huggingface"))
     succeeds(*merge(shards.parent, tmp_path / "merged"))
     assert_identical(hf_tensors(tmp_path / "merged"), hf_tensors(trained / "actor/huggingface"))
     assert "optimizer.state.exp_avg.decoder.final_layernorm.weight" in saved_tensors(trained / "actor")
 
-    os.truncate(shard := sorted(shards.glob("*.distcp"))[-1], 100)
+    shard = sorted(shards.glob("*.distcp"))[-1]
+    os.truncate(shard, 100)
     refused(f"{shard} is truncated", *merge(shards.parent, tmp_path / "broken"))
 
 
@@ -176,7 +179,8 @@ class Touches:
 
 
 def test_no_code_runs_from_a_checkpoint(tmp_path, converted):
-    folder, bait = shutil.copytree(converted, tmp_path / "mcore"), Touches(tmp_path / "ran")
+    folder = shutil.copytree(converted, tmp_path / "mcore")
+    bait = Touches(tmp_path / "ran")
     (folder / "manifest.json").unlink()
     torch.save(bait, folder / "dist_ckpt/common.pt")
     succeeds(*merge(folder, tmp_path / "merged"))
@@ -190,8 +194,10 @@ def test_no_code_runs_from_a_checkpoint(tmp_path, converted):
 
 
 def test_bad_input_is_named_and_leaves_no_output(tmp_path, converted, qwen2):
-    (out := tmp_path / "outputs").mkdir()
-    model, mcore = shutil.copytree(qwen2, tmp_path / "model"), shutil.copytree(converted, tmp_path / "mcore")
+    out = tmp_path / "outputs"
+    out.mkdir()
+    model = shutil.copytree(qwen2, tmp_path / "model")
+    mcore = shutil.copytree(converted, tmp_path / "mcore")
     refused("is not an empty folder", *convert(qwen2, model))
     refused("not tied", *convert(qwen2, out / "x"), "--tie-word-embedding")
     refused("has no value head", *merge(mcore, out / "x"), "--is-value-model")
@@ -202,7 +208,8 @@ def test_bad_input_is_named_and_leaves_no_output(tmp_path, converted, qwen2):
     refused("lack model.norm.weight", *convert(model, out / "x"))
 
     config = mcore / "huggingface/config.json"
-    config.write_text(json.dumps(json.loads(original := config.read_text()) | {"intermediate_size": 32}))
+    original = config.read_text()
+    config.write_text(json.dumps(json.loads(original) | {"intermediate_size": 32}))
     refused("but the model in config.json needs", *merge(mcore, out / "x"))
     config.write_text(original)
     shard = mcore / "dist_ckpt/__0_0.distcp"

@@ -16,7 +16,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig, 
 
 RELEASED = Path(__file__).parents[1] / "data/format_1_bf16"
 OWN_TEMPLATE = f"!{tiny.TEMPLATE}"
-EOS_ID, END_ID = 1, 2
+EOS_ID = 1
+END_ID = 2
 STRAYS = ["hf_token.txt", "train.py", "train_data.json", "license_key.txt", "additional_chat_templates/notes.txt"]
 CODE = {
     "modeling_own.py": "from .layers.norm import Norm\nfrom . import rope\n",
@@ -93,7 +94,8 @@ def test_an_export_has_the_runs_template_and_only_the_models_files(trained, expo
 @pytest.mark.parametrize("export", ["save_hf", "merged"])
 def test_a_small_lora_update_survives_the_merge(trained, llama, export):
     loaded = AutoModelForCausalLM.from_pretrained(trained.exports[export]).state_dict()
-    pairs, base = saved_tensors(trained.actor), hf_tensors(llama)
+    pairs = saved_tensors(trained.actor)
+    base = hf_tensors(llama)
     adapted = [name for name in base if name.endswith("_proj.weight")]
     assert len(adapted) == 28
     for name in adapted:
@@ -105,7 +107,8 @@ def test_a_small_lora_update_survives_the_merge(trained, llama, export):
 
 def test_an_earlier_checkpoint_merges_without_its_strays_and_its_stale_templates(tmp_path):
     checkpoint = shutil.copytree(RELEASED / "sft/global_step_2", tmp_path / "global_step_2")
-    files, manifest = checkpoint / "actor/huggingface", json.loads((checkpoint / "manifest.json").read_text())
+    files = checkpoint / "actor/huggingface"
+    manifest = json.loads((checkpoint / "manifest.json").read_text())
     manifest["run"]["config"]["data.chat_template"] = "own.jinja"
     (checkpoint / "manifest.json").write_text(json.dumps(manifest))
     write(files, dict.fromkeys([*STRAYS, "adapter_config.json"], "{}"))

@@ -52,7 +52,8 @@ def logprobs_of(placement, folders, ids):
     from rlmega.megatron.model import Model
 
     mesh = Mesh(join_world(placement, torch.device("cpu")), ParallelConfig(), seed=0)
-    sample, results = Sample(0, ids[:1], ids[1:], reward=0.0), {}
+    sample = Sample(0, ids[:1], ids[1:], reward=0.0)
+    results = {}
     for name, folder in folders.items():
         source = ModelSource(str(folder))
         source.check_supported(len(ids))
@@ -85,7 +86,8 @@ ROPES = {
 
 
 def test_rope_scaling_in_both_spellings(tmp_path):
-    folders, truths = {}, {}
+    folders = {}
+    truths = {}
     for kind, scaling in ROPES.items():
         rope = scaling | {"rope_type": kind, "rope_theta": 500000.0}
         shape = {"num_hidden_layers": 2, "max_position_embeddings": 4096, "rope_parameters": rope}
@@ -151,7 +153,8 @@ def test_what_is_not_computed_is_refused_by_name(tmp_path, family, settings, nam
 
 @pytest.mark.parametrize("family", TEXT_FAMILIES)
 def test_flops_equal_torchs_count_for_transformers(models, family):
-    model, tokens = plain_model(models[family]), 50
+    model = plain_model(models[family])
+    tokens = 50
     with torch.no_grad(), FlopCounterMode(display=False) as counter:
         model(torch.arange(tokens)[None])
     ours = ModelSource(str(models[family])).family

@@ -87,7 +87,8 @@ def test_quantization_beside_a_text_config_is_refused(tmp_path, model):
 
 
 def test_shards_left_by_an_earlier_save_are_passed_over(tmp_path, model):
-    stale, shard = other_weights(model), "model-00001-of-00001.safetensors"
+    stale = other_weights(model)
+    shard = "model-00001-of-00001.safetensors"
     save_file(stale, model / shard)
     index = {"metadata": {}, "weight_map": dict.fromkeys(stale, shard)}
     (model / "model.safetensors.index.json").write_text(json.dumps(index))
@@ -226,7 +227,8 @@ def test_a_critic_must_read_the_actors_ids_as_the_actor_does(tmp_path, llama):
     assert_refused(train(tmp_path / "swapped", settings), "critic.path", "'a' to the actor and 'b' to the critic")
 
 
-FIRST, SECOND = "1" * 40, "2" * 40
+FIRST = "1" * 40
+SECOND = "2" * 40
 
 
 def serve_from(hub):

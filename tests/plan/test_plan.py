@@ -94,7 +94,8 @@ def test_auto_is_the_largest_budget_that_fits():
         return Estimate(scenario("gsm8k_grpo_lora_qwen2_7b", 1, memory, AUTO, *overrides))
 
     for memory in (32, 48, 80):
-        budget = (chosen := estimate(memory)).budgets["actor"]
+        chosen = estimate(memory)
+        budget = chosen.budgets["actor"]
         larger = estimate(memory, f"actor.tokens_per_microbatch={budget + 512}")
         assert chosen.needs["update_actor"].total <= USABLE * memory * GIB < larger.needs["update_actor"].total
     assert estimate(400).budgets["actor"] == MOST_TOKENS
@@ -128,9 +129,9 @@ def _uneven_cards():
     from rlmega.megatron.model import Model
     from rlmega.plan import launch
 
-    def packs(engine, *arguments, real=Model._packs):
-        assert engine.role.tokens_per_microbatch == 47, engine.role.tokens_per_microbatch
-        return real(engine, *arguments)
+    def packs(model, *arguments, real=Model._packs):
+        assert model.role.tokens_per_microbatch == 47, model.role.tokens_per_microbatch
+        return real(model, *arguments)
 
     patch(launch, "gpu_memory", lambda rank: (80, 1)[rank] * GIB)
     patch(Model, "_packs", packs)

@@ -1,8 +1,8 @@
-"""The estimate against what real engines hold on CPU ranks, in bf16, and against transformers' own counts."""
+"""The estimate against what real models hold on CPU ranks, in bf16, and against transformers' own counts."""
 
 import random
 import weakref
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import replace
 from pathlib import Path
 from unittest import mock
@@ -23,7 +23,6 @@ from rlmega.batch.work import Work
 from rlmega.config import Config, load_config
 from rlmega.config.lora import LoraConfig
 from rlmega.config.schema import ParallelConfig
-from rlmega.kernels.attention import repeat_rows
 from rlmega.models.source import ModelSource
 from rlmega.plan import parameters
 from rlmega.plan.activations import Activations
@@ -33,7 +32,9 @@ from rlmega.plan.phases import Estimate
 from rlmega.plan.scenario import GIB, Cluster, Scenario, open_scenario
 from rlmega.trainer.handoff import fits_unmoved
 
-PROMPT, RESPONSE, GROUP = 64, 48, 4
+PROMPT = 64
+RESPONSE = 48
+GROUP = 4
 BUNDLE = PROMPT + GROUP * RESPONSE
 SHAPES = Path(__file__).parents[2] / "docs/shapes"
 
@@ -54,14 +55,15 @@ def test_parameters_and_the_cache_are_those_of_transformers(models):
         assert parameters.total(family) == sum(parameter.numel() for parameter in model.parameters()), folder
     for name in ("qwen3", "deepseek_v3"):
         model = AutoModelForCausalLM.from_pretrained(models[name], dtype=torch.bfloat16)
-        model(torch.ones(1, 1, dtype=torch.long), past_key_values=(cache := DynamicCache()))
+        cache = DynamicCache()
+        model(torch.ones(1, 1, dtype=torch.long), past_key_values=cache)
         job = Scenario(
             Config(), Cluster(1, 1, GIB), Work(1, 1, 1, 1, 2), "embedded", ModelSource(str(models[name])).family
         )
         assert engine_memory(job).token == sum(layer.keys.nbytes + layer.values.nbytes for layer in cache.layers)
 
 
-@pytest.mark.parametrize("card_gib", [40, 80, 120, 160, 240, 400])
+@pytest.mark.parametrize("card_gib", [40, 80, 120, 160, 180, 240, 400])
 def test_the_estimate_predicts_whether_the_handoff_lets_the_trainer_stay(card_gib):
     """The handoff decides from what a staged step has measured, which here is the estimate of one."""
     config = load_config("gsm8k_grpo_qwen25_05b", [f"model.path={SHAPES / 'Qwen2-7B'}", "rollout.memory_fraction=0.2"])
@@ -70,7 +72,7 @@ def test_the_estimate_predicts_whether_the_handoff_lets_the_trainer_stay(card_gi
     moved = {"actor": actor.weights, "optimizer": actor.gradients + actor.optimizer, "reference": reference.weights}
     measured = {f"memory/{name}_gib": phase.total / GIB for name, phase in estimate.needs.items()}
     stays = fits_unmoved(moved, measured, estimate.needs["wake"].total, card_gib * GIB)
-    assert estimate.stays == stays == (card_gib >= 160)
+    assert estimate.stays == stays == (card_gib >= 180)  # with all models there, the update needs 147 GiB
 
 
 def selective(*modules):
@@ -114,7 +116,8 @@ LAYOUTS = [
 
 @pytest.mark.parametrize(("ranks", "layout", "cases"), LAYOUTS, ids=[str(layout) for _, layout, _ in LAYOUTS])
 def test_an_update_holds_what_is_estimated(models, ranks, layout, cases):
-    parallel, jobs = ParallelConfig(**layout), []
+    parallel = ParallelConfig(**layout)
+    jobs = []
     for name, kind, settings in cases:
         config = Config(parallel=parallel)
         budget = BUNDLE if settings.get("share_prompts", True) else 2 * (PROMPT + RESPONSE)
@@ -123,7 +126,8 @@ def test_an_update_holds_what_is_estimated(models, ranks, layout, cases):
         work = Work(4 if parallel.pp > 1 else ranks, GROUP, PROMPT, RESPONSE, PROMPT + RESPONSE)
         jobs.append(Scenario(config, Cluster(ranks, ranks, GIB), work, "replay", family, family))
     runs = [(models[name], kind, job.config, job.work) for (name, kind, _), job in zip(cases, jobs, strict=True)]
-    measured, wrong = on_ranks(ranks, _measure, runs), []
+    measured = on_ranks(ranks, _measure, runs)
+    wrong = []
 
     for case, job, by_rank in zip(cases, jobs, zip(*measured, strict=True), strict=True):
         model = ModelPlan(job, case[1])
@@ -143,58 +147,39 @@ def test_an_update_holds_what_is_estimated(models, ranks, layout, cases):
     assert not wrong, "\n".join(wrong)
 
 
-class Keeps(torch.autograd.Function):
-    """Stands in for a GPU kernel: gives `result`, and keeps `kept` as that kernel does."""
-
-    @staticmethod
-    def forward(ctx, result, kept, *inputs):
-        output = result()
-        ctx.shapes = [(tensor.shape, tensor.dtype) for tensor in inputs]
-        ctx.save_for_backward(*kept(output))
-        return output
-
-    @staticmethod
-    def backward(ctx, _):
-        return None, None, *(torch.zeros(shape, dtype=dtype) for shape, dtype in ctx.shapes)
-
-
-def _gpu_kernels():
-    """What kernels/pointwise_triton.py, torch's fused RMSNorm and its varlen attention save."""
-    from rlmega.kernels import pointwise
+def _take_the_gpus_paths():
+    """Only the kernels' arithmetic is left out. What is kept for the backward pass is decided by the real code: our
+    GPU branches and autograd functions, and torch's formulas for its fused norm and its varlen attention."""
+    from rlmega.kernels import pointwise_triton
     from rlmega.megatron import experts, latent, layers, tower
 
-    def swiglu(both):
-        return Keeps.apply(lambda: pointwise.swiglu(both), lambda _: [both], both)
+    def as_on_a_gpu(function):
+        def call(*arguments, **options):
+            with mock.patch.object(torch.Tensor, "is_cuda", True):
+                return function(*arguments, **options)
 
-    def rotate(heads, cos, sin):
-        return Keeps.apply(lambda: pointwise.rotate(heads, cos, sin), lambda _: [], heads)
+        return call
 
-    def rms_norm(hidden, shape, weight, eps):
-        scales = torch.empty(hidden.shape[:-1])
-        return Keeps.apply(
-            lambda: torch.rms_norm(hidden, shape, weight, eps), lambda _: [hidden, scales], hidden, weight
-        )
+    callers = {layers: ["swiglu", "rotate", "packed_attention"], experts: ["swiglu"], latent: ["rotate"]}
+    for module, names in (callers | {tower: ["_attend"]}).items():
+        for name in names:
+            patch(module, name, as_on_a_gpu(getattr(module, name)))
+    patch(F, "rms_norm", lambda *arguments: torch._fused_rms_norm(*arguments)[0])
 
-    def attention(query, key, value, runs, scale):
-        if runs.key_index is not None:
-            key, value = repeat_rows(key, runs.key_index), repeat_rows(value, runs.key_index)
-        if (size := value.shape[-1]) != query.shape[-1]:
-            query, key, value = (F.pad(x, (0, query.shape[-1] - x.shape[-1])) for x in (query, key, value))
-        inputs = query, key, value
-        out = Keeps.apply(query.contiguous().clone, lambda out: [*inputs, out, torch.empty(out.shape[:2])], *inputs)
-        return out[..., :size]
+    patch(pointwise_triton, "_swiglu", defaultdict(lambda: lambda both, upstream, out, *_: out.zero_()))
+    patch(pointwise_triton, "_rotate", defaultdict(lambda: lambda heads, cos, sin, out, *_: out.zero_()))
 
-    def windows(_, *heads, **options):
-        inputs = (tensor[0].transpose(0, 1).contiguous() for tensor in heads)
-        return attention(*inputs, mock.Mock(key_index=None), None), None
+    def zeros(*tensors):
+        return tuple(tensor.new_zeros(tensor.shape) for tensor in tensors)
 
-    patch(tower, "_attend", windows)
-    patch(layers, "swiglu", swiglu)
-    patch(experts, "swiglu", swiglu)
-    patch(layers, "rotate", rotate)
-    patch(latent, "rotate", rotate)
-    patch(layers, "packed_attention", attention)
-    patch(F, "rms_norm", rms_norm)
+    kernels = {
+        "aten::_fused_rms_norm": lambda rows, *_: (*zeros(rows), torch.ones(*rows.shape[:-1], 1)),
+        "aten::_fused_rms_norm_backward": lambda _, rows, shape, scales, weight, mask: zeros(rows, weight),
+        "torch_attn::_varlen_attn": lambda query, *_: (*zeros(query), torch.zeros(query.shape[1::-1]), torch.zeros(2)),
+        "torch_attn::_varlen_attn_backward": lambda _, query, key, value, *rest: zeros(query, key, value),
+    }
+    for name, kernel in kernels.items():
+        torch.library.impl(name, "CPU", kernel)
 
 
 class Ledger:
@@ -205,12 +190,16 @@ class Ledger:
             self.tensor = tensor
 
     def __init__(self, weights):
-        self.weights, self.live, self.peak = {weight.untyped_storage().data_ptr() for weight in weights}, Counter(), 0
+        self.weights = {weight.untyped_storage().data_ptr() for weight in weights}
+        self.live = Counter()
+        self.peak = 0
 
     def pack(self, tensor):
-        entry, storage = self.Entry(tensor.detach()), tensor.untyped_storage()
+        entry = self.Entry(tensor.detach())
+        storage = tensor.untyped_storage()
         if storage.data_ptr() not in self.weights:
-            self.live[key := (storage.data_ptr(), storage.nbytes())] += 1
+            key = (storage.data_ptr(), storage.nbytes())
+            self.live[key] += 1
             weakref.finalize(entry, self.live.subtract, [key])
             self.peak = max(self.peak, sum(size for _, size in +self.live))
         return entry
@@ -226,14 +215,17 @@ def _measure(placement, runs):
     def size(tensors):
         return sum({t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in tensors if t.dim()}.values())
 
-    mesh, results = Mesh(join_world(placement, torch.device("cpu")), runs[0][2].parallel, seed=0), []
-    _gpu_kernels()
+    mesh = Mesh(join_world(placement, torch.device("cpu")), runs[0][2].parallel, seed=0)
+    results = []
+    _take_the_gpus_paths()
     # Megatron reads and writes attributes of a saved weight, which the ledger's hooks drop.
     torch.Tensor.grad_added_to_main_grad = False
     torch.Tensor.zero_out_wgrad = True
     for folder, kind, config, work in runs:
-        rng, samples, role = random.Random(0), [], getattr(config, kind)
-        engine = Model(
+        rng = random.Random(0)
+        samples = []
+        role = getattr(config, kind)
+        model = Model(
             kind,
             ModelSource(str(folder)),
             role,
@@ -242,19 +234,21 @@ def _measure(placement, runs):
             head="values" if kind == "critic" else "logprobs",
         )
         for group in range(work.prompts):
-            prompt, images = rng.choices(range(1000), k=PROMPT), ()
-            if engine.source.family.tower:
+            prompt = rng.choices(range(1000), k=PROMPT)
+            images = ()
+            if model.source.family.tower:
                 prompt = [seeing.START, *[seeing.PAD] * (PROMPT - 2), seeing.STOP]
                 images = (Image(seeing.encoded(seeing.noise(rng, 2 * 28, 31 * 28)), start=1, rows=2, columns=31),)
             # A response's last token is not fed.
             responses = [rng.choices(range(1000), k=RESPONSE + 1) for _ in range(GROUP)]
             samples += [Sample(group, prompt, response, 0.0, images=images) for response in responses]
-        plan = plan_updates([s.summary() for s in samples], 1, mesh.replicas, engine.source.family.flops(), True)
-        batch, weights = Batch(samples, plan, mesh.replica), [p for chunk in engine.chunks for p in chunk.parameters()]
+        plan = plan_updates([s.summary() for s in samples], 1, mesh.replicas, model.source.family.flops(), True)
+        batch = Batch(samples, plan, mesh.replica)
+        weights = [p for chunk in model.chunks for p in chunk.parameters()]
         ledger = Ledger(weights)
         with torch.autograd.graph.saved_tensors_hooks(ledger.pack, lambda entry: entry.tensor):
-            engine.update(batch, batch.updates[0], lambda outputs, slots: outputs.main.sum(), lr=0.0)
+            model.update(batch, batch.updates[0], lambda outputs, slots: outputs.main.sum(), lr=0.0)
         sizes = {"weights": sum(weight.nbytes for weight in weights), "kept": ledger.peak}
-        sizes |= {"gradients": size(engine.optimizer.gradients()), "optimizer": size(engine.optimizer.state())}
+        sizes |= {"gradients": size(model.optimizer.gradients()), "optimizer": size(model.optimizer.state())}
         results.append((parallel_state.get_pipeline_model_parallel_rank(), sizes))
     return results

@@ -100,24 +100,31 @@ def spelled(text):
 class Scripted:
     """Prompt i is answered with the turns of script i. An exception among them is raised, once."""
 
-    index, count, failure, restartable = 0, 1, None, True
+    index = 0
+    count = 1
+    failure = None
+    restartable = True
 
     def __init__(self, converse, scripts, budget=900):
         def score(row, response):
-            (future := Future()).set_result(Score(len(response.text)))
+            future = Future()
+            future.set_result(Score(len(response.text)))
             return future
 
         self.scheduler = Scheduler(
             self, RolloutTask(Template(tiny.tokenizer(), DataConfig()), (1, END), converse, score, 0)
         )
         prompts = [Prompt([10 + i], Row(f"row {i}", "", "", "7", {})) for i in range(len(scripts))]
-        self.order, self.scripts, self.requests = RolloutRequest(1, prompts, 1, Sampling(budget)), scripts, []
+        self.order = RolloutRequest(1, prompts, 1, Sampling(budget))
+        self.scripts = scripts
+        self.requests = []
 
     def serving(self, tasks):
         return contextlib.nullcontext()
 
     async def generate(self, ids, sampling, seed, images):
-        script, turn = self.scripts[ids[0] - 10], tiny.tokenizer().decode(ids).count("assistant:")
+        script = self.scripts[ids[0] - 10]
+        turn = tiny.tokenizer().decode(ids).count("assistant:")
         if isinstance(script[turn], Exception):
             await asyncio.sleep(0.1)
             raise script.pop(turn)
@@ -148,7 +155,8 @@ def test_the_trainer_gets_the_ids_that_the_engine_saw_and_only_the_models_carry_
     ]
     engine = Scripted(toolbox(own, "repeat").converse, [turns])
     (sample,) = engine.samples()
-    whole, drawn = sample.prompt_ids + sample.response_ids, []
+    whole = sample.prompt_ids + sample.response_ids
+    drawn = []
     for ids, reply, _ in engine.requests:
         assert whole[: len(ids) + len(reply)] == ids + reply
         drawn += range(len(ids), len(ids) + len(reply))
@@ -162,7 +170,8 @@ def test_the_trainer_gets_the_ids_that_the_engine_saw_and_only_the_models_carry_
 def test_between_turns_is_what_the_template_writes_and_control_tokens_stay_text():
     tokenizer = tiny.tokenizer()
     tokenizer.add_tokens(["<think>"])
-    template, messages = Template(tokenizer, DataConfig()), [{"role": "tool", "content": "it is 1234"}]
+    template = Template(tokenizer, DataConfig())
+    messages = [{"role": "tool", "content": "it is 1234"}]
     whole = tokenizer.apply_chat_template(
         [{"role": "assistant", "content": "x"}, *messages], add_generation_prompt=True
     )
@@ -208,7 +217,8 @@ def test_limits_on_turns_and_tokens(own):
     turn = call("calculator", expression="1")
     (sample,) = Scripted(toolbox(own, max_turns=2).converse, [[turn] * 9]).samples()
     assert (sample.extras["turns"], sample.extras["tool_calls"], sample.truncated) == (2, 1, False)
-    first, between = len(turn) + 1, sample.loss_mask.count(0)
+    first = len(turn) + 1
+    between = sample.loss_mask.count(0)
     for budget, length in ((5, 5), (first, first), (first + between, first), (first + between + 1,) * 2):
         (sample,) = Scripted(toolbox(own).converse, [[turn] * 9], budget).samples()
         assert (len(sample.response_ids), sample.truncated) == (length, True)
@@ -304,7 +314,8 @@ def caller(tmp_path_factory):
     folder = write_model(tmp_path_factory.mktemp("caller"), "qwen2", num_hidden_layers=2, eos_token_id=END)
     model = AutoModelForCausalLM.from_pretrained(folder)
     ids, spoken = map(torch.tensor, zip(*(lesson(index, end) for index in (2, 3) for end in ".!"), strict=True))
-    optimizer, threads = torch.optim.Adam(model.parameters(), lr=1e-2, betas=(0.9, 0.95)), torch.get_num_threads()
+    optimizer = torch.optim.Adam(model.parameters(), lr=1e-2, betas=(0.9, 0.95))
+    threads = torch.get_num_threads()
     torch.set_num_threads(1)  # a model this small only waits for more
     for _ in range(150):
         optimizer.zero_grad()
@@ -343,7 +354,8 @@ def test_a_model_calls_the_calculator_twice_and_trains_on_its_own_tokens(tmp_pat
 
 def test_a_groups_first_sample_is_asked_for_well_before_the_rest():
     rollout = Scripted(one_turn, [["a"]] * 200)
-    rollout.index, rollout.count = 1, 2
+    rollout.index = 1
+    rollout.count = 2
     rollout.order = RolloutRequest(1, rollout.order.prompts, 3, Sampling(9))
     groups = range(1, 200, 2)
     assert [sample.group for sample in rollout.samples()] == [group for group in groups for _ in range(3)]

@@ -57,7 +57,8 @@ def in_a_copy(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(("name", "trainer"), [("grpo", "ppo"), ("lora", "ppo"), ("sft", "sft")])
 def test_format_1_in_bf16_resumes_and_takes_the_recorded_step(in_a_copy, name, trainer):
-    run, expected = Path(name), BF16 / "expected" / name
+    run = Path(name)
+    expected = BF16 / "expected" / name
     outcome = command(trainer, "--config", run / "config.yaml")
     assert outcome.code == 0, outcome.err
     *earlier, found = read_jsonl(run / "metrics.jsonl")
@@ -81,7 +82,8 @@ def test_format_1_in_bf16_resumes_and_takes_the_recorded_step(in_a_copy, name, t
 @pytest.mark.parametrize("name", ["grpo", "lora", "sft"])
 def test_format_1_in_bf16_merges(in_a_copy, name):
     if name == "lora":  # its base has moved, and this is what the manual says to do
-        manifest = json.loads((file := Path("lora/global_step_2/actor/manifest.json")).read_text())
+        file = Path("lora/global_step_2/actor/manifest.json")
+        manifest = json.loads(file.read_text())
         manifest["lora"]["base_model"] = str(BF16 / "model")
         file.write_text(json.dumps(manifest))
     found = hf_tensors(merge(name, Path("merged")))

@@ -51,7 +51,8 @@ def test_boxes_cover_a_flat_range_in_order(shape, data):
 
     start = data.draw(st.integers(0, math.prod(shape)))
     stop = data.draw(st.integers(start, math.prod(shape)))
-    numbers, found = torch.arange(math.prod(shape)).view(shape), list(boxes(shape, start, stop))
+    numbers = torch.arange(math.prod(shape)).view(shape)
+    found = list(boxes(shape, start, stop))
     parts = [numbers[tuple(slice(o, o + s) for o, s in zip(*box, strict=True))] for box in found]
     assert [number for part in parts for number in part.flatten().tolist()] == list(range(start, stop))
     assert [tuple(part.shape) for part in parts] == [size for _, size in found] and len(found) < 2 * len(shape)
@@ -61,7 +62,8 @@ def test_boxes_cover_a_flat_range_in_order(shape, data):
 def test_six_steps_equal_three_plus_three_bit_for_bit(tmp_path, llama, recipe, dtype, ranks):
     settings = generated(tmp_path, llama) | recipe | {"model.dtype": dtype, "rollout.dump": True}
     settings |= {"trainer.steps": 6, "trainer.save_every": 3}
-    whole = run_job(one := tmp_path / "whole", settings, ranks, offload_as_on_a_gpu)
+    one = tmp_path / "whole"
+    whole = run_job(one, settings, ranks, offload_as_on_a_gpu)
     two = copy_without(one, tmp_path / "resumed", 6)
     shutil.rmtree(two / "rollouts")
     resumed = run_job(two, settings, ranks, offload_as_on_a_gpu)
@@ -79,7 +81,8 @@ def test_six_steps_equal_three_plus_three_bit_for_bit(tmp_path, llama, recipe, d
 def assert_resumes_under_another_layout(folder, settings, first, second):
     """The run that is not interrupted equals plain transformers, and the resumed one equals that."""
     settings = settings | {"trainer.save_every": 3, "trainer.save_hf": True, "actor.lr": 3e-4, "critic.lr": 3e-4}
-    (ranks, layout), (new_ranks, new_layout) = first, second
+    (ranks, layout) = first
+    (new_ranks, new_layout) = second
     whole = assert_trains_like_transformers(folder, uneven_steps(6, groups=4), settings | layout, ranks)
     two = copy_without(folder / "run", folder / "resumed", 6)
     resumed = run_job(two, settings | new_layout | {"rollout.replay_dir": folder / "replay"}, new_ranks)
@@ -92,14 +95,16 @@ def assert_resumes_under_another_layout(folder, settings, first, second):
 
 
 def test_grpo_resumes_under_another_layout(tmp_path, llama):
-    first, second = (4, {"parallel.pp": 2, "parallel.vpp": 2}), (2, {"parallel.tp": 2})
+    first = (4, {"parallel.pp": 2, "parallel.vpp": 2})
+    second = (2, {"parallel.tp": 2})
     assert_resumes_under_another_layout(tmp_path, GRPO | {"model.path": llama}, first, second)
 
 
 def test_ppo_resumes_under_another_layout(tmp_path):
     # With TP 2 the 1,100 rows are padded to 1,280, and without to 1,152.
     model = write_model(tmp_path / "model", "qwen2", vocab_size=1100, tie_word_embeddings=False)
-    first, second = (2, {"parallel.tp": 2}), (3, {"parallel.cp": 3})
+    first = (2, {"parallel.tp": 2})
+    second = (3, {"parallel.cp": 3})
     assert_resumes_under_another_layout(tmp_path, PPO | {"model.path": model}, first, second)
 
 
@@ -149,7 +154,8 @@ def test_a_finished_run_says_so_and_more_steps_go_on(run, finished):
 
 
 def test_another_run_is_refused_with_what_differs(run, finished, tmp_path, llama):
-    settings, moved = finished[1], shutil.copytree(llama, tmp_path / "moved")
+    settings = finished[1]
+    moved = shutil.copytree(llama, tmp_path / "moved")
     assert start_of(run, settings | {"model.path": moved, "actor.recompute": True}).step == 2
 
     other = {
@@ -210,7 +216,8 @@ def test_two_live_runs_cannot_share_a_folder(run, finished):
 
 
 def test_a_damaged_or_newer_checkpoint_is_named(run, finished):
-    shard, manifest = run / "global_step_2/actor/dist_ckpt/__0_0.distcp", run / "global_step_2/manifest.json"
+    shard = run / "global_step_2/actor/dist_ckpt/__0_0.distcp"
+    manifest = run / "global_step_2/manifest.json"
     newer = json.dumps(json.loads(manifest.read_text()) | {"format": 2})
     for damage, message in [
         (lambda: os.truncate(shard, 1000), f"{shard} is truncated: it has 1000 bytes"),
@@ -243,7 +250,8 @@ def test_a_checkpoint_from_before_the_actors_first_update_resumes(tmp_path, qwen
 
 
 def test_a_change_of_dtype_keeps_the_fp32_weights(tmp_path, llama):
-    run, settings = tmp_path / "run", replayed(tmp_path, llama, 3) | {"trainer.save_every": 1, "trainer.steps": 1}
+    run = tmp_path / "run"
+    settings = replayed(tmp_path, llama, 3) | {"trainer.save_every": 1, "trainer.steps": 1}
     run_job(run, settings)
     expected = {key: t for key, t in saved_tensors(run / "global_step_1/actor").items() if "optimizer" not in key}
     settings |= {"actor.lr": 0.0, "trainer.accept_changes": True}

@@ -62,7 +62,8 @@ def saved(tmp_path_factory, llama):
 
 
 def test_a_damaged_moment_stops_the_resume_and_the_checkpoint_before_it_resumes(tmp_path, saved):
-    run, settings = copy_without(saved[0], tmp_path / "run"), saved[1]
+    run = copy_without(saved[0], tmp_path / "run")
+    settings = saved[1]
     shard = flip_payload(run / "global_step_2/actor", f"optimizer.state.exp_avg.{NORM}")
     before = contents(run / "global_step_1")
     outcome = command(*overrides(run, settings), ranks=2)
@@ -103,7 +104,8 @@ def read_or_refusal(model, keys):
 
 
 def assert_flips_are_refused_or_harmless(model, file, bits, keys=None):
-    whole, content = saved_tensors(model), file.read_bytes()
+    whole = saved_tensors(model)
+    content = file.read_bytes()
     for bit in bits:
         file.write_bytes(flipped(content, bit))
         found = read_or_refusal(model, keys)
@@ -144,7 +146,8 @@ def log_reads(log):
 
 def test_no_piece_is_read_twice(tmp_path, saved):
     """Three ranks cut the optimizer's state in the middle of rows, and LoRA takes its base a projection at a time."""
-    run, settings = copy_without(saved[0], tmp_path / "run"), saved[1]
+    run = copy_without(saved[0], tmp_path / "run")
+    settings = saved[1]
     lora = settings | {"model.path": run, "actor.lora.rank": 2, "trainer.steps": 1}
     merge = "merger", "merge", "--local_dir", tmp_path / "lora", "--target_dir", tmp_path / "merged"
     for arguments, ranks in ((overrides(run, settings), 3), (overrides(tmp_path / "lora", lora), 1), (merge, 1)):

@@ -34,7 +34,8 @@ def inject(target, call, fault, rank=None):
     module, _, path = target.partition(":")
     *owner, name = path.split(".")
     owner = pkgutil.resolve_name(f"{module}:{owner[0]}") if owner else importlib.import_module(module)
-    original, calls = getattr(owner, name), []
+    original = getattr(owner, name)
+    calls = []
 
     def wrapped(*args, **kwargs):
         calls.append(None)
@@ -68,7 +69,8 @@ def hang():
     time.sleep(600)
 
 
-KILL, TERMINATE = partial(send, signal.SIGKILL), partial(send, signal.SIGTERM)
+KILL = partial(send, signal.SIGKILL)
+TERMINATE = partial(send, signal.SIGTERM)
 
 
 @pytest.fixture(scope="module")
@@ -135,7 +137,8 @@ def wait_for_step_three(run):
 
 def test_training_goes_on_during_the_write(tmp_path, replay):
     settings = replay[0] | replayed(tmp_path, replay[0]["model.path"], 4) | {"trainer.save_every": 2}
-    stall = at("rlmega.runs.writer:write_shard", 1, partial(wait_for_step_three, run := tmp_path / "run"))
+    run = tmp_path / "run"
+    stall = at("rlmega.runs.writer:write_shard", 1, partial(wait_for_step_three, run))
     command(*overrides(run, settings), before=stall)
     assert learned(read_jsonl(run / "metrics.jsonl")) == replay[2] and checkpoints(run) == []
 
@@ -156,7 +159,8 @@ ENGINE_FAILS = partial(throw, RolloutError("SGLang did not start."))
 )
 def test_sigterm_or_a_lost_engine_saves_the_last_update(tmp_path, live, fault, code, saved):
     settings, whole = live
-    outcome = command(*overrides(run := tmp_path / "run", settings), before=partial(each, offload_as_on_a_gpu, fault))
+    run = tmp_path / "run"
+    outcome = command(*overrides(run, settings), before=partial(each, offload_as_on_a_gpu, fault))
     assert outcome.code == code and f"Step {saved} is saved" in outcome.out + outcome.err, outcome
     assert outcome.err.startswith("rlmega: SGLang did not start.") if code == 1 else not outcome.err
     assert_resumes(run, settings, saved, whole)
@@ -232,7 +236,8 @@ def test_a_rank_saves_and_ends_if_torchrun_is_killed(tmp_path, replay, monkeypat
 
 
 def test_sigterm_to_the_launcher_saves_and_ends_every_process(tmp_path, live):
-    run, log = tmp_path / "run", tmp_path / "output"
+    run = tmp_path / "run"
+    log = tmp_path / "output"
     arguments = overrides(run, live[0] | {"trainer.steps": 10**6, "algorithm.advantage": "grpo"})
     with log.open("w") as output:
         launcher = subprocess.Popen(

@@ -26,7 +26,9 @@ from tiny import prompt_rows, read_jsonl, write_jsonl, write_model
 
 RELEASED = Path(__file__).parents[1] / "data/format_1_bf16"
 ACCEPT = "trainer.accept_changes=true"
-KEY, TOKEN, NEW_KEY = "first-key-4821", "from-the-environment-77", "second-key-9135"
+KEY = "first-key-4821"
+TOKEN = "from-the-environment-77"
+NEW_KEY = "second-key-9135"
 
 
 def succeeds(*arguments, **options):
@@ -196,7 +198,8 @@ def test_a_save_does_not_read_the_metrics_again(tmp_path, llama):
 
 @pytest.mark.parametrize("failures", [{}, {"reward.on_failure": "drop"}], ids=["lowest", "drop"])
 def test_the_best_is_chosen_over_the_same_sources(tmp_path, llama, failures):
-    run, settings = tmp_path / "run", generated(tmp_path, llama)
+    run = tmp_path / "run"
+    settings = generated(tmp_path, llama)
     scored_by_step(tmp_path, {"easy": [0, 0.9, 0.7, 0.1, 0.1, 0.8], "hard": [0, 0.4, None, 0.1, 0.1]})
     write_jsonl(tmp_path / "val.jsonl", prompt_rows(1, "easy") + prompt_rows(1, "hard"))
     settings |= {"trainer.save_every": 1, "trainer.validate_every": 1, "trainer.keep_checkpoints": 2}
@@ -210,7 +213,8 @@ def test_the_best_is_chosen_over_the_same_sources(tmp_path, llama, failures):
 
 
 def test_the_last_healthy_checkpoint_outlives_a_ruin_and_its_resumes(tmp_path, llama):
-    run, settings = tmp_path / "run", replayed(tmp_path, llama, 9)
+    run = tmp_path / "run"
+    settings = replayed(tmp_path, llama, 9)
     train = overrides(run, settings | {"trainer.save_every": 1, "trainer.keep_checkpoints": 1})
     succeeds(*train, "trainer.steps=2")
     healthy = saved_tensors(run / "global_step_2/actor")
@@ -224,7 +228,9 @@ def test_the_last_healthy_checkpoint_outlives_a_ruin_and_its_resumes(tmp_path, l
 @pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
 def test_a_run_outlives_the_checkpoint_that_it_started_from(tmp_path, llama, lora):
     """The full run names A's folder, which moves on. The LoRA run names a step of A, which is pruned."""
-    a, b, whole = tmp_path / "a", tmp_path / "b", tmp_path / "whole"
+    a = tmp_path / "a"
+    b = tmp_path / "b"
+    whole = tmp_path / "whole"
     settings = replayed(tmp_path, llama, 4) | {"algorithm.advantage": "gae", "trainer.save_every": 1}
     first = overrides(a, settings | {"trainer.keep_checkpoints": 1})
     succeeds(*first, "trainer.steps=1")
@@ -251,7 +257,8 @@ def hub_is(cache):
 
 
 def test_a_hub_model_keeps_its_revision(tmp_path, llama):
-    repository, run = tmp_path / "hub/models--acme--tiny", tmp_path / "run"
+    repository = tmp_path / "hub/models--acme--tiny"
+    run = tmp_path / "run"
     shutil.copytree(llama, repository / "snapshots" / ("a" * 40))
     write_model(repository / "snapshots" / ("b" * 40), tie_word_embeddings=True, initializer_range=0.05)
     (repository / "refs").mkdir()

@@ -11,12 +11,14 @@ def problem(tokens, width, words, dtype=torch.float32, spread=3.0, seed=0):
     """hidden, weight, labels, and the gradients that come back for the log-probs and the entropy."""
     torch.manual_seed(seed)
     with torch.device(DEVICE):
-        hidden, weight = torch.randn(tokens, width), torch.randn(words, width) * spread / width**0.5
+        hidden = torch.randn(tokens, width)
+        weight = torch.randn(words, width) * spread / width**0.5
         return hidden.to(dtype), weight.to(dtype), torch.randint(words, (tokens,)), tuple(torch.randn(2, tokens))
 
 
 def with_gradients(function, hidden, weight, labels, upstream, *arguments, **options):
-    hidden, weight = hidden.detach().requires_grad_(), weight.detach().requires_grad_()
+    hidden = hidden.detach().requires_grad_()
+    weight = weight.detach().requires_grad_()
     outputs = function(hidden, weight, labels, *arguments, **options)
     return *(output.detach() for output in outputs), *torch.autograd.grad(outputs, (hidden, weight), upstream)
 

@@ -56,7 +56,9 @@ class Critic(torch.nn.Module):
 
 class PlainTrainer:
     def __init__(self, config, steps):
-        self.config, self.steps, self.done = config, steps, 0
+        self.config = config
+        self.steps = steps
+        self.done = 0
         self.actor = AutoModelForCausalLM.from_pretrained(
             config.model.path, dtype=torch.float32, attn_implementation="eager"
         )
@@ -76,9 +78,11 @@ class PlainTrainer:
 
     def step(self, rows):
         """Writes its log-probs into the rows, and returns the metrics."""
-        algorithm, metrics = self.config.algorithm, {}
+        algorithm = self.config.algorithm
+        metrics = {}
         self.done += 1
-        order, samples = sorted({row["group"] for row in rows}), []
+        order = sorted({row["group"] for row in rows})
+        samples = []
         with torch.no_grad():
             for row in rows:
                 old = self.distribution(self.actor, row)[0]
@@ -89,14 +93,16 @@ class PlainTrainer:
                     samples[-1]["values"] = self.critic(row) if self.critic else None
                     samples[-1]["had_peers"] = [other["group"] for other in rows].count(row["group"]) > 1
 
-        if gaps := [torch.tensor(sample["gap"])[_mask(sample)] for sample in samples if "gap" in sample]:
+        gaps = [torch.tensor(sample["gap"])[_mask(sample)] for sample in samples if "gap" in sample]
+        if gaps:
             metrics["training/rollout_logprobs_diff_max"] = torch.cat(gaps).abs().max().item()
         penalties = [_kl(algorithm.kl_reward_estimator, sample["old"], sample["ref"]).double() for sample in samples]
         for sample, penalty in zip(samples, penalties, strict=True):
             sample["rewards"] = -self.kl_coef * penalty
             sample["rewards"][-1] += sample["reward"]
             free = self.config.rollout.max_response_tokens - algorithm.overlong_buffer
-            if algorithm.overlong_buffer and (excess := len(sample["response_ids"]) - free) > 0:
+            excess = len(sample["response_ids"]) - free
+            if algorithm.overlong_buffer and excess > 0:
                 sample["rewards"][-1] -= algorithm.overlong_penalty * min(excess / algorithm.overlong_buffer, 1)
         if algorithm.kl_reward_coef:
             kl = fmean(penalty.mean().item() for penalty in penalties)
@@ -145,9 +151,11 @@ class PlainTrainer:
             sample["advantages"] = _to_come(sample["rewards"], 1) - sample["baseline"]
 
     def _gae(self, samples):
-        gamma, lam = self.config.algorithm.gamma, self.config.algorithm.lam
+        gamma = self.config.algorithm.gamma
+        lam = self.config.algorithm.lam
         for sample in samples:
-            values, advantages = [*sample["values"].tolist(), 0.0], [0.0]
+            values = [*sample["values"].tolist(), 0.0]
+            advantages = [0.0]
             for t in reversed(range(len(values) - 1)):
                 surprise = sample["rewards"][t].item() + gamma * values[t + 1] - values[t]
                 advantages.insert(0, surprise + gamma * lam * advantages[0])
@@ -185,13 +193,16 @@ class PlainTrainer:
         return losses | {"loss": -gain - algorithm.entropy_coef * entropy + algorithm.kl_loss_coef * kl}
 
     def _value_losses(self, sample):
-        values, clip = self.critic(sample), self.config.algorithm.value_clip
+        values = self.critic(sample)
+        clip = self.config.algorithm.value_clip
         held = sample["values"] + (values - sample["values"]).clamp(-clip, clip)
         loss = torch.max((values - sample["returns"]) ** 2, (held - sample["returns"]) ** 2) / 2
         return {"vf_loss": loss, "loss": loss}
 
     def _train(self, name, step, steps, batches, losses_of):
-        role, optimizer, history = getattr(self.config, name), self.optimizers[name], defaultdict(list)
+        role = getattr(self.config, name)
+        optimizer = self.optimizers[name]
+        history = defaultdict(list)
         lr = role.lr
         if step <= role.lr_warmup_steps:
             lr *= step / role.lr_warmup_steps

@@ -34,7 +34,9 @@ _FORKS.set_forkserver_preload(
 def on_ranks(ranks, function, *arguments, timeout=300):
     """What `function(placement, *arguments)` returns on each rank. The first failure ends the rest and is raised."""
     with tempfile.TemporaryDirectory() as folder:
-        processes, waiting, results = [], {}, [None] * ranks
+        processes = []
+        waiting = {}
+        results = [None] * ranks
         try:
             for rank in range(ranks):
                 ours, theirs = _FORKS.Pipe(duplex=False)

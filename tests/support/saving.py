@@ -101,7 +101,8 @@ class Outcome:
 def command(*arguments, ranks=1, before=None, timeout=200, entry=None):
     """Runs `rlmega ARGUMENTS` in forked ranks. Like a launcher, it answers a failure with SIGTERM to the rest."""
     with tempfile.TemporaryDirectory() as name:
-        folder, words = Path(name), [str(word) for word in arguments]
+        folder = Path(name)
+        words = [str(word) for word in arguments]
         shared = {**os.environ, "WORLD_SIZE": str(ranks), "RLMEGA_RENDEZVOUS": f"file://{folder}/rendezvous"}
         processes = [
             _FORKS.Process(target=_main, args=(folder, shared | {"RANK": str(rank)}, words, before, entry))
@@ -110,10 +111,12 @@ def command(*arguments, ranks=1, before=None, timeout=200, entry=None):
         for process in processes:
             process.start()
         try:
-            deadline, first = time.monotonic() + timeout, 0
+            deadline = time.monotonic() + timeout
+            first = 0
             while None in (codes := [process.exitcode for process in processes]):
                 assert time.monotonic() < deadline, f"exit codes after {timeout} s: {codes}"
-                if not first and (first := next(filter(None, codes), 0)):
+                if not first and any(codes):
+                    first = next(filter(None, codes))
                     for process in processes:
                         process.terminate()
                 time.sleep(0.02)

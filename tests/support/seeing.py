@@ -97,7 +97,8 @@ def load_model(folder):
 
 
 def encoded(picture, kind="PNG", **options):
-    picture.save(buffer := io.BytesIO(), kind, **options)
+    buffer = io.BytesIO()
+    picture.save(buffer, kind, **options)
     return buffer.getvalue()
 
 
@@ -108,8 +109,10 @@ def noise(rng, height, width):
 
 def shape(rng, colour, height=56, width=56):
     """A disc or a square of any size and place, on grey."""
-    picture, size = PIL.Image.new("RGB", (width, height), "grey"), rng.randrange(30, 50)
-    left, top = rng.randrange(width - size), rng.randrange(height - size)
+    picture = PIL.Image.new("RGB", (width, height), "grey")
+    size = rng.randrange(30, 50)
+    left = rng.randrange(width - size)
+    top = rng.randrange(height - size)
     pen = PIL.ImageDraw.Draw(picture)
     rng.choice((pen.ellipse, pen.rectangle))((left, top, left + size, top + size), colour)
     return picture
@@ -165,7 +168,8 @@ def image_steps(folder, grids, steps=2):
     made = tiny.uneven_steps(steps, len(grids), lengths=(1, 2, 7, 13))
     for number, rows in enumerate(made):
         for group, sizes in enumerate(grids):
-            prompt, images = [5], []
+            prompt = [5]
+            images = []
             for index, (height, width) in enumerate(sizes):
                 file = f"images/{number}_{group}_{index}.png"
                 noise(rng, 28 * height, 28 * width).save(folder / file)
@@ -189,7 +193,9 @@ def model_inputs(row, folder, processor):
 class SeeingCritic(torch.nn.Module):
     def __init__(self, path, inputs):
         super().__init__()
-        self.body, self.score, self.inputs = load_model(path).model, torch.nn.Linear(64, 1), inputs
+        self.body = load_model(path).model
+        self.score = torch.nn.Linear(64, 1)
+        self.inputs = inputs
         torch.nn.init.zeros_(self.score.weight)
         torch.nn.init.zeros_(self.score.bias)
 
@@ -202,7 +208,9 @@ class SeeingTrainer(PlainTrainer):
         self.config, self.steps, self.done, self.kl_coef = config, steps, 0, config.algorithm.kl_reward_coef
         self.folder = folder or Path(config.rollout.replay_dir)
         self.processor = Qwen2VLImageProcessorPil.from_pretrained(config.model.path)
-        self.actor, self.reference, self.critic = load_model(config.model.path), load_model(config.model.path), None
+        self.actor = load_model(config.model.path)
+        self.reference = load_model(config.model.path)
+        self.critic = None
         self.actor.model.visual.requires_grad_(not config.actor.freeze_vision_tower)
         self.optimizers = {"actor": _adamw(self.actor, config.actor)}
         if config.has_critic:

@@ -11,7 +11,9 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceC
 from rlmega.models import families
 
 VOCABULARY = 1003  # odd, so that every layout pads it
-BOS, EOS, END = "<s>", "</s>", "<|end|>"
+BOS = "<s>"
+EOS = "</s>"
+END = "<|end|>"
 TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}{{ m.role }}: {{ m.content }}<|end|>{% endfor %}"
     "{% if add_generation_prompt %}assistant:{% endif %}"
@@ -78,7 +80,8 @@ def tokenizer():
     merges = [(a, b) for a in letters for b in letters][: VOCABULARY - len(tokens)]
     vocabulary = {token: index for index, token in enumerate(tokens + [a + b for a, b in merges])}
     core = Tokenizer(models.BPE(vocabulary, merges))
-    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = decoders.ByteLevel()
     core.post_processor = processors.TemplateProcessing(single=f"{BOS} $A", special_tokens=[(BOS, 0)])
     return PreTrainedTokenizerFast(
         tokenizer_object=core,

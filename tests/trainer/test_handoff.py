@@ -1,4 +1,4 @@
-"""What the handoff copies and leaves behind, and the order in which the engine gets its work."""
+"""What the handoff copies and leaves behind."""
 
 import gc
 import threading
@@ -15,15 +15,16 @@ from rlmega.trainer.handoff import probe_ids
 
 
 def test_an_offload_buffer_makes_each_host_buffer_once_and_copies_only_what_changed(monkeypatch):
-    sizes, make = [], offload._host_buffer
+    sizes = []
+    make = offload._host_buffer
     monkeypatch.setattr(offload, "_host_buffer", lambda size, pinned: sizes.append(size) or make(size, pinned))
     tensors = [torch.arange(4.0)]
-    stash = offload.OffloadBuffer(lambda: tensors)
+    buffer = offload.OffloadBuffer(lambda: tensors)
 
     def cycle():
-        stash.offload()
+        buffer.offload()
         assert not any(tensor.untyped_storage().nbytes() for tensor in tensors)
-        stash.restore()
+        buffer.restore()
         return [tensor.tolist() for tensor in tensors]
 
     assert cycle() == [[0, 1, 2, 3]]
@@ -31,7 +32,8 @@ def test_an_offload_buffer_makes_each_host_buffer_once_and_copies_only_what_chan
     assert cycle() == [[0, 1, 2, 3]]  # it was not told of the change, so it did not copy
     tensors.append(torch.ones(2))
     for value in (5, 6):
-        tensors[0][0], stash.changed = value, True
+        tensors[0][0] = value
+        buffer.changed = True
         assert cycle() == [[value, 1, 2, 3], [1, 1]]
     assert sizes == [16, 8]
 

@@ -67,7 +67,8 @@ def test_the_trainer_sees_what_the_engine_sampled(tmp_path, live, llama):
 
     assert max(step["training/rollout_logprobs_diff_max"] for step in (first, second)) < 1e-4
     assert second["actor/kl_loss"] > 0.05  # so the engine got new weights
-    rows, tokenizer = dumped(tmp_path / "run")[0], tiny.tokenizer()
+    rows = dumped(tmp_path / "run")[0]
+    tokenizer = tiny.tokenizer()
     assert {row["truncated"] for row in rows} == {True, False}
     for row in rows:
         stops = [token in wishes["eos_token_id"] for token in row["response_ids"]]
@@ -174,7 +175,8 @@ def test_bf16_weights_survive_a_step_at_lr_zero_and_the_first_ratio_is_one(tmp_p
 def poison_the_first_update_on_rank_one():
     from rlmega.algorithms.advantages import ADVANTAGES
 
-    grpo, factors = ADVANTAGES["grpo"], [math.nan]
+    grpo = ADVANTAGES["grpo"]
+    factors = [math.nan]
     ADVANTAGES["grpo"] = lambda *a: grpo(*a) * (factors.pop() if factors and torch.distributed.get_rank() else 1)
 
 

@@ -35,12 +35,12 @@ def expect(stages=None):
 
     upload = Model._upload
 
-    def checked(engine, pack, **options):
-        assert len(pack.ids) <= engine.role.tokens_per_microbatch
+    def checked(model, pack, **options):
+        assert len(pack.ids) <= model.role.tokens_per_microbatch
         if stages:
-            counts = [len(chunk.decoder.layers) for chunk in engine.chunks]
-            assert counts == stages[engine.chunks[0].pp_group.rank()]
-        return upload(engine, pack, **options)
+            counts = [len(chunk.decoder.layers) for chunk in model.chunks]
+            assert counts == stages[model.chunks[0].pp_group.rank()]
+        return upload(model, pack, **options)
 
     patch(Model, "_upload", checked)
 
@@ -122,7 +122,9 @@ def demand_overlap():
 
     from rlmega.megatron.optimizer import Optimizer
 
-    start, step, in_backward = Buckets.start_grad_sync, Optimizer.step, [[]]
+    start = Buckets.start_grad_sync
+    step = Optimizer.step
+    in_backward = [[]]
 
     def noted(buckets, **options):
         in_backward[-1].append(torch._C._current_graph_task_id() != -1)
@@ -158,10 +160,11 @@ def load_and_export(placement, jobs):
     from rlmega.megatron.model import Model
     from rlmega.models.source import ModelSource
 
-    world, results = join_world(placement, torch.device("cpu")), []
+    world = join_world(placement, torch.device("cpu"))
+    results = []
     for kind, folder, sizes in jobs:
         mesh = Mesh(world, ParallelConfig(**sizes), seed=0)
-        engine = Model(
+        model = Model(
             kind,
             ModelSource(str(folder)),
             RoleConfig(),
@@ -169,8 +172,8 @@ def load_and_export(placement, jobs):
             torch.float32,
             head="values" if kind == "critic" else "logprobs",
         )
-        exported = [(name, tensor.clone()) for name, tensor in engine.hf_weights()]
-        state = dict(enumerate(chunk.sharded_state_dict() for chunk in engine.chunks))
+        exported = [(name, tensor.clone()) for name, tensor in model.hf_weights()]
+        state = dict(enumerate(chunk.sharded_state_dict() for chunk in model.chunks))
         mapping.apply_factories(state)
         validation.validate_sharding_integrity(validation.determine_global_metadata(state)[1])
         results.append((exported, {shard.key: shard.global_shape for shard in dict_utils.nested_values(state)}))
@@ -208,7 +211,8 @@ def test_stages_are_even_and_equal_megatrons_where_it_has_any(pp, vpp, spare, em
     from megatron.core.transformer.transformer_block import get_num_layers_to_build
 
     stages = pp * (vpp or 1)
-    counts = stage_layers(ParallelConfig(pp=pp, vpp=vpp), layers := stages + spare, embedding, loss)
+    layers = stages + spare
+    counts = stage_layers(ParallelConfig(pp=pp, vpp=vpp), layers, embedding, loss)
     loads = [counts[0] + embedding, *counts[1:-1], counts[-1] + loss]
     assert sum(counts) == layers and len(counts) == stages and max(loads) - min(loads) <= 1
     even = (spare + 1) * stages - embedding - loss

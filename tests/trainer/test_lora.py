@@ -34,7 +34,8 @@ def adapt(model, role, seed, targets="all-linear"):
     """Adds peft's adapters in place. Only their random start is taken from rlmega."""
     get_peft_model(model, LoraConfig(r=role.lora.rank, lora_alpha=role.lora.alpha, target_modules=targets))
     for name, parameter in model.named_parameters():
-        if found := re.search(r"(layers\..*)\.lora_A", name):
+        found = re.search(r"(layers\..*)\.lora_A", name)
+        if found:
             parameter.data = initial_down(seed, f"model.{found[1]}", *parameter.shape)
 
 
@@ -43,7 +44,8 @@ def with_peft(targets="all-linear"):
         trainer = PlainTrainer(config, steps)
         models = {"actor": trainer.actor, "critic": trainer.critic and trainer.critic.body}
         for name, optimizer in trainer.optimizers.items():
-            if (role := getattr(config, name)).lora.rank:
+            role = getattr(config, name)
+            if role.lora.rank:
                 adapt(models[name], role, config.trainer.seed, targets)
                 optimizer.param_groups[0]["params"] += [p for p in models[name].parameters() if p.requires_grad]
         build.trainer = trainer
@@ -65,7 +67,8 @@ def assert_same_outputs(model, expected):
     ids=["tp2-pp2-recompute", "cp2-pp2-vpp2-tied"],
 )
 def test_three_steps(request, tmp_path, model, layout):
-    settings, steps = GRPO | layout | {"model.path": request.getfixturevalue(model)}, uneven_steps(groups=3)
+    settings = GRPO | layout | {"model.path": request.getfixturevalue(model)}
+    steps = uneven_steps(groups=3)
     metrics = assert_trains_like_transformers(tmp_path, steps, settings, 4, offload_as_on_a_gpu, trainer=with_peft())
     assert metrics[0]["actor/kl_loss"] == 0 and metrics[2]["actor/kl_loss"] > 10 * TOLERANCE
 
@@ -106,7 +109,9 @@ def test_some_of_a_fused_linear_and_a_stage_with_nothing_to_train(tmp_path, llam
 @pytest.fixture(scope="module")
 def ppo(tmp_path_factory, qwen2):
     """Four steps with adapters on both models, under TP without sequence parallelism, and peft's same four."""
-    folder, steps, peft = tmp_path_factory.mktemp("lora"), uneven_steps(4, groups=2), with_peft()
+    folder = tmp_path_factory.mktemp("lora")
+    steps = uneven_steps(4, groups=2)
+    peft = with_peft()
     settings = GRPO | {"model.path": qwen2, "rollout.replay_dir": folder / "replay", "algorithm.advantage": "gae"}
     settings |= {"critic.lora.rank": 2, "critic.lr": 3e-3, "trainer.save_every": 2, "trainer.save_hf": True}
     trainer = peft(configure(folder / "run", settings), len(steps))
@@ -130,7 +135,8 @@ def test_only_adapters_are_saved_and_they_resume_under_another_layout(tmp_path, 
 
 def test_the_merger_writes_merged_weights_or_an_adapter_for_peft(tmp_path, ppo, qwen2):
     run, _, _, trainer = ppo
-    logits, saved = trainer.actor(IDS).logits, run / "global_step_4/actor/huggingface"
+    logits = trainer.actor(IDS).logits
+    saved = run / "global_step_4/actor/huggingface"
     assert_same_outputs(AutoModelForCausalLM.from_pretrained(merge(run, tmp_path / "merged")), logits)
     assert_identical(hf_tensors(saved), hf_tensors(tmp_path / "merged"))
     assert command("merger", "test", "--local_dir", run, "--test_hf_dir", saved).code == 0
@@ -146,7 +152,8 @@ def test_the_merger_writes_merged_weights_or_an_adapter_for_peft(tmp_path, ppo, 
 
 
 def test_a_lora_checkpoint_is_the_base_of_another_run(tmp_path, ppo):
-    peft, steps = with_peft(), uneven_steps(2, groups=2)
+    peft = with_peft()
+    steps = uneven_steps(2, groups=2)
     settings = GRPO | {"rollout.replay_dir": tmp_path / "replay", "trainer.save_every": 0, "trainer.seed": 1}
     merged = ppo[0] / "global_step_4/actor/huggingface"
     trainer = peft(configure(tmp_path / "run", settings | {"model.path": merged}), len(steps))
@@ -195,12 +202,15 @@ def _sync_in_bf16(placement, path):
     from rlmega.megatron.mesh import Mesh
     from rlmega.megatron.model import Model
 
-    role, source = RoleConfig(), ModelSource(str(path))
+    role = RoleConfig()
+    source = ModelSource(str(path))
     role.lora.rank = 4
     mesh = Mesh(join_world(placement, torch.device("cpu")), ParallelConfig(tp=2), seed=0)
-    actor, samples = Model("actor", source, role, mesh, torch.bfloat16), [Sample(0, [3, 4], [5, 6, 7], reward=1.0)]
+    actor = Model("actor", source, role, mesh, torch.bfloat16)
+    samples = [Sample(0, [3, 4], [5, 6, 7], reward=1.0)]
     batch = Batch(samples, plan_updates([samples[0].summary()], 1, 1, source.family.flops(), False), replica=0)
-    before, copies = actor.forward(batch).logprobs, 0
+    before = actor.forward(batch).logprobs
+    copies = 0
     for _ in range(2):
         actor.residency.offload()
         actor.update(batch, [0], lambda outputs, _: outputs.logprobs.sum(), lr=1e-2)

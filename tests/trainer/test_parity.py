@@ -63,7 +63,8 @@ def test_sharing_prompts_changes_the_work_and_not_the_result(tmp_path, llama):
     computed = {}
     for share in (True, False):
         settings = {"model.path": llama, "actor.share_prompts": share}
-        metrics = assert_trains_like_transformers(tmp_path / str(share), steps := uneven_steps(), settings)
+        steps = uneven_steps()
+        metrics = assert_trains_like_transformers(tmp_path / str(share), steps, settings)
         computed[share] = metrics[0]["perf/computed_tokens"]
     prompts = {row["group"]: len(row["prompt_ids"]) for row in steps[0]}
     responses = sum(len(row["response_ids"]) - 1 for row in steps[0])
@@ -149,7 +150,8 @@ def round_differently_on_later_ranks():
 @pytest.mark.parametrize("axis", ["tp", "cp", "pp"])
 def test_a_replicas_ranks_skip_the_same_samples_however_they_round(tmp_path, llama, axis):
     settings = {"model.path": llama, f"parallel.{axis}": 2, "actor.lr": 3e-4, "rollout.replay_dir": tmp_path / "replay"}
-    write_steps(tmp_path / "replay", [rows := one_size([(0, 0.5, 1)])])
+    rows = one_size([(0, 0.5, 1)])
+    write_steps(tmp_path / "replay", [rows])
     expected = PlainTrainer(configure(tmp_path / "run", settings), 1).step(rows)
     (found,) = run_job(tmp_path / "run", settings, 2, round_differently_on_later_ranks, timeout=60)
     assert found["actor/grad_norm"] == pytest.approx(expected["actor/grad_norm"], rel=1e-4)

@@ -74,7 +74,8 @@ def live(tmp_path, llama, own):
 
 
 def steps_from_another_engine():
-    steps, rng = uneven_steps(steps=2), random.Random(1)
+    steps = uneven_steps(steps=2)
+    rng = random.Random(1)
     for row in (row for rows in steps for row in rows):
         row["gap"], row["baseline"] = [rng.gauss(0, 0.2) for _ in row["response_ids"]], row["group"] / 4
     return steps
@@ -158,7 +159,8 @@ def test_remax_scores_the_greedy_response_and_its_dump_replays(tmp_path, live, l
     live |= {"algorithm.advantage": "remax", "trainer.steps": 2, "rollout.top_k": 50}
     original = run_job(tmp_path / "run", live)
     assert "Ratios and importance weights are then not exact" in terminal_of(tmp_path / "run")
-    model, rows = AutoModelForCausalLM.from_pretrained(llama), read_jsonl(tmp_path / "run/rollouts/step_1.jsonl")
+    model = AutoModelForCausalLM.from_pretrained(llama)
+    rows = read_jsonl(tmp_path / "run/rollouts/step_1.jsonl")
     assert len(rows) == 9
     for row in rows[::3]:
         ids = model.generate(torch.tensor([row["prompt_ids"]]), do_sample=False, max_new_tokens=6)

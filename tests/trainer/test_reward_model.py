@@ -1,4 +1,4 @@
-"""A sequence classifier on the Megatron engine, against the same one in transformers."""
+"""A sequence classifier on Megatron, against the same one in transformers."""
 
 import pytest
 import tiny
@@ -16,7 +16,8 @@ from rlmega.trainer.preflight import preflight
 
 @torch.no_grad()
 def opinions(folder, rows):
-    model, tokenizer = AutoModelForSequenceClassification.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
+    model = AutoModelForSequenceClassification.from_pretrained(folder)
+    tokenizer = AutoTokenizer.from_pretrained(folder)
     chats = [[*prompt_rows(3)[r["group"]]["prompt"], {"role": "assistant", "content": r["response"]}] for r in rows]
     return [model(**tokenizer.apply_chat_template(chat, return_tensors="pt")).logits.item() for chat in chats]
 
@@ -59,7 +60,7 @@ def expect_it_off_the_device_while_the_actor_trains():
     ids=["tp2-pp2", "cp2-dp2-ep2-ends-in-padding"],
 )
 def test_alone_its_scores_are_those_of_transformers(tmp_path, settings, ranks, layout, family, pad):
-    model = classifier(tmp_path / "judge", family, pad_token_id=pad)
+    model = classifier(tmp_path / "classifier", family, pad_token_id=pad)
     if "ep" in layout:
         settings["model.path"] = tiny.write_model(tmp_path / "actor", "qwen3_moe", **FAMILIES["qwen3_moe"])
     bare = write_jsonl(tmp_path / "bare.jsonl", [{"prompt": row["prompt"]} for row in prompt_rows(3)])
@@ -79,7 +80,7 @@ def test_added_to_a_function_and_a_text_that_is_too_long_scores_lowest(tmp_path,
     settings |= {
         "data.train_files": write_jsonl(tmp_path / "long.jsonl", rows),
         "reward.function": f"{tmp_path}/reward.py:score",
-        "reward.model": {"path": classifier(tmp_path / "judge"), "weight": -2.0},
+        "reward.model": {"path": classifier(tmp_path / "classifier"), "weight": -2.0},
         "reward.model.max_tokens": 100,
         "algorithm.advantage": "remax",
     }
@@ -87,7 +88,9 @@ def test_added_to_a_function_and_a_text_that_is_too_long_scores_lowest(tmp_path,
     assert outcome.code == 0, outcome
     metrics = read_jsonl(tmp_path / "run/metrics.jsonl")
     *scored, _, _, failed = read_jsonl(tmp_path / "run/rollouts/step_1.jsonl")
-    expected = [len(r["response"]) - 2 * s for r, s in zip(scored, opinions(tmp_path / "judge", scored), strict=True)]
+    expected = [
+        len(r["response"]) - 2 * s for r, s in zip(scored, opinions(tmp_path / "classifier", scored), strict=True)
+    ]
     assert [row["reward"] for row in scored] == pytest.approx(expected, abs=1e-4)
     assert all(row["baseline"] % 1 for row in scored)  # the model scored the greedy responses too
     assert metrics[0]["reward/failed"] == 3 and "reward.model.max_tokens" in failed["error"]
@@ -102,7 +105,7 @@ def test_a_model_that_cannot_score_is_refused_before_training(tmp_path, settings
 
 
 def test_another_reward_model_makes_another_run(tmp_path, settings):
-    settings |= {"reward.model.path": classifier(tmp_path / "judge"), "trainer.steps": 1, "trainer.save_every": 0}
+    settings |= {"reward.model.path": classifier(tmp_path / "classifier"), "trainer.steps": 1, "trainer.save_every": 0}
     run_job(tmp_path / "run", settings)
     with pytest.raises(InputError, match="What differs: the reward model"):
         run_job(tmp_path / "run", settings | {"reward.model.path": classifier(tmp_path / "other", "llama")})

@@ -29,7 +29,8 @@ from rlmega.runs.resume import find_start
 from rlmega.trainer import preflight, sft_preflight
 
 ROOT = Path(__file__).parents[2]
-STEPS, BATCH = 6, 3
+STEPS = 6
+BATCH = 3
 
 
 def conversations(count, seed):
@@ -41,7 +42,8 @@ def conversations(count, seed):
     return [chat(*(text() for _ in range(rng.choice((2, 4))))) for _ in range(count)]
 
 
-TRAIN, VAL = conversations(7, 0), conversations(4, 1)  # step 3 spans the end of an epoch
+TRAIN = conversations(7, 0)
+VAL = conversations(4, 1)  # step 3 spans the end of an epoch
 
 
 @pytest.fixture(scope="module")
@@ -103,12 +105,14 @@ def assert_follows(rows, model, lr):
 
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     groups = [{"params": [parameter], "weight_decay": 0.01 * (parameter.dim() > 1)} for parameter in trained]
-    optimizer, stream = torch.optim.AdamW(groups, lr), itertools.cycle(TRAIN)
+    optimizer = torch.optim.AdamW(groups, lr)
+    stream = itertools.cycle(TRAIN)
     assert [row["step"] for row in rows] == list(range(STEPS + 1))
     for row in rows:
         expected = {}
         if row["step"]:
-            (value := loss(list(itertools.islice(stream, BATCH)))).backward()
+            value = loss(list(itertools.islice(stream, BATCH)))
+            value.backward()
             norm = torch.nn.utils.clip_grad_norm_(trained, 1.0)
             expected = {"train/loss": value.item(), "actor/grad_norm": norm.item()}
             optimizer.step()
@@ -210,7 +214,8 @@ def test_the_manuals_commands_lead_from_sft_to_a_model_that_generates(tmp_path, 
     before, after = (
         row["val/loss"] for row in read_jsonl(tmp_path / "outputs/sums_sft/metrics.jsonl") if "val/loss" in row
     )
-    model, total = AutoModelForCausalLM.from_pretrained(tmp_path / "sums-model"), []
+    model = AutoModelForCausalLM.from_pretrained(tmp_path / "sums-model")
+    total = []
     words = tokenizer()
     for row in sums.test_rows():
         prompt = words.apply_chat_template(row["prompt"], add_generation_prompt=True).input_ids

@@ -64,10 +64,8 @@ def test_logprobs_and_every_gradient_equal_transformers(tmp_path, models, family
     settings = GRPO | adam | saving | {"model.path": models[family], "parallel": layout}
     plain = like_transformers(tmp_path, settings, ranks, steps=1)
     expected = as_published({name: parameter.grad for name, parameter in plain.actor.named_parameters()})
-    before, after = (
-        as_published(hf_tensors(models[family])),
-        hf_tensors(tmp_path / "run/global_step_1/actor/huggingface"),
-    )
+    before = as_published(hf_tensors(models[family]))
+    after = hf_tensors(tmp_path / "run/global_step_1/actor/huggingface")
     assert after.keys() == expected.keys()
     for name, gradient in expected.items():
         assert ((before[name] - after[name]) / 1000 - gradient).norm() < TOLERANCE * gradient.norm(), name
@@ -134,11 +132,13 @@ def test_a_groups_image_is_encoded_once_among_all_ranks(tmp_path, models, share)
 
 
 def with_peft(exclude, config, steps):
-    trainer, lora = SeeingTrainer(config, steps), config.actor.lora
+    trainer = SeeingTrainer(config, steps)
+    lora = config.actor.lora
     settings = LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules="all-linear", exclude_modules=exclude)
     get_peft_model(trainer.actor, settings)
     for name, parameter in as_published(dict(trainer.actor.named_parameters())).items():
-        if found := re.match(r"(.*)\.lora_A", name):  # only the random start is taken from rlmega
+        found = re.match(r"(.*)\.lora_A", name)
+        if found:  # only the random start is taken from rlmega
             parameter.data = initial_down(config.trainer.seed, found[1], *parameter.shape)
     trainer.optimizers["actor"].param_groups[0]["params"] += [p for p in trainer.actor.parameters() if p.requires_grad]
     return trainer
@@ -208,7 +208,8 @@ def test_a_run_from_a_converted_model_resumes_under_another_layout(tmp_path, mod
 @pytest.mark.parametrize("family", TOWERS)
 def test_the_towers_size_and_work_are_known_without_weights(tmp_path, models, family):
     shutil.copy(models[family] / "config.json", tmp_path)
-    ours, tower = ModelSource(str(tmp_path)).family, load_model(models[family]).model.visual
+    ours = ModelSource(str(tmp_path)).family
+    tower = load_model(models[family]).model.visual
     assert ours.tower.parameters == sum(parameter.numel() for parameter in tower.parameters())
     with torch.no_grad(), FlopCounterMode(display=False) as counter:
         tower(torch.zeros(4, 1176), torch.tensor([[1, 2, 2]]))

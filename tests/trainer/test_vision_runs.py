@@ -168,7 +168,8 @@ def test_a_model_learns_to_name_colours_unless_the_images_are_shuffled(tmp_path)
 
 
 def test_an_image_that_goes_in_mid_run_costs_its_group_and_another_image_is_another_run(tmp_path):
-    rng, settings = random.Random(0), live_settings(tmp_path, write_model(tmp_path / "model", "qwen2_vl"))
+    rng = random.Random(0)
+    settings = live_settings(tmp_path, write_model(tmp_path / "model", "qwen2_vl"))
     for name in ("a.png", "b.png"):
         noise(rng, 56, 56).save(tmp_path / name)
     (tmp_path / "reward.py").write_text(
@@ -212,7 +213,8 @@ def sft(placement, config):
 
 
 def test_sft_has_the_loss_and_gradient_of_transformers(tmp_path):
-    model, rng = write_model(tmp_path / "model", "qwen2_5_vl"), random.Random(0)
+    model = write_model(tmp_path / "model", "qwen2_5_vl")
+    rng = random.Random(0)
     pictures = [[noise(rng, 90, 120)], [noise(rng, 60, 60), noise(rng, 150, 40)], []]
     rows = [
         {"prompt": "<image>" * len(own) + "What?", "response": "A cat.", "images": list(map(encoded, own))}
@@ -224,8 +226,10 @@ def test_sft_has_the_loss_and_gradient_of_transformers(tmp_path):
     (tmp_path / "sft.yaml").write_text(json.dumps(settings, default=str))
     on_ranks(2, sft, load_config(tmp_path / "sft.yaml", [], "sft"))
 
-    plain, words = load_model(model), AutoTokenizer.from_pretrained(model)
-    processor, losses = Qwen2VLImageProcessorPil.from_pretrained(model), []
+    plain = load_model(model)
+    words = AutoTokenizer.from_pretrained(model)
+    processor = Qwen2VLImageProcessorPil.from_pretrained(model)
+    losses = []
     for own in pictures:
         pixels = processor(own, return_tensors="pt") if own else {}
         counts = [int(grid.prod()) // 4 for grid in pixels.get("image_grid_thw", [])]
@@ -237,7 +241,8 @@ def test_sft_has_the_loss_and_gradient_of_transformers(tmp_path):
         ids = torch.tensor([asked + answer])
         logits = plain(ids, mm_token_type_ids=(ids == plain.config.image_token_id).int(), **pixels).logits[0]
         losses.append(torch.nn.functional.cross_entropy(logits[len(asked) - 1 : -1], torch.tensor(answer)))
-    (loss := torch.stack(losses).mean()).backward()
+    loss = torch.stack(losses).mean()
+    loss.backward()
     found = read_jsonl(tmp_path / "run/metrics.jsonl")[-1]
     assert found["train/loss"] == pytest.approx(loss.item(), rel=TOLERANCE)
     norm = torch.nn.utils.clip_grad_norm_(plain.parameters(), 1e9).item()

@@ -89,10 +89,11 @@ class Probe:
         self._dtype = pick_dtype(self._config.model.dtype, self._device)
         build = f"CUDA {torch.version.cuda}" if torch.version.cuda else "CPUs alone"
         self._say(gpus=torch.cuda.device_count() if self._on_gpu else 0)
+        count = 0 if self._on_gpu else driver_gpus()
         if self._on_gpu:
             nccl = ".".join(map(str, torch.cuda.nccl.version()))
             yield Finding("ok", "device", f"{torch.cuda.device_count()} GPU(s); torch for {build}, NCCL {nccl}")
-        elif (count := driver_gpus()) and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1"):
+        elif count and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1"):
             fix = "Check CUDA_VISIBLE_DEVICES, and install a torch for a CUDA no newer than nvidia-smi shows."
             yield Finding("problem", "device", f"the driver has {count} GPU(s), and torch for {build} sees none", fix)
         else:

@@ -47,7 +47,8 @@ def problem(result: Translation, text: str) -> str | None:
     if missing:
         return f"Fill in each ???: {', '.join(missing)}."
     with tempfile.TemporaryDirectory() as folder:
-        (path := Path(folder, "config.yaml")).write_text(text, encoding="utf-8")
+        path = Path(folder, "config.yaml")
+        path.write_text(text, encoding="utf-8")
         try:
             config = load_config(path, trainer=result.trainer)
             if result.trainer == "ppo":

@@ -58,7 +58,8 @@ def read_script(path: Path, arguments: Sequence[str], environment: Mapping[str, 
         raise InputError(f"Cannot read {path}: {error}. Mend that, or put the verl command in a file alone.") from None
     except (RecursionError, IndexError):
         raise InputError(f"Cannot follow how {path} nests. Put the verl command in a file alone.") from None
-    launches = {command: place for command in shell.commands if (place := _entry(command)) is not None}
+    places = {command: _entry(command) for command in shell.commands}
+    launches = {command: place for command, place in places.items() if place is not None}
     if not launches:
         raise InputError(
             f"{path} reaches no verl command, such as `python -m verl.trainer.main_ppo key=value`. If it calls another "
@@ -74,7 +75,8 @@ def read_script(path: Path, arguments: Sequence[str], environment: Mapping[str, 
         raise InputError(
             f"{path} starts {_shown(module)}, which is neither PPO, GRPO nor SFT. rlmega has no config for that job."
         )
-    script = Script(entry[1] if (entry := _ENTRY.fullmatch(module)) else "", doubts=list(shell.doubts))
+    entry = _ENTRY.fullmatch(module)
+    script = Script(entry[1] if entry else "", doubts=list(shell.doubts))
     if script.entry not in _KNOWN_ENTRIES or not re.search(r"verl|^recipe[./]dapo", module):
         script.doubts.append(f"{_shown(module)} is not verl's own trainer. Its code and its defaults are not read.")
     if len(launches) > 1:
@@ -143,6 +145,7 @@ def _read_arguments(script: Script, words: Sequence[str], scope: Scope) -> None:
     left = [part for word in words for part in re.split(r"(?<=\0) (?=\+*\w+\.[\w.]+=)", word)]
     while left:
         word = left.pop(0)
+        parts = _OVERRIDE.fullmatch(word)
         flag = re.fullmatch(r"(--config-name|-cn|--config-path|-cp|--config-dir|-cd)(?:=(.*))?", word, re.DOTALL)
         if flag:
             value = _shown(flag[2] or (left.pop(0) if left else ""))
@@ -150,7 +153,7 @@ def _read_arguments(script: Script, words: Sequence[str], scope: Scope) -> None:
                 script.config_name = value.removesuffix(".yaml")
             if value.removesuffix(".yaml").removeprefix("./") not in (*_KNOWN_CONFIGS, "config"):
                 script.doubts.append(f"{flag[1]} {value}: what that config sets is not read. Add it as arguments.")
-        elif (parts := _OVERRIDE.fullmatch(word)) and parts[3] is not None and parts[1] != "~":
+        elif parts and parts[3] is not None and parts[1] != "~":
             script.settings += _flatten(parts[2], _value(script, parts[2], parts[3], scope))
         elif "\0" in word:
             script.doubts.append(f"An argument cannot be known: {_why(word, scope)}.")

@@ -78,7 +78,8 @@ class Shell:
                 second = self._either(node.line, first, [parts[1], Node("block", node.line)])
                 return second if second == decisive else first
             case "if":
-                if isinstance(test := self._follow(parts[0]), bool):
+                test = self._follow(parts[0])
+                if isinstance(test, bool):
                     return self._follow(parts[1 if test else 2])
                 self._either(node.line, test, parts[1:])
                 return test

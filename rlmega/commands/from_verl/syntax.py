@@ -62,7 +62,8 @@ def _tokens(text: str, line: int) -> Iterator[Token]:
         if start == len(text):
             yield Token("", line)
             return
-        if not text.startswith("((", start) and (operator := _OPERATOR.match(text, start)):
+        operator = _OPERATOR.match(text, start)
+        if operator and not text.startswith("((", start):
             at = operator.end()
             redirect = operator["redirect"] or ""
             if not redirect:
@@ -138,7 +139,8 @@ class _Parser:
             return self._command() if "|" in operators else self._chain(("|", "|&"))
 
         node = operand()
-        while (operator := self._next.text) in operators:
+        while self._next.text in operators:
+            operator = self._next.text
             self._left.pop()
             node = Node("|" if operator == "|&" else operator, node.line, parts=[node, operand()])
         return node

@@ -58,7 +58,8 @@ class _Settings:
         self.given: dict[str, Setting] = {}
         self._interpolated = 0
         for setting in script.settings:
-            earlier = self.given.get(key := self._spelled(setting.key))
+            key = self._spelled(setting.key)
+            earlier = self.given.get(key)
             if earlier:
                 result.unneeded["a later argument replaces it"].append(earlier)
             self.given[key] = setting
@@ -205,7 +206,8 @@ def _verdict(key: str, settings: _Settings) -> tuple[bool, str]:
     """For a key that no rule reads: whether rlmega does as well without it, and why."""
     value = settings.maybe(key)
     if key in keys.SAME_AS:
-        if value in (None, -1, settings.maybe(other := keys.SAME_AS[key])):
+        other = keys.SAME_AS[key]
+        if value in (None, -1, settings.maybe(other)):
             return True, "it only repeats another setting"
         return False, f"it cannot differ from {other}"
     if key == "model_engine":

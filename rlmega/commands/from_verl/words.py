@@ -158,10 +158,9 @@ class Scope:
                 yield "".join(escapes.get(run[1:]) or self.gap(part) if run[1:] else run for run in runs), True
             elif part.startswith("${"):
                 yield from self._parameter(part[2:-1], quoted)
-            elif part.startswith("$((") and (number := self.number(part[3:-2])) is not None:
-                yield str(number), True
             else:
-                yield self.gap(part), True
+                number = self.number(part[3:-2]) if part.startswith("$((") else None
+                yield self.gap(part) if number is None else str(number), True
 
     def _parameter(self, body: str, quoted: bool) -> Iterator[Piece]:
         parts = _PARAMETER.fullmatch(body)
@@ -170,7 +169,9 @@ class Scope:
             return
         count, name, index, action, word = parts.groups()
         if name in ("@", "*", "#"):
-            count, name, index = count or name == "#", "@", name.replace("#", "@")
+            count = count or name == "#"
+            index = name.replace("#", "@")
+            name = "@"
         items = self.items(name)
         whole = index in ("@", "*")
         if not whole:

@@ -141,9 +141,10 @@ def _bars(
     runs: Sequence[Run], pattern: re.Pattern[str], reduce: Callable[[Iterable[float]], float]
 ) -> list[tuple[str, str, list[Bar]]]:
     """For each phase: its title, its metric and a bar for each run that has it."""
-    phases = {match[1]: name for run in runs for name in run.series if (match := pattern.fullmatch(name))}
+    matches = (pattern.fullmatch(name) for run in runs for name in run.series)
+    phases = {match[1]: match[0] for match in matches if match}
     values = {
-        phase: {index: reduce(found) for index, run in enumerate(runs) if (found := run.finite(phases[phase]))}
+        phase: {index: reduce(run.finite(phases[phase])) for index, run in enumerate(runs) if run.finite(phases[phase])}
         for phase in dict.fromkeys([*_PHASES, *phases])
         if phase in phases
     }

@@ -93,7 +93,11 @@ def _engine_gap(run: Run) -> Iterator[Finding]:
 
 def _overfitting(run: Run) -> Iterator[Finding]:
     losses = {step: loss for step, loss in run.series.get("val/loss", {}).items() if not math.isnan(loss)}
-    if losses and losses[last := max(losses)] > _OVERFIT * losses[best := min(losses, key=losses.__getitem__)]:
+    if not losses:
+        return
+    last = max(losses)
+    best = min(losses, key=losses.__getitem__)
+    if losses[last] > _OVERFIT * losses[best]:
         yield Finding(
             "Rising validation loss",
             f"It was {losses[best]:.3g} at step {best}, and {losses[last]:.3g} at step {last}.",
@@ -116,7 +120,8 @@ def _not_finite(run: Run) -> Iterator[Finding]:
 
 
 def _missing_steps(run: Run) -> Iterator[Finding]:
-    if run.steps and (missing := run.steps[-1] - run.steps[0] + 1 - len(run.steps)):
+    missing = run.steps[-1] - run.steps[0] + 1 - len(run.steps) if run.steps else 0
+    if missing:
         first = next(step for step, found in enumerate(run.steps, run.steps[0]) if step != found)
         seen = f"metrics.jsonl has no readable row for {missing:,} step(s), from step {first}."
         yield Finding("Missing steps", seen, "The curves join the steps on either side.")

@@ -110,7 +110,8 @@ def _tokenizer(run: Run) -> Any:
         for inside in ("", f"{HF_FILES}/", f"actor/{HF_FILES}/", f"global_step_*/actor/{HF_FILES}/"):
             files += Path(model).expanduser().glob(inside + _TOKENIZER)
         with contextlib.suppress(ValueError):  # not a hub name
-            if isinstance(cached := try_to_load_from_cache(model, _TOKENIZER), str):
+            cached = try_to_load_from_cache(model, _TOKENIZER)
+            if isinstance(cached, str):
                 files.append(Path(cached))
     for file in files:
         with contextlib.suppress(Exception):  # the library raises bare ones; the run may be removing this checkpoint

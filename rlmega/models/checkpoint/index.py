@@ -111,8 +111,8 @@ class _DataOnly(pickle.Unpickler):
     """Builds the plain records that torch and Megatron put into an index, and nothing else."""
 
     def find_class(self, module: str, name: str) -> Any:
-        if module == "torch" and isinstance(dtype := vars(torch).get(name), torch.dtype):
-            return dtype
+        if module == "torch" and isinstance(vars(torch).get(name), torch.dtype):
+            return vars(torch)[name]
         if (module, name) not in _ALLOWED:
             raise pickle.UnpicklingError(f"it asks to run {module}.{name}, and rlmega runs no code from a checkpoint")
         return _ALLOWED[module, name]
