@@ -60,7 +60,7 @@ class Ending(NamedTuple):
 
 
 class Rank:
-    """A child process that runs rlmega/rank.py, and ends when this process does. `options` go to Popen."""
+    """A child process that runs distributed/rank.py, and ends when this process does. `options` go to Popen."""
 
     def __init__(self, program: Program, placement: Placement, environment: Mapping[str, str], **options: Any) -> None:
         self._where = placement.rank, socket.gethostname()

@@ -204,7 +204,8 @@ def test_a_dump_whose_images_do_not_fit_is_refused(tmp_path, model, change, mess
         preflight(configure(tmp_path / "run", settings), Placement())
 
 
-def test_geo3k_is_prepared_and_its_recipe_takes_it(tmp_path, model):
+def test_geo3k_is_prepared_and_its_recipe_takes_it(tmp_path):
+    model = write_model(tmp_path / "model", "qwen2_5_vl", max_position_embeddings=4096)
     (tmp_path / "hub/data").mkdir(parents=True)
     for split, count in (("train", 4), ("test", 2)):
         rows = [{"images": [PNG], "problem": "<image>Find x.", "answer": "2 \\sqrt { 3 }"}] * count

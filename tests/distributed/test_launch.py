@@ -16,7 +16,7 @@ from pathlib import Path
 import psutil
 import pytest
 from ranks import run_job
-from saving import checkpoints
+from saving import checkpoints, generated, overrides
 from tiny import divisible, read_jsonl, uneven_steps, write_jsonl, write_steps
 
 from rlmega.commands.main import main
@@ -336,7 +336,9 @@ def assert_last_step_is_saved(run):
 
 
 @pytest.mark.parametrize("launcher", ["nproc", "ray"])
-def test_a_dropped_terminal_saves(tmp_path, start, endless, launcher):
+def test_a_dropped_terminal_saves(tmp_path, start, llama, launcher):
+    settings = generated(tmp_path, llama) | {"trainer.steps": 10**6, "trainer.save_every": 0}  # SFT has no secrets
+    endless = overrides(tmp_path / "run", settings)
     arguments = [*endless, "--nproc=2"] if launcher == "nproc" else ["ray", *endless, "--workers=1"]
     with tempfile.TemporaryDirectory() as temporary:  # the paths of Ray's sockets must be short
         secret = "reward.kwargs.api_key=hunter2-hunter2"

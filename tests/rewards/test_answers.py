@@ -180,6 +180,10 @@ def test_gsm8k_is_strict_about_its_mark(response, truth, strict, flexible):
     assert gsm8k(response, truth, method="flexible")["score"] == flexible
 
 
+def test_a_ground_truth_may_have_a_typeset_minus():
+    assert [gsm8k(f"#### {answer}", "\N{MINUS SIGN}7")["score"] for answer in (-7, 7)] == [1, 0]
+
+
 @pytest.mark.parametrize(
     ("response", "score"), [("7", 1), ("7.", 1), ("<think>8?</think> 7", 1), ("3 + 4 = 7", 0.5), ("3 + 4", 0)]
 )

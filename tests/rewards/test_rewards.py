@@ -53,6 +53,13 @@ def test_math_through_a_worker():
     assert scores == cases
 
 
+def test_a_number_too_large_to_work_out_is_a_failed_response_and_holds_up_no_other():
+    with contextlib.closing(RewardPool(RewardConfig(workers=1, timeout_s=2))) as pool:
+        tower, plain = (pool.submit(row("math"), said(text)) for text in (r"\boxed{9^{9^{9^9}}}", r"\boxed{4}"))
+        assert tower.result().value is None and "no answer in 2 s" in tower.result().error
+        assert plain.result().value == 1
+
+
 def test_an_async_function_with_its_own_arguments_and_numbers(pool_of):
     with pool_of("mine.py:detailed", kwargs={"bonus": 0.25}) as pool:
         score = pool.submit(row(), said("4")).result()

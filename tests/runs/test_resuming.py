@@ -106,7 +106,7 @@ def test_a_change_needs_the_flag_once_and_takes_effect(train):
     assert "actor.lr was 0.001 and is 0.0001" in said and ACCEPT in said and "run.json" not in said
     assert "actor.lr was 0.001 and is 0.0001" in succeeds(*train, *lower, ACCEPT)
     own = ["ppo", "--config", "run/config.yaml", f"reward.kwargs.api_key={KEY}", "trainer.steps=3"]
-    for change in ("actor.lr=1e-3", "reward.on_failure=drop", "reward.by_source.sums=gsm8k"):
+    for change in ("actor.lr=1e-3", "reward.on_failure=drop", "reward.by_source.sums=scoring_rules.py:score"):
         assert change.partition("=")[0].removesuffix(".sums") in refused(*own, change)
     succeeds(*own)
     assert [row["actor/lr"] for row in read_jsonl(Path("run/metrics.jsonl"))[1:]] == pytest.approx([1e-3, 1e-4, 1e-4])

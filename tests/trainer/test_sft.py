@@ -203,7 +203,7 @@ def _command(placement, folder, words):
 
 
 def test_the_manuals_commands_lead_from_sft_to_a_model_that_generates(tmp_path, llama):
-    block = re.search(r"```sh\n(.*?)```", (ROOT / "docs/sft.md").read_text(), re.S)[1]
+    block = re.search(r"```sh\n(.*?)```", (ROOT / "docs/sft.md").read_text(), re.S)[1].replace("\\\n", "")
     lines, script = block.replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(llama)).split("python - <<'EOF'\n")
     (tmp_path / "ask.py").write_text(script.removesuffix("EOF\n"))
     for line in [*lines.splitlines(), "python ask.py"]:
