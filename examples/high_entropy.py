@@ -24,7 +24,8 @@ with rlmega.open_run(config, models=["actor", "reference"] if policy_loss.needs_
         if policy_loss.needs_reference:
             batch["ref"] = run.reference.logprobs(batch)
         before = run.actor.forward(batch)
-        batch["old_logprobs"] = before.logprobs
+        if "old_logprobs" not in batch:  # stale samples bring the engine's
+            batch["old_logprobs"] = before.logprobs
         rlmega.add_advantages(batch, config)
 
         entropies = run.gather(before.entropy)  # of the whole step, so every layout keeps the same tokens

@@ -33,6 +33,7 @@ with rlmega.open_run(config, models=["actor", "reference"] if algorithm.kl_loss_
         batch = run.collect()
         if algorithm.kl_loss_coef:
             batch["ref"] = run.reference.logprobs(batch)
-        batch["old_logprobs"] = run.actor.logprobs(batch)
+        if "old_logprobs" not in batch:  # stale samples bring the engine's
+            batch["old_logprobs"] = run.actor.logprobs(batch)
         batch["advantages"] = advantages(batch)
         run.actor.update(batch, loss)

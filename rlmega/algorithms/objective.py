@@ -64,10 +64,10 @@ class PolicyLoss:
     def __init__(self, config: Config) -> None:
         self._config = config.algorithm
         self._loss = LossByName(config)
-        importance = self._config.importance
+        self._importance = config.importance
         self.needs_reference = bool(self._config.kl_loss_coef) or self._loss.asks_for("ref")
         self.needs_sequence_ratio = self._loss.asks_for("sequence_log_ratio")
-        self.needs_sequence_gap = importance.mode != "none" and importance.level == "sequence"
+        self.needs_sequence_gap = self._importance.mode != "none" and self._importance.level == "sequence"
 
     def idle(self, batch: Batch) -> Tensor:
         """[samples]: those known to have no gradient."""
@@ -77,9 +77,9 @@ class PolicyLoss:
         config = self._config
         loss, statistics = self._loss(span)
         loss = loss.float()
-        if config.importance.mode != "none":
+        if self._importance.mode != "none":
             gap = span["sequence_gap"] if self.needs_sequence_gap else old_logprobs(span) - span["rollout_logprobs"]
-            weights, more = importance_weights(gap, config.importance)
+            weights, more = importance_weights(gap, self._importance)
             loss = loss * weights
             statistics = statistics | more
         terms = {"pg_loss": loss}

@@ -3,7 +3,9 @@
 import itertools
 import math
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
+
+T = TypeVar("T")
 
 
 class Summary(NamedTuple):
@@ -21,6 +23,7 @@ class Summary(NamedTuple):
     data_source: str | None = None
     source: str | None = None
     skipped: bool = False
+    oldest_version: int | None = None
 
     @property
     def trainable(self) -> bool:
@@ -63,6 +66,7 @@ class Sample:
     data_source: str | None = None
     source: str | None = None  # the file and row of a sample that failed
     skipped: bool = False  # left out of its group on purpose
+    versions: list[int] | None = None  # of the weights that drew each response token
 
     @property
     def loss_tokens(self) -> int:
@@ -76,7 +80,16 @@ class Sample:
         """The engine's log-probs of the tokens that carry loss; NaN if it gave none."""
         if self.logprobs is None:
             return [math.nan] * self.loss_tokens
-        return self.logprobs if self.loss_mask is None else list(itertools.compress(self.logprobs, self.loss_mask))
+        return self._with_loss(self.logprobs)
+
+    def staleness(self, step: int) -> list[int]:
+        """Of the tokens that carry loss, when that step trains them. Without versions they count as fresh."""
+        if self.versions is None:
+            return [0] * self.loss_tokens
+        return [step - 1 - version for version in self._with_loss(self.versions)]
+
+    def _with_loss(self, values: list[T]) -> list[T]:
+        return values if self.loss_mask is None else list(itertools.compress(values, self.loss_mask))
 
     def summary(self) -> Summary:
         return Summary(
@@ -92,4 +105,5 @@ class Sample:
             data_source=self.data_source,
             source=self.source,
             skipped=self.skipped,
+            oldest_version=min(self._with_loss(self.versions), default=None) if self.versions else None,
         )

@@ -149,7 +149,7 @@ def _check_value(name: str, value: Any, rules: Mapping[str, Any]) -> None:
     if isinstance(value, str):
         require(not os.path.expanduser(value).startswith("~"), f"{name}: {value} names no user's home. Is ~/ meant?")
     choices = rules.get("choices")
-    if choices:
+    if choices and value is not None:
         require(value in choices, f"{name} is {value!r}; it must be one of: {', '.join(choices)}.")
     for rule, (holds, words) in _BOUNDS.items():
         if rule in rules:

@@ -67,11 +67,26 @@ class RolloutConfig:
     temperature: float = key(1.0, "Used for sampling and for the trainer's log-probs alike.", above=0, binds=True)
     top_p: float = key(1.0, "Nucleus sampling; 1 is off.", above=0, most=1, binds=True)
     top_k: int = key(-1, "Top-k sampling; -1 is off.", least=-1, binds=True)
+    max_staleness: int = key(
+        0,
+        "How many steps older than the trainer's weights a token may be. Above 0, generation runs ahead of training, "
+        "and unfinished responses go on under new weights.",
+        least=0,
+        most=1000,
+        binds=True,
+    )
+    quantization: str | None = key(
+        None,
+        "`fp8` gives the engine the layers' matrices in FP8. The trainer keeps its own.",
+        choices=("fp8",),
+        binds=True,
+    )
     tp: int = key(1, "GPUs for each SGLang server.", least=1)
     memory_fraction: float = key(0.5, "Share of each GPU for SGLang's weights and KV cache.", above=0, below=1)
     offload: str = key(
         "auto",
-        "With `auto`, the trainer stays on the GPUs if the first update shows ample room for it beside the engine.",
+        "With `auto`, the trainer stays on the GPUs if the first update shows ample room for it beside the engine, and "
+        "the engine stays too if both fit and responses are in flight.",
         choices=("auto", "always"),
     )
     bucket_mib: int = key(
@@ -128,7 +143,8 @@ class RewardConfig:
 class ImportanceConfig:
     mode: str = key(
         "none",
-        "Weights the policy loss by trainer / engine probability. Outside the bounds, that is cut to them or to 0.",
+        "Weights the policy loss by trainer / engine probability. Outside the bounds, that is cut to them or to 0. "
+        "If samples can be stale or quantized and the ratio is the trainer's, `none` is `truncate`.",
         choices=("none", "truncate", "mask"),
         binds=True,
     )
@@ -146,6 +162,13 @@ class AlgorithmConfig:
     gamma: float = key(1.0, "The discount of GAE and REINFORCE++.", least=0, most=1, binds=True)
     lam: float = key(1.0, "GAE's lambda.", least=0, most=1, binds=True)
     loss: str = key("ppo", f"The policy loss: {_one_of(LOSS_NAMES)}", binds=True)
+    old_logprobs: str = key(
+        "auto",
+        "What the ratio is taken against: the step's first weights, or the engine's log-probs. `auto` is `rollout` "
+        "once samples can be stale.",
+        choices=("auto", "trainer", "rollout"),
+        binds=True,
+    )
     aggregation: str = key("token-mean", "How token losses become one number.", choices=AGGREGATIONS, binds=True)
     clip_low: float = key(0.2, "The ratio is clipped below at 1 minus this.", least=0, binds=True)
     clip_high: float = key(0.2, "The ratio is clipped above at 1 plus this.", least=0, binds=True)

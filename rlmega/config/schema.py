@@ -1,7 +1,7 @@
 """The whole config, and its sections for the model, the data and the training."""
 
 from collections.abc import Iterator
-from dataclasses import Field, dataclass, field, fields, is_dataclass
+from dataclasses import Field, dataclass, field, fields, is_dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +9,7 @@ from rlmega.config.budget import AUTO
 from rlmega.config.keys import key
 from rlmega.config.loop import Loop
 from rlmega.config.lora import LoraConfig
-from rlmega.config.rl import AlgorithmConfig, RewardConfig, RolloutConfig
+from rlmega.config.rl import AlgorithmConfig, ImportanceConfig, RewardConfig, RolloutConfig
 from rlmega.config.sft import SFTConfig
 
 
@@ -147,6 +147,26 @@ class Config:
     @property
     def replays(self) -> bool:
         return self.rollout.replay_dir is not None
+
+    @property
+    def off_policy(self) -> bool:
+        """Whether samples may come from other weights than those that a step starts with."""
+        return bool(self.rollout.max_staleness or self.rollout.quantization)
+
+    @property
+    def old_logprobs(self) -> str:
+        """algorithm.old_logprobs, with `auto` settled."""
+        if self.algorithm.old_logprobs != "auto":
+            return self.algorithm.old_logprobs
+        return "rollout" if self.rollout.max_staleness else "trainer"
+
+    @property
+    def importance(self) -> ImportanceConfig:
+        """algorithm.importance as it applies. The ratio or the weights correct for the engine, and never both."""
+        importance = self.algorithm.importance
+        if self.old_logprobs == "rollout":
+            return replace(importance, mode="none")
+        return replace(importance, mode="truncate") if self.off_policy and importance.mode == "none" else importance
 
     def trained_roles(self) -> dict[str, RoleConfig]:
         return {"actor": self.actor, "critic": self.critic} if self.has_critic else {"actor": self.actor}

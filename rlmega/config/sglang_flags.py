@@ -12,7 +12,7 @@ RESERVED = {
     "Use model.path": "model model_path tokenizer_path revision is_embedding",
     "The trainer would not follow. Edit the model's config.json": "json_model_override_args decrypted_config_file",
     "Use model.dtype": "dtype",
-    "The engine gets the trainer's weights as they are. For their type, use model.dtype": (
+    "The engine gets its weights from the trainer. For their type, use model.dtype or rollout.quantization": (
         "load_format quantization quantization_param_path quantize_and_serve modelopt_* torchao_config "
         "rl_quant_profile kt_* checkpoint_engine_wait_weights_before_ready delete_ckpt_after_loading forward_hooks"
     ),

@@ -63,4 +63,6 @@ def _algorithm_rules(config: Config) -> Iterator[Rule]:
     yield algorithm.kl_target is None, ("algorithm.kl_horizon",), "algorithm.kl_target is null"
     yield not algorithm.overlong_buffer, ("algorithm.overlong_penalty",), "algorithm.overlong_buffer is 0"
     bounds = ("algorithm.importance.level", "algorithm.importance.low", "algorithm.importance.high")
-    yield algorithm.importance.mode == "none", bounds, "algorithm.importance.mode is none"
+    corrected = "the ratio already corrects for the engine (algorithm.old_logprobs)"
+    yield config.old_logprobs == "rollout", ("algorithm.importance.",), corrected
+    yield config.importance.mode == "none", bounds, "algorithm.importance.mode is none"

@@ -1,7 +1,6 @@
 """Rows become token ids, once, and steps draw from them."""
 
 import functools
-import itertools
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -153,7 +152,7 @@ def read_template(name: str) -> str:
 class PromptStream(Generic[T]):
     """Passes over the data, back to back. A step may span two, so no prompt is ever left out.
 
-    What a step gets depends on the seed and its number alone.
+    What lies at a place depends on the seed alone.
     """
 
     def __init__(self, prompts: Sequence[T], config: DataConfig, seed: int) -> None:
@@ -165,8 +164,12 @@ class PromptStream(Generic[T]):
     def batch(self, step: int) -> list[T]:
         """Steps count from 1."""
         size = self._config.prompts_per_step
-        places = itertools.islice(itertools.count((step - 1) * size), size)
-        return [self.prompts[self._order(p // len(self.prompts))[p % len(self.prompts)]] for p in places]
+        return [self.at(place) for place in range((step - 1) * size, step * size)]
+
+    def at(self, place: int) -> T:
+        """Places count from 0, over all passes."""
+        number, index = divmod(place, len(self.prompts))
+        return self.prompts[self._order(number)[index]]
 
     def refill(self, step: int, round: int, size: int) -> list[T]:
         """More prompts for a step, drawn at random, so that later steps need not know how many it took."""

@@ -1,9 +1,8 @@
 """Generation inside the trainer's process, with transformers, for machines without SGLang. Every rank is an engine."""
 
 import asyncio
-import contextlib
 import copy
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -35,17 +34,22 @@ class _Request:
     sampling: Sampling
     random: np.random.Generator
     done: asyncio.Future[Completion]
-    reply: Completion = field(default_factory=lambda: Completion([], []))
+    reply: Completion = field(default_factory=Completion)
 
 
 class EmbeddedEngine:
     failure: str | None = None
     restartable = False
+    can_pause = False  # it computes a response again, so every log-prob is exactly its version's
 
     def __init__(self, source: ModelSource, dtype: torch.dtype, batch: int, world: World) -> None:
         self.index: int | None = world.rank
-        self.count = world.size
-        self._batch = batch
+        self.capacity = batch
+        self._version = 0
+        self._drawn = 0
+        self._waiting: list[_Request] = []
+        self._running: list[_Request] = []
+        self._arrival = asyncio.Event()
         self._device = world.device
         family = source.family
         self._processor = source.image_processor if family.tower else None
@@ -62,6 +66,9 @@ class EmbeddedEngine:
         for parameter in self._parameters.values():
             parameter.untyped_storage().resize_(parameter.nbytes)
 
+    def set_version(self, version: int) -> None:
+        self._version = version
+
     def wake_cache(self) -> None:
         """The KV cache lives only as long as its batch."""
 
@@ -73,6 +80,17 @@ class EmbeddedEngine:
     def sleep(self) -> None:
         for parameter in self._parameters.values():
             parameter.untyped_storage().resize_(0)
+
+    def pause(self) -> None:
+        raise NotImplementedError
+
+    def resume(self) -> None:
+        raise NotImplementedError
+
+    def take_drawn(self) -> int:
+        drawn = self._drawn
+        self._drawn = 0
+        return drawn
 
     def fail(self, error: RolloutError) -> None:
         """There is nothing to free."""
@@ -91,23 +109,24 @@ class EmbeddedEngine:
         self._arrival.set()
         return await request.done
 
-    @contextlib.asynccontextmanager
-    async def serving(self, tasks: asyncio.TaskGroup) -> AsyncIterator[None]:
-        self._waiting: list[_Request] = []
-        self._arrival = asyncio.Event()
-        server = tasks.create_task(self._serve())
-        yield
-        server.cancel()
+    async def abort(self) -> None:
+        for request in self._waiting + self._running:
+            if not request.done.done():
+                request.done.set_result(request.reply)
+        self._waiting = []
 
-    async def _serve(self) -> None:
+    async def serve(self) -> None:
+        self._waiting = []
+        self._running = []
         while True:
-            await self._arrival.wait()
+            while not self._waiting:
+                self._arrival.clear()
+                await self._arrival.wait()
             sampling = replace(self._waiting[0].sampling, max_tokens=0)  # each request keeps its own limit
-            batch = [r for r in self._waiting if replace(r.sampling, max_tokens=0) == sampling][: self._batch]
+            batch = [r for r in self._waiting if replace(r.sampling, max_tokens=0) == sampling][: self.capacity]
             taken = set(map(id, batch))
             self._waiting = [request for request in self._waiting if id(request) not in taken]
-            if not self._waiting:
-                self._arrival.clear()
+            self._running = batch
             for _ in self._decode(batch, sampling):
                 await asyncio.sleep(0)  # lets the responses that have ended go off to be scored
 
@@ -133,10 +152,12 @@ class EmbeddedEngine:
             for request, token, logprob in zip(batch, tokens.tolist(), logprobs.tolist(), strict=True):
                 request.reply.ids.append(token)
                 request.reply.logprobs.append(logprob)
-                if token in sampling.stop_ids or len(request.reply.ids) == request.sampling.max_tokens:
+                request.reply.versions.append(self._version)
+                if request.reply.ended(request.sampling):
                     request.done.set_result(request.reply)
-            alive = [row for row, request in enumerate(batch) if not request.done.done()]
+            self._drawn += len(batch)
             yield
+            alive = [row for row, request in enumerate(batch) if not request.done.done()]
             if not alive:
                 return
             if len(alive) < len(batch):

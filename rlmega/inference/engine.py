@@ -1,12 +1,12 @@
 """An inference engine: ids in, ids and log-probs out. It knows nothing of prompts, rewards or steps."""
 
-import asyncio
-import contextlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from rlmega.batch.sample import Image
 from rlmega.errors import RolloutError
+
+MOST_REQUESTS = 2048  # in flight at one engine; the others wait their turn
 
 
 @dataclass(frozen=True)
@@ -22,38 +22,55 @@ class Sampling:
 
 @dataclass
 class Completion:
-    ids: list[int]  # the stop token included
-    logprobs: list[float]  # after temperature, before top-k and top-p
+    ids: list[int] = field(default_factory=list)  # the stop token included
+    logprobs: list[float] = field(default_factory=list)  # after temperature, before top-k and top-p
+    versions: list[int] = field(default_factory=list)  # of the weights that drew each
+
+    def ended(self, sampling: Sampling) -> bool:
+        return len(self.ids) >= sampling.max_tokens or bool(self.ids and self.ids[-1] in sampling.stop_ids)
 
 
 class Generator(Protocol):
     """What the scheduler uses of an engine. No method makes a collective call."""
 
     index: int | None  # among the job's engines; None on a rank that drives none
-    count: int
+    capacity: int  # requests at once that keep it busy
     failure: str | None  # why it is lost, until it is restarted
     restartable: bool
+
+    async def serve(self) -> None:
+        """Must run, until it is cancelled, for `generate` to return. Raises RolloutError if the engine is lost."""
 
     async def generate(
         self, ids: list[int], sampling: Sampling, seed: tuple[int, ...], images: tuple[Image, ...]
     ) -> Completion:
-        """One response. Many calls run at once, and the engine batches them. No two get the same `seed`."""
+        """One response, or its beginning if it was aborted. Many calls run at once, and no two get the same `seed`."""
 
-    def serving(self, tasks: asyncio.TaskGroup) -> contextlib.AbstractAsyncContextManager[None]:
-        """Whatever must run in the background, as part of `tasks`, for `generate` to return."""
+    async def abort(self) -> None:
+        """Makes the calls that have reached the engine return what they have."""
 
     def fail(self, error: RolloutError) -> None:
-        """Takes note of an error that `generate` or `serving` raised, and frees what is left."""
+        """Takes note of an error that those have raised, and frees what is left."""
+
+    def take_drawn(self) -> int:
+        """The tokens drawn since it was last asked, those of unfinished responses too."""
 
 
 class Engine(Generator, Protocol):
-    """All ranks call these methods together, and one cycle runs in their order, with the weight sync second.
+    """All ranks call these methods together. Around a step's training, the engine either sleeps or pauses:
+
+    sleep, wake_weights, the weight sync, set_version, wake_cache;  or  pause, the weight sync, set_version, resume.
 
     An engine that fails raises nothing here, so that the ranks stay in step. It ignores every call until `restart`.
     """
 
+    can_pause: bool
+
     def wake_weights(self) -> None:
         """Takes memory for the weights. Its contents are garbage until they are loaded."""
+
+    def set_version(self, version: int) -> None:
+        """Names the weights that it has been sent. No request that starts later reuses what earlier ones computed."""
 
     def wake_cache(self) -> None:
         """Takes the memory for generating, and forgets whatever was cached under the old weights."""
@@ -62,7 +79,12 @@ class Engine(Generator, Protocol):
         """Of ids[1:], at temperature 1. None on a rank that drives no engine."""
 
     def sleep(self) -> None:
-        """Gives all memory back."""
+        """Gives all memory back. No request may be in flight."""
+
+    def pause(self) -> None:
+        """Stops computing, and keeps its requests, their cache and all its memory."""
+
+    def resume(self) -> None: ...
 
     def restart(self) -> None:
         """Replaces the engines that have failed, and leaves all asleep."""

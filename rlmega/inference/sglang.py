@@ -7,9 +7,10 @@ import asyncio
 import base64
 import contextlib
 import functools
+import json
 import resource
 import time
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import aiohttp
@@ -19,9 +20,9 @@ from rlmega.batch.sample import Image
 from rlmega.config import Config
 from rlmega.distributed.world import World
 from rlmega.errors import RolloutError, RunError
-from rlmega.inference.engine import Completion, Sampling
-from rlmega.inference.sglang_server import CONNECTIONS, Server
-from rlmega.inference.sglang_settings import server_settings, visible_name
+from rlmega.inference.engine import MOST_REQUESTS, Completion, Sampling
+from rlmega.inference.sglang_server import Server
+from rlmega.inference.sglang_settings import capacity, server_settings, visible_name
 from rlmega.models.source import ModelSource
 
 _MEMORY = ("kv_cache", "weights", "cuda_graph")
@@ -29,33 +30,40 @@ _MEMORY = ("kv_cache", "weights", "cuda_graph")
 
 class SGLangEngine:
     restartable = True
+    can_pause = True
 
     def __init__(self, config: Config, model: ModelSource, dtype: torch.dtype, world: World) -> None:
         """Starts the server and returns. It is ready, and asleep, once `sleep` has been called."""
         tp = config.rollout.tp
         self.team = world.teams(tp)
         self.index = None if self.team.rank else world.rank // tp
-        self.count = world.size // tp
+        self.capacity = capacity(config)
         self.failure: str | None = None
         # Waking what is awake kills the server, and so does generating while asleep, so the state is kept here.
         self._awake = set(_MEMORY)
         self._started = False
+        self._drawn = 0  # by this server, when it was last asked
+        self._interruptions = 0  # pauses and aborts so far
         self._server: Server | None = None  # on a team's first rank, unless it has failed
         gpus = self.team.gather(visible_name(world.device))
         if self.index is None:
             return
 
-        seed = (config.trainer.seed * self.count + self.index) % 2**31
-        flags, env = server_settings(config, model, dtype, seed, gpus if world.device.type == "cuda" else None)
+        engines = world.size // tp
+        seed = (config.trainer.seed * engines + self.index) % 2**31
+        flags, env = server_settings(config, model, dtype, seed, engines, gpus if world.device.type == "cuda" else None)
         # Each request is a socket, here and in the server, which inherits the limit. The usual one is 1,024.
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 4 * CONNECTIONS)), hard))
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 4 * MOST_REQUESTS)), hard))
         log = config.run_folder / f"logs/sglang_{self.index}.log"
         self._launch = functools.partial(Server, config.rollout.sglang, flags, env, log, self.index)
         self._server = self._launch()
 
     def wake_weights(self) -> None:
         self._set_awake({"weights"})
+
+    def set_version(self, version: int) -> None:
+        self.call("set_internal_state", server_args={"rlmega_version": version})  # see sglang_versions.py
 
     def wake_cache(self) -> None:
         self._set_awake(set(_MEMORY))
@@ -79,8 +87,24 @@ class SGLangEngine:
             self.call("flush_cache?timeout=60")
         self._set_awake(set())
 
+    def pause(self) -> None:
+        self._interruptions += 1
+        self.call("pause_generation", mode="in_place")
+        self.call("server_info", method="GET")  # that returns at once, and this once the scheduler has stopped
+        self.team.barrier()
+
+    def resume(self) -> None:
+        self.call("continue_generation", torch_empty_cache=False)
+
+    def take_drawn(self) -> int:
+        info = self.call("server_info", method="GET")
+        before = self._drawn
+        self._drawn = info["internal_states"][0]["rlmega_drawn"] if info else before
+        return self._drawn - before
+
     def restart(self) -> None:
         if self.failure:
+            self._drawn = 0
             self._server = self._launch()
             self.failure = None
             self._awake = set(_MEMORY)
@@ -102,7 +126,8 @@ class SGLangEngine:
         self, ids: list[int], sampling: Sampling, seed: tuple[int, ...], images: tuple[Image, ...]
     ) -> Completion:
         """The server draws from one stream of its own, so `seed` is not used."""
-        assert self._server and self._awake == set(_MEMORY), "the server is asleep"
+        server = self._serving
+        interruptions = self._interruptions
         settings = {
             "max_new_tokens": sampling.max_tokens,
             "temperature": sampling.temperature,
@@ -110,41 +135,48 @@ class SGLangEngine:
             "top_k": sampling.top_k,
             "stop_token_ids": sampling.stop_ids,
         }
-        try:
-            body = _prompt(ids, images) | {"sampling_params": settings, "return_logprob": True}
-            async with self._session.post("/generate", json=body) as response:
-                if not response.ok:
-                    raise self._server.failure(
-                        f"refused a prompt with HTTP {response.status}: {await response.text():.300}"
-                    )
-                meta = (await response.json())["meta_info"]
-        except aiohttp.ClientError as error:
-            raise self._server.failure(f"dropped a request ({type(error).__name__})") from None
-        if images and meta["prompt_tokens"] != len(ids):
-            raise self._server.failure(
-                f"made {meta['prompt_tokens']} tokens of a prompt with images that has {len(ids)}"
-            )
+        body = _prompt(ids, images) | {"sampling_params": settings, "return_logprob": True}
+        meta = json.loads(await self._post("generate", body))["meta_info"]
+        if images and meta.get("prompt_tokens", len(ids)) != len(ids):  # it is missing if the request never started
+            raise server.failure(f"made {meta['prompt_tokens']} tokens of a prompt with images that has {len(ids)}")
         entries = meta["output_token_logprobs"]
         reason = meta["finish_reason"]
-        if reason["type"] == "abort" or not entries or any(entry[0] is None for entry in entries):
-            raise self._server.failure(f"gave up on a request, or sampled from logits that are not finite ({reason})")
-        if reason["type"] == "length" and len(entries) < sampling.max_tokens:
-            raise self._server.failure(f"cut a response at {len(entries)} tokens of the {sampling.max_tokens} allowed")
-        return Completion([entry[1] for entry in entries], [entry[0] for entry in entries])
+        reply = Completion([entry[1] for entry in entries], [entry[0] for entry in entries], meta.get("versions", []))
+        gave_up = reason["type"] == "abort" and self._interruptions == interruptions
+        if gave_up or None in reply.logprobs:
+            raise server.failure(f"gave up on a request, or sampled from logits that are not finite ({reason})")
+        if reason["type"] != "abort" and not reply.ended(sampling):
+            raise server.failure(f"cut a response at {len(entries)} tokens of the {sampling.max_tokens} allowed")
+        if len(reply.versions) != len(entries):
+            raise server.failure(f"named the weights of {len(reply.versions)} tokens in a response of {len(entries)}")
+        return reply
 
-    @contextlib.asynccontextmanager
-    async def serving(self, tasks: asyncio.TaskGroup) -> AsyncIterator[None]:
-        assert self._server
+    async def abort(self) -> None:
+        self._interruptions += 1
+        await self._post("abort_request", {"abort_all": True})
+
+    async def serve(self) -> None:
+        assert self._server and self._awake == set(_MEMORY), "the server is asleep"
+        self._serving = self._server  # which the main thread drops when a call of its own fails
         async with aiohttp.ClientSession(
-            f"http://127.0.0.1:{self._server.port}",
-            headers=self._server.headers,
+            f"http://127.0.0.1:{self._serving.port}",
+            headers=self._serving.headers,
             # The server closes idle connections, and a request sent down one at that moment would be lost.
-            connector=aiohttp.TCPConnector(limit=CONNECTIONS, keepalive_timeout=1),
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=1),
             timeout=aiohttp.ClientTimeout(total=None),
         ) as self._session:
-            watcher = tasks.create_task(self._watch(self._server))
-            yield
-            watcher.cancel()
+            await self._watch(self._serving)
+
+    async def _post(self, route: str, body: dict[str, Any]) -> bytes:
+        try:
+            async with self._session.post(f"/{route}", json=body) as response:
+                if not response.ok:
+                    raise self._serving.failure(
+                        f"refused /{route} with HTTP {response.status}: {await response.text():.300}"
+                    )
+                return await response.read()
+        except aiohttp.ClientError as error:
+            raise self._serving.failure(f"dropped a request ({type(error).__name__})") from None
 
     @staticmethod
     async def _watch(server: Server) -> None:

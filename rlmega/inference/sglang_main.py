@@ -16,7 +16,18 @@ import signal
 import sys
 import tempfile
 import time
+import types
+from pathlib import Path
 from typing import Any
+
+
+def neighbour(name: str) -> Any:
+    """A file beside this one, as a module."""
+    spec = importlib.util.spec_from_file_location(f"rlmega_{name}", Path(__file__).with_name(f"{name}.py"))
+    assert spec and spec.loader
+    sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(sys.modules[spec.name])
+    return sys.modules[spec.name]
 
 
 def end_with_trainer() -> None:
@@ -88,6 +99,20 @@ def finish_work_before_releasing() -> None:
     saver.pause = wait_and_pause
 
 
+def keep_fp8_weights_loadable() -> None:
+    """Once it has started, SGLang swaps FP8 matrices for transposed ones that no longer know how to load a shard."""
+    fp8: Any = importlib.import_module("sglang.srt.layers.quantization.w8a8_fp8")
+    multiply = fp8.W8A8Fp8LinearMethod.apply
+
+    def multiply_transposed(self: Any, layer: Any, *more: Any, **options: Any) -> Any:
+        view = types.SimpleNamespace(weight=layer.weight.data.t(), weight_scale=layer.weight_scale.data)
+        return multiply(self, view, *more, **options)
+
+    fp8.W8A8Fp8LinearMethod.apply = multiply_transposed
+    for method in (fp8.W8A8Fp8LinearMethod, fp8.W8A8FP8MoEMethod):
+        method.process_weights_after_loading = lambda self, layer: None
+
+
 def measure_memory_after_the_trainer() -> None:
     """SGLang reads the free memory before it allocates any, and sizes its cache by that. The trainer loads its models
     meanwhile, and makes the gate file once they have left the GPU."""
@@ -113,6 +138,7 @@ if __name__ == "__main__":
     end_with_trainer()
     require_key(request["key"])
     keep_files_in(os.environ["RLMEGA_SCRATCH"])
+    neighbour("sglang_versions").patch_front_end()
     runpy.run_module("sglang.launch_server", run_name="__main__")
 elif __name__ == "__mp_main__":
     measure_memory_after_the_trainer()
@@ -120,3 +146,7 @@ elif __name__ == "__mp_main__":
         finish_work_before_releasing()
     if "RLMEGA_SCRATCH" in os.environ:
         keep_files_in(os.environ["RLMEGA_SCRATCH"])
+    neighbour("sglang_versions").patch_scheduler()
+    if "SGLANG_USE_CPU_ENGINE" not in os.environ:
+        neighbour("sglang_sampler").patch_sampler()
+        keep_fp8_weights_loadable()

@@ -22,7 +22,6 @@ from rlmega.errors import RolloutError
 from rlmega.support.scratch import SHARED_MEMORY, Scratch
 from rlmega.support.versions import check_version
 
-CONNECTIONS = 2048  # requests in flight at one server
 # With torchrun's variables the server would try to join the trainer's job, and hang.
 _LAUNCHER_PREFIXES = ("TORCHELASTIC_", "MASTER_", "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD", "GROUP_", "ROLE_")
 # Expandable segments would turn its memory saver off.
@@ -64,8 +63,7 @@ class Server:
             "RLMEGA_GATE": str(self._gate),
             "RLMEGA_SCRATCH": str(self._scratch.path),
         }
-        own = {name.replace("-", "_"): value for name, value in config.args.items()}
-        flags = {"log_level": "warning", **flags, **own, "host": "127.0.0.1", "port": self.port}
+        flags = {"log_level": "warning", **flags, **own_flags(config), "host": "127.0.0.1", "port": self.port}
         with log.open("ab") as output:
             self._quote_from = output.tell()  # what comes before says nothing of a later failure
             self._process = subprocess.Popen(
@@ -142,6 +140,11 @@ class Server:
             connection.request(method, f"/{route}", body, self.headers)
             reply = connection.getresponse()
             return reply.status, reply.read().decode(errors="replace")
+
+
+def own_flags(config: SGLangConfig) -> dict[str, Any]:
+    """The user's."""
+    return {name.replace("-", "_"): value for name, value in config.args.items()}
 
 
 def interpreter(config: SGLangConfig) -> str | None:

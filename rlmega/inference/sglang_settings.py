@@ -1,21 +1,35 @@
 """The flags and the environment with which rlmega starts an SGLang server."""
 
+import math
 import os
 from typing import Any
 
 import torch
 
 from rlmega.config import Config
+from rlmega.inference.sglang_server import own_flags
 from rlmega.models.source import ModelSource
 
 _BINDING = "SGLANG_CPU_OMP_THREADS_BIND"
+_FULL = 512  # requests at once. More would add little speed, and make the samples staler
+_GRAPH_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, *range(64, _FULL, 32))
 
 Flags = dict[str, Any]
 Environment = dict[str, str]
 
 
+def capacity(config: Config) -> int:
+    """The requests that a stream keeps in flight at one server."""
+    return int(own_flags(config.rollout.sglang).get("max_running_requests") or _FULL)
+
+
+def in_flight(config: Config, of_a_step: int) -> int:
+    """The most responses at one server, given its share of a step's."""
+    return max(of_a_step, min(capacity(config), of_a_step * (config.rollout.max_staleness + 1)))
+
+
 def server_settings(
-    config: Config, model: ModelSource, dtype: torch.dtype, seed: int, gpus: list[str] | None
+    config: Config, model: ModelSource, dtype: torch.dtype, seed: int, engines: int, gpus: list[str] | None
 ) -> tuple[Flags, Environment]:
     """`gpus` are the server's, or None for a CPU."""
     flags: Flags = {
@@ -32,11 +46,15 @@ def server_settings(
         "grammar_backend": "none",
     }
     env = {"SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN": "1"}
+    if config.rollout.quantization:  # as if the files held the quantized weights
+        flags["quantization"] = "w8a8_fp8"
+        saved_so = {"quantization_config": {"quant_method": "w8a8_fp8"}}
+        flags["json_model_override_args"] = model.family.sglang_config() | saved_so
     if model.family.tower:
         flags["mm_process_config"] = {"image": {"do_resize": False}}  # they come at the trainer's size
         # No flush empties its cache of encoded images, which would go on giving the old tower's output.
         env["SGLANG_VLM_CACHE_SIZE_MB"] = "0"
-    device_flags, device_env = _for_gpus(config, gpus) if gpus else _for_cpu(config)
+    device_flags, device_env = _for_gpus(config, engines, gpus) if gpus else _for_cpu(config)
     return flags | device_flags, env | device_env
 
 
@@ -46,13 +64,18 @@ def visible_name(device: torch.device) -> str:
     return visible.split(",")[device.index].strip() if visible and device.type == "cuda" else str(device.index)
 
 
-def _for_gpus(config: Config, gpus: list[str]) -> tuple[Flags, Environment]:
+def _for_gpus(config: Config, engines: int, gpus: list[str]) -> tuple[Flags, Environment]:
     """Unless told, the memory saver leaves CUDA graphs on the GPU, and it cannot release those for prefill."""
-    flags = {
+    flags: Flags = {
         "mem_fraction_static": config.rollout.memory_fraction,
         "enable_memory_saver": True,
         "disable_prefill_cuda_graph": True,
     }
+    if not any("cuda_graph" in name and name not in flags for name in own_flags(config.rollout.sglang)):
+        # SGLang's own sizes end at 256 on one card, and a larger batch is then launched kernel by kernel.
+        of_a_step = math.ceil(config.data.prompts_per_step / engines) * config.rollout.samples_per_prompt
+        largest = min(max(in_flight(config, of_a_step), _FULL // 2), _FULL)
+        flags["cuda_graph_bs_decode"] = [*(size for size in _GRAPH_SIZES if size < largest), largest]
     return flags, {"CUDA_VISIBLE_DEVICES": ",".join(gpus), "SGLANG_MEMORY_SAVER_CUDA_GRAPH": "1"}
 
 

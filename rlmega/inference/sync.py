@@ -1,7 +1,7 @@
 """The weight sync: how named tensors reach an engine, and that all of them arrived."""
 
 import abc
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING
 
 from torch import Tensor
@@ -17,9 +17,12 @@ NamedTensors = Iterable[tuple[str, Tensor]]
 
 
 class WeightSync(abc.ABC):
+    convert: Callable[[NamedTensors], NamedTensors] | None = None  # into the engine's own number format
+
     def send(self, tensors: NamedTensors, expected: set[str]) -> None:
         """Takes every tensor once, under its checkpoint name. All ranks must call it together."""
-        self._send(_complete(tensors, expected))
+        tensors = _complete(tensors, expected)
+        self._send(self.convert(tensors) if self.convert else tensors)
 
     @abc.abstractmethod
     def _send(self, tensors: NamedTensors) -> None: ...

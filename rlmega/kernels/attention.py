@@ -5,8 +5,11 @@ aligned to the lower right. That one rule covers whole sequences, responses that
 pieces of either that a context-parallel rank holds. No tokens x tokens mask is built on a GPU.
 """
 
+import functools
+import importlib
 import inspect
 import itertools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +21,8 @@ from torch.nn.attention.varlen import varlen_attn
 
 # torch 2.11 groups query heads unasked; later versions want to be told.
 _GROUPED: dict[str, Any] = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
+_FLASH_HEADS = (64, 128, 256)
+_FLASH_CARDS = (9, 10)  # Hopper and Blackwell
 
 
 @dataclass
@@ -44,6 +49,20 @@ def packed_attention(query: Tensor, key: Tensor, value: Tensor, runs: Runs, scal
     if query.is_cuda and query.dtype != torch.float32:
         size = query.shape[-1]
         value_size = value.shape[-1]
+        flash = _flash_attention_4(query.device) if size == value_size and size in _FLASH_HEADS else None
+        if flash:
+            attended, _ = flash(
+                query,
+                key,
+                value,
+                cu_seqlens_q=runs.query_offsets,
+                cu_seqlens_k=runs.key_offsets,
+                max_seqlen_q=max(runs.query_lengths),
+                max_seqlen_k=max(runs.key_lengths),
+                softmax_scale=scale,
+                causal=True,
+            )
+            return attended
         if size != value_size:  # the kernel wants one head size, and zeros add nothing to either product
             query, key, value = (F.pad(x, (0, max(size, value_size) - x.shape[-1])) for x in (query, key, value))
         longest = max(runs.query_lengths), max(runs.key_lengths)
@@ -78,6 +97,17 @@ def packed_attention(query: Tensor, key: Tensor, value: Tensor, runs: Runs, scal
         out = F.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=not q.is_cuda)
         outs.append(out[0].transpose(0, 1))
     return torch.cat(outs)
+
+
+@functools.cache
+def _flash_attention_4(device: torch.device) -> Callable[..., tuple[Tensor, Tensor]] | None:
+    """SGLang installs it. It compiles its kernels at their first call."""
+    if torch.cuda.get_device_capability(device)[0] not in _FLASH_CARDS:
+        return None
+    try:
+        return importlib.import_module("flash_attn.cute").flash_attn_varlen_func
+    except ImportError:
+        return None
 
 
 def repeat_rows(rows: Tensor, index: Tensor) -> Tensor:

@@ -3,7 +3,9 @@
 import math
 from typing import NamedTuple
 
-from rlmega.inference.sglang_server import CONNECTIONS
+from rlmega.inference import fp8
+from rlmega.inference.engine import MOST_REQUESTS
+from rlmega.inference.sglang_settings import in_flight
 from rlmega.plan import parameters
 from rlmega.plan.scenario import GIB, MIB, Scenario
 
@@ -19,7 +21,7 @@ class EngineMemory(NamedTuple):
     scratch: float = 0  # while it generates
     transfer: float = 0  # the trainer's copies during the weight sync
     token: float = 0  # in the cache
-    sequences: int = 0  # that a step asks of one engine
+    sequences: int = 0  # in flight at one engine
 
 
 def engine_memory(job: Scenario) -> EngineMemory:
@@ -34,9 +36,11 @@ def engine_memory(job: Scenario) -> EngineMemory:
     sglang = job.backend == "sglang"
     tp = rollout.tp if sglang else 1
     weights = parameters.total(family, tp) * width
+    if sglang and rollout.quantization:
+        weights -= sum(fp8.matrices(family).values()) // tp * (width - 1)
     whole = parameters.total(family) * width
     prompts = math.ceil(work.prompts / max(job.cluster.gpus // tp, 1))
-    sequences = prompts * work.group
+    sequences = in_flight(job.config, prompts * work.group) if sglang else prompts * work.group
 
     token = sum(block.cache_values(str(job.backend), tp) for layer in family.layers for block in layer) * width
     # A token's activations in one layer, as the prompt is read.
@@ -55,7 +59,7 @@ def engine_memory(job: Scenario) -> EngineMemory:
     transfer += min(2 * rollout.bucket_mib * MIB, whole * (1 + copied))
     # SGLang takes mem_fraction_static of what is free as it starts, for its weights and its cache together.
     cache = rollout.memory_fraction * (job.cluster.memory - SGLANG_PROCESS) - weights
-    running = max(min(sequences, CONNECTIONS, cache // (token * work.prompt_tokens)), 1)
+    running = max(min(sequences, MOST_REQUESTS, cache // (token * work.prompt_tokens)), 1)
     # It samples from logits, probabilities and log-probs, each in fp32 over the whole vocabulary.
     scratch = _PREFILL_TOKENS * reading + 12 * running * hf.vocab_size
     return EngineMemory(SGLANG_PROCESS, weights, cache, scratch, transfer, token, sequences)

@@ -67,9 +67,17 @@ class Estimate:
             return False
         return max(phase.total for phase in self._phases(stays=True).values()) < STAYS_BELOW * job.cluster.memory
 
+    @property
+    def pauses(self) -> bool:
+        """Whether it will also find that the engine can stay, paused, with the cache of its responses in flight."""
+        job = self.job
+        if not (self.stays and job.backend == "sglang" and job.config.rollout.max_staleness):
+            return False
+        return max(phase.total for phase in self._paused().values()) < STAYS_BELOW * job.cluster.memory
+
     def phases(self) -> dict[str, Phase]:
         """What a run will show once it has settled. That is more than it needs if the trainer stays."""
-        return self._phases(self.stays)
+        return self._paused() if self.pauses else self._phases(self.stays)
 
     def problems(self, share: float = 1.0) -> Iterator[str]:
         """Why the job does not fit into `share` of each card."""
@@ -119,6 +127,10 @@ class Estimate:
             else:
                 high = middle - 1
         return choices[low]
+
+    def _paused(self) -> dict[str, Phase]:
+        phases = self._phases(stays=True)
+        return {name: phase._replace(engine=phases["gen"].engine) for name, phase in phases.items()}
 
     def _phases(self, stays: bool) -> dict[str, Phase]:
         job = self.job

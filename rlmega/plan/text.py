@@ -59,6 +59,9 @@ def _summary(job: Scenario) -> Iterator[str]:
         f"step     {work.prompts:,} prompts x {work.group} = {work.prompts * work.group:,} samples of up to "
         f"{work.longest:,} tokens, from {job.backend}"
     )
+    if job.generates and config.rollout.max_staleness:
+        ahead = work.prompts * config.rollout.max_staleness
+        yield f"stream   up to {ahead:,} prompts ahead, with tokens up to {config.rollout.max_staleness} step(s) old"
     yield f"updates  {updates * epochs} a step, of {math.ceil(work.prompts / updates):,} prompts each"
 
 
@@ -96,7 +99,12 @@ def _verdict(estimate: Estimate) -> str:
         text = "It fits, and the trainer can stay on the GPUs."
     if job.backend == "sglang":
         held = int(engine.cache / engine.token / job.work.longest)
-        text += f" An engine's cache holds {held:,} of the longest samples, and a step gives it {engine.sequences:,}."
+        gives = "the stream gives it up to" if job.config.rollout.max_staleness else "a step gives it"
+        text += f" An engine's cache holds {held:,} of the longest samples, and {gives} {engine.sequences:,}."
+    if estimate.pauses:
+        text += " The engine pauses in place while the trainer works."
+    elif job.generates and job.config.rollout.max_staleness:
+        text += " The engine sleeps while the trainer works, and then reads its unfinished responses again."
     return text
 
 

@@ -42,6 +42,7 @@ class Conversation:
         self._ids: list[int] = []
         self._mask: list[int] = []
         self._logprobs: list[float] = []
+        self._versions: list[int] = []
         self._turns: list[Turn] = []
         self._pending: list[Mapping[str, Any]] = []
         self._between: list[int] = []  # the ids of those messages, which join the rest with the model's answer
@@ -80,6 +81,7 @@ class Conversation:
         self._ids = context + reply.ids
         self._mask += [0] * len(self._between) + [1] * len(reply.ids)
         self._logprobs += [0.0] * len(self._between) + reply.logprobs
+        self._versions += reply.versions[:1] * len(self._between) + reply.versions
         self._pending = []
         self._between = []
         self.truncated = reply.ids[-1] not in self._stop_ids
@@ -107,6 +109,7 @@ class Conversation:
             self._ids,
             loss_mask=None if all(self._mask) else self._mask,
             logprobs=self._logprobs,
+            versions=self._versions,
             truncated=self.truncated,
             response=self.response().text,
             data_source=self._prompt.row.data_source,

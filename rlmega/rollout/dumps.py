@@ -11,7 +11,6 @@ import json
 import math
 import re
 from collections.abc import Callable, Iterable
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -63,7 +62,7 @@ def _write_step(folder: Path, step: int, samples: Iterable[Sample]) -> None:
     write_image = functools.cache(functools.partial(_write_image, folder))
     with replacing(step_file(folder, step)) as partial, partial.open("w", encoding="utf-8") as file:
         for sample in samples:
-            row = {key: value for key, value in asdict(sample).items() if key == "reward" or value not in (None, {})}
+            row = {key: value for key, value in vars(sample).items() if key == "reward" or value not in (None, {})}
             if not sample.skipped:
                 del row["skipped"]
             if sample.extras:  # JSON has no NaN
@@ -143,7 +142,12 @@ def _parse(place: str, row: dict[str, Any], vocab_size: int, read_image: Callabl
     check("reward", "reward" in row and (row["reward"] is None or is_number(row["reward"])), "a number, or null")
     check("baseline", row.get("baseline") is None or is_number(row["baseline"]), "a number")
     length = len(row["response_ids"])
-    for key, accepts, wanted in (("loss_mask", (0, 1).__contains__, "0s and 1s"), ("logprobs", is_number, "numbers")):
+    per_token: list[tuple[str, Callable[[Any], bool], str]] = [
+        ("loss_mask", (0, 1).__contains__, "0s and 1s"),
+        ("logprobs", is_number, "numbers"),
+        ("versions", lambda version: type(version) is int and 0 <= version < 2**31, "numbers of steps"),
+    ]
+    for key, accepts, wanted in per_token:
         values = row.get(key)
         valid = values is None or (isinstance(values, list) and len(values) == length and all(map(accepts, values)))
         check(key, valid, f"{length} {wanted}, one for each response token")
@@ -184,6 +188,7 @@ def _parse(place: str, row: dict[str, Any], vocab_size: int, read_image: Callabl
         data_source=_text(row.get("data_source")),
         source=source,
         skipped=skipped,
+        versions=row.get("versions"),
     )
 
 

@@ -31,6 +31,17 @@ def rollout_metrics(summaries: Sequence[Summary]) -> dict[str, float]:
     }
 
 
+def staleness_metrics(summaries: Sequence[Summary], step: int) -> dict[str, float]:
+    """Over the step's groups, each of which is as stale as its oldest token."""
+    by_group: dict[int, int] = defaultdict(int)
+    for summary in summaries:
+        if summary.oldest_version is not None:
+            by_group[summary.group] = max(by_group[summary.group], step - 1 - summary.oldest_version)
+    if not by_group:
+        return {}
+    return {"rollout/staleness/mean": fmean(by_group.values()), "rollout/staleness/max": max(by_group.values())}
+
+
 def validation_metrics(summaries: Sequence[Summary], lowest: float, n: int) -> dict[str, float]:
     """Means over all responses. One without a score counts as `lowest`, and as 0 in the extras that it lacks."""
     metrics: dict[str, float] = {}

@@ -1,7 +1,6 @@
-"""What the scheduler is asked for, and what it gives back."""
+"""What a scheduler is asked for, and what it gives back."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from rlmega.batch.sample import Sample
 from rlmega.data.prompts import Prompt
@@ -10,21 +9,33 @@ from rlmega.inference.engine import Sampling
 
 @dataclass(frozen=True)
 class RolloutRequest:
-    """What to generate, over the whole job. Prompt i becomes group i."""
+    """One group to generate. Its `step`, `group` and `round` set its random numbers apart from all others'."""
 
-    step: int
-    prompts: Sequence[Prompt]
-    samples_per_prompt: int
+    prompt: Prompt
+    samples: int
     sampling: Sampling
+    step: int  # that would train it if no sample could be stale
+    group: int  # its place in that step
+    round: int = 0  # of dynamic sampling
     validation: bool = False
-    greedy: bool = False  # also one greedy response to each prompt
-    round: int = 0  # of dynamic sampling; it sets the step's requests apart
+    greedy: bool = False  # also one greedy response
+
+    @property
+    def responses(self) -> int:
+        return self.samples + self.greedy
 
 
 @dataclass
 class RolloutResult:
-    samples: list[Sample]  # this rank's part, in whole groups
-    reward_wait: float = 0.0  # seconds of scoring that generation did not hide
-    failure: str | None = None  # why this rank's engine is lost; the samples are then incomplete
-    final: bool = False  # whether a restart is of no use, as when the failure came with a signal to stop
-    greedy: list[Sample] = field(default_factory=list)  # one for each of this rank's groups, if requested
+    samples: list[Sample]
+    greedy: Sample | None = None
+
+
+@dataclass
+class Progress:
+    """A scheduler's news, which every rank is told."""
+
+    finished: list[int]  # groups, by their numbers, since the last news
+    room: int | None  # for more requests; None on a rank that drives no engine
+    failure: str | None = None  # why the engine is lost
+    final: bool = False  # whether a restart is of no use, as when the job has been told to stop

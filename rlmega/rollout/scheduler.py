@@ -1,191 +1,210 @@
-"""Runs an engine's share of a request. Every sample is generated and then scored by a task of its own."""
+"""Runs the groups that an engine was given, on a thread of its own, so that they go on from step to step.
+
+Every sample is generated and then scored by a task of its own. The main thread calls the public methods, which do their
+work on the event loop, so nothing here needs a lock. The scheduler makes no collective call.
+"""
 
 import asyncio
 import contextlib
 import contextvars
-import itertools
+import functools
+import threading
 import time
-from collections.abc import Awaitable, Callable
-from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Callable, Coroutine, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
 
 from rlmega.batch.sample import Image, Sample
 from rlmega.data.images import load_images
 from rlmega.data.prompts import Prompt
-from rlmega.data.rows import Row
 from rlmega.errors import InputError, RolloutError
 from rlmega.inference.engine import Completion, Generator
-from rlmega.rewards.score import Response, Score, failure, read_extras, read_score
-from rlmega.rollout.conversation import Conversation, RolloutFunction
-from rlmega.rollout.guard import Guard, Limit, OutOfTime, run_guarded, unwrapped
-from rlmega.rollout.request import RolloutRequest, RolloutResult
-from rlmega.rollout.template import Template
+from rlmega.rollout.dispatcher import Dispatcher, TurnRequest
+from rlmega.rollout.episode import RolloutTask, run_episode
+from rlmega.rollout.guard import Guard
+from rlmega.rollout.request import Progress, RolloutRequest, RolloutResult
 
+T = TypeVar("T")
 _LEAD = 32  # groups; few enough that a prompt is still cached when the rest of its group comes
-_FAILED = "the rollout function failed: "
+_POLL_S = 0.05
 _CUT_SHORT = "Generation was cut short."
 
 
-@dataclass
-class RolloutTask:
-    """What turns a prompt into a scored sample."""
-
-    template: Template
-    stop_ids: tuple[int, ...]
-    converse: RolloutFunction
-    score: Callable[[Row, Response], Future[Score]]
-    seed: int
-    stopping: Callable[[], bool] = lambda: False  # whether the job has been told to end
-    timeout_s: float | None = None  # between two turns, if `converse` is the user's own
-
-
 class Scheduler:
-    """It makes no collective call."""
-
     def __init__(self, engine: Generator, task: RolloutTask) -> None:
-        self._engine = engine
+        self.engine = engine
         self._task = task
-        self._request: RolloutRequest | None = None
-        self._finished: dict[tuple[int, int], Sample] = {}  # of that request, by group and place in it
-        self._loop = asyncio.Runner()  # one throughout, so that async tools may keep their clients and locks
-        self._user_code = Guard(self._loop.get_loop(), task.stopping)
+        self._dispatcher = Dispatcher(engine)
+        self._samples: dict[int, dict[int, Sample]] = {}  # of the unfinished groups, by their numbers
+        self._results: dict[int, RolloutResult] = {}
+        self._untold: list[int] = []
+        self._news = asyncio.Event()
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._bug: BaseException | None = None
+        self._needing_engine: dict[bool, set[tuple[int, int]]] = {False: set(), True: set()}  # True: in validation
+        self._last_token = 0.0  # or the opening of the gate, if that was later
+        self._closed = False
+        self._loop = asyncio.new_event_loop()  # one throughout, so that async tools may keep their clients and locks
+        self._user_code = Guard(self._loop, lambda: self._closed or task.stopping())
+        self._thread = threading.Thread(target=self._loop.run_forever, name="scheduler", daemon=True)
+        self._thread.start()
 
-    def run(self, request: RolloutRequest) -> RolloutResult:
-        """Scored samples. Given the same request after a failure, it generates only those that are missing."""
-        engine = self._engine
-        if engine.index is None:
-            return RolloutResult([])
-        failure = engine.failure
-        if not failure:
-            try:
-                return self._run(request, range(engine.index, len(request.prompts), engine.count))
-            except RolloutError as error:
-                engine.fail(error)
-                failure = str(error)
-        return RolloutResult([], failure=failure, final=self._task.stopping() or not engine.restartable)
+    def submit(self, requests: Mapping[int, RolloutRequest]) -> None:
+        """Takes groups by their numbers."""
+        self._do(self._submit, requests)
 
-    def _run(self, request: RolloutRequest, groups: range) -> RolloutResult:
-        if request is not self._request:
-            self._request = request
-            self._finished = {}
+    def open(self, validation: bool) -> None:
+        """Lets training's requests, or validation's, go to the engine, which must be awake."""
+        self._do(self._open, validation)
+
+    def shut(self) -> float:
+        """Holds further requests back. Returns the seconds for which the engine has waited for scores."""
+        return self._do(self._shut)
+
+    def drain(self) -> None:
+        """Takes the requests in flight back from the engine. Each goes on from its tokens so far when it next may."""
+        self._run(self._dispatcher.cancel() if self.engine.failure else self._dispatcher.drain())
+        self._note_failure()
+
+    def progress(self, wait: bool, validation: bool) -> Progress:
+        """The news so far, or after a moment's wait for some. The room counts only requests of that kind."""
+        finished, load = self._run(self._progress(wait, validation))
+        engine = self.engine
+        stopping = self._task.stopping()
+        if stopping and not engine.failure:  # a launcher's grace period is better spent on the checkpoint
+            self._run(self._dispatcher.cancel())
+            engine.fail(RolloutError(_CUT_SHORT))
+        failure = _CUT_SHORT if stopping else self._note_failure() or engine.failure
+        room = None if engine.index is None else engine.capacity - load
+        return Progress(finished, room, failure, final=bool(failure) and (stopping or not engine.restartable))
+
+    def take(self, numbers: Iterable[int]) -> dict[int, RolloutResult]:
+        """Those of these finished groups that ran here."""
+        return self._do(lambda: {number: self._results.pop(number) for number in numbers if number in self._results})
+
+    def close(self) -> None:
+        """Gives up on whatever is unfinished."""
+        self._closed = True
+        self._run(self._close())
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+
+    def _run(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()
+
+    def _do(self, function: Callable[..., T], *arguments: Any) -> T:
+        async def call() -> T:
+            return function(*arguments)
+
+        return self._run(call())
+
+    def _note_failure(self) -> str | None:
+        """Tells the engine of its error, and raises any other."""
+        error = self._dispatcher.error or self._bug
+        if not error:
+            return None
+        if not isinstance(error, RolloutError):
+            self._bug = None
+            raise error
+        self._run(self._dispatcher.cancel())
+        self._dispatcher.error = None
+        if not self.engine.failure:
+            self.engine.fail(error)
+        return str(error)
+
+    def _open(self, validation: bool) -> None:
         self._user_code.hung = False
-        try:
-            return self._loop.run(self._collect(request, groups))
-        except BaseExceptionGroup as errors:  # one dead server fails every request in the same way
-            raise errors.exceptions[0] from None
+        self._last_token = time.perf_counter()
+        if self.engine.index is not None and not self.engine.failure:
+            self._dispatcher.open(validation)
 
-    async def _collect(self, request: RolloutRequest, groups: range) -> RolloutResult:
-        images = await _load_images(request, groups)
-        last_token = time.perf_counter()
-        draws: list[asyncio.Task[Completion]] = []
+    def _shut(self) -> float:
+        was_open = self._dispatcher.is_open
+        self._dispatcher.shut()
+        idle = was_open and not self._needing_engine[False]
+        return time.perf_counter() - self._last_token if idle else 0.0
 
-        async def generate(*arguments: Any) -> Completion:
-            """As a task of its own, so a rollout function can neither swallow the engine's failure nor cancel it."""
-            nonlocal last_token
-            draws.append(tasks.create_task(self._engine.generate(*arguments), context=contextvars.Context()))
-            reply = await asyncio.shield(draws[-1])
-            last_token = time.perf_counter()
-            return reply
+    async def _progress(self, wait: bool, validation: bool) -> tuple[list[int], int]:
+        if wait:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._news.wait(), _POLL_S)
+        self._news.clear()
+        finished = self._untold
+        self._untold = []
+        return finished, len(self._needing_engine[validation])
 
-        async def sample(group: int, index: int) -> None:
-            finished = await self._sample(request, group, index, images.get(group, ()), generate)
-            if finished.error and self._task.stopping():  # the stop may be its cause
-                raise RolloutError(_CUT_SHORT)
-            self._finished[group, index] = finished
+    async def _close(self) -> None:
+        await self._dispatcher.cancel()
+        for task in self._tasks:
+            task.cancel()
+        if self._tasks:
+            await asyncio.wait(self._tasks)
 
-        places = list(itertools.product(groups, range(request.samples_per_prompt)))
-        greedy = [(group, request.samples_per_prompt) for group in groups if request.greedy]
-        async with asyncio.TaskGroup() as tasks, self._engine.serving(tasks):
-            listener = tasks.create_task(self._give_up_when_stopping())
-            missing = sorted((place for place in places + greedy if place not in self._finished), key=self._turn)
-            for pending in [tasks.create_task(sample(*place)) for place in missing]:
-                await pending
-            for draw in draws:  # any that were given up on; the engine must be idle before it sleeps
-                await draw
-            listener.cancel()
-        samples, baselines = ([self._finished[place] for place in part] for part in (places, greedy))
-        return RolloutResult(samples, time.perf_counter() - last_token, greedy=baselines)
+    def _spawn(self, coroutine: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(coroutine)
+        self._tasks.add(task)
+        task.add_done_callback(self._on_end)
 
-    def _turn(self, place: tuple[int, int]) -> int:
+    def _on_end(self, task: asyncio.Task[None]) -> None:
+        self._tasks.remove(task)
+        if not task.cancelled():
+            self._bug = self._bug or task.exception()
+
+    def _submit(self, requests: Mapping[int, RolloutRequest]) -> None:
+        for number, request in requests.items():
+            self._samples[number] = {}
+            self._needing_engine[request.validation] |= {(number, index) for index in range(request.responses)}
+        self._spawn(self._start(requests))
+
+    async def _start(self, requests: Mapping[int, RolloutRequest]) -> None:
         """A group's first sample goes well before the others, which then find the prompt in the engine's cache.
         Samples that arrive together would each compute it."""
-        group, index = place
-        return group // self._engine.count + (_LEAD if index else 0)
-
-    async def _give_up_when_stopping(self) -> None:
-        """These samples would not be trained on, and a launcher's grace period is better spent on the checkpoint."""
-        while not self._task.stopping():
-            await asyncio.sleep(0.1)
-        raise RolloutError(_CUT_SHORT)
+        images = await _load_images({number: request.prompt for number, request in requests.items()})
+        turns = [
+            (place + (_LEAD if index else 0), not index, number, index)
+            for place, (number, request) in enumerate(requests.items())
+            for index in range(request.responses)
+        ]
+        for *_, number, index in sorted(turns):
+            self._spawn(self._sample(number, requests[number], index, images.get(number, ())))
 
     async def _sample(
-        self,
-        request: RolloutRequest,
-        group: int,
-        index: int,
-        images: tuple[Image, ...] | InputError,
-        generate: Callable[..., Awaitable[Completion]],
-    ) -> Sample:
-        """A failure of the rollout function costs this one sample."""
-        prompt = request.prompts[group]
-        task = self._task
+        self, number: int, request: RolloutRequest, index: int, images: tuple[Image, ...] | InputError
+    ) -> None:
+        prompt = request.prompt
         if isinstance(images, InputError):
-            return Sample(group, prompt.ids, [], error=str(images).rstrip("."), data_source=prompt.row.data_source)
-        sampling = request.sampling if index < request.samples_per_prompt else replace(request.sampling, temperature=0)
-        limit = Limit(task.timeout_s) if task.timeout_s else None
-        ended = False
+            error = str(images).rstrip(".")
+            sample = Sample(request.group, prompt.ids, [], error=error, data_source=prompt.row.data_source)
+        else:
+            generate = functools.partial(self._generate, (number, index))
+            sample = await run_episode(self._task, request, index, images, generate)
+        self._needing_engine[request.validation].discard((number, index))
 
-        async def draw(ids: list[int], max_tokens: int, turn: int) -> Completion:
-            if ended:  # the function has outlived its time limit, or left a task behind
-                raise asyncio.CancelledError
-            later = (request.round, turn) if request.round or turn else ()
-            seed = (task.seed, request.validation, request.step, group, index, *later)
-            with limit.lifted() if limit else contextlib.nullcontext():
-                return await generate(
-                    ids, replace(sampling, max_tokens=max_tokens, stop_ids=task.stop_ids), seed, images
-                )
+        samples = self._samples[number]
+        samples[index] = sample
+        if len(samples) == request.responses:
+            del self._samples[number]
+            drawn = [samples[each] for each in range(request.samples)]
+            self._results[number] = RolloutResult(drawn, samples.get(request.samples))
+            self._untold.append(number)
+            self._news.set()
 
-        chat = Conversation(prompt, sampling.max_tokens, task.template, task.stop_ids, draw)
+    async def _generate(self, sample: tuple[int, int], turn: TurnRequest) -> Completion:
+        """As a task of its own, outside the guard of the rollout function that calls it."""
+        self._needing_engine[turn.validation].add(sample)
         try:
-            score, extras = await _converse(task.converse, chat, limit)
+            return await asyncio.create_task(self._dispatcher.generate(turn), context=contextvars.Context())
         finally:
-            ended = True
-        sample = chat.sample(group)
-        if score is None:  # the user's function may have left something in its row for the scorer
-            score = await asyncio.wrap_future(task.score(chat.row if limit else prompt.row, chat.response()))
-        return replace(
-            sample,
-            images=images,
-            reward=score.value,
-            extras=extras | score.extras,
-            error=score.error,
-            source=prompt.row.place if score.error else None,
-            skipped=score.value is None and not score.error,
-        )
+            self._needing_engine[turn.validation].discard(sample)
+            self._last_token = time.perf_counter()
 
 
-async def _converse(
-    function: RolloutFunction, chat: Conversation, limit: Limit | None
-) -> tuple[Score | None, dict[str, float]]:
-    """The score, unless that is left to the scorer, and the function's extras."""
-    try:
-        result = await (run_guarded(function(chat), limit) if limit else function(chat))
-        score = None if result is None else read_score(result, _FAILED + "it")
-        if not chat.turns and (score is None or score.value is not None):
-            return Score(None, error=_FAILED + "it returned without calling `generate`"), {}
-        return score, read_extras(chat.extras)
-    except OutOfTime as error:
-        return Score(None, error=f"{_FAILED}{error} (rollout.function_timeout_s)"), {}
-    except Exception as error:
-        return failure(unwrapped(error), _FAILED), {}
-
-
-async def _load_images(request: RolloutRequest, groups: range) -> dict[int, tuple[Image, ...] | InputError]:
+async def _load_images(prompts: Mapping[int, Prompt]) -> dict[int, tuple[Image, ...] | InputError]:
     loop = asyncio.get_running_loop()
-    prompts = ((group, request.prompts[group]) for group in groups)
     with ThreadPoolExecutor() as decoders:
-        loading = {group: loop.run_in_executor(decoders, _load, each) for group, each in prompts if each.image_spans}
+        loading = {
+            key: loop.run_in_executor(decoders, _load, each) for key, each in prompts.items() if each.image_spans
+        }
         return dict(zip(loading, await asyncio.gather(*loading.values()), strict=True))
 
 

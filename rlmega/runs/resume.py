@@ -28,6 +28,7 @@ class Start:
     again: bool = False  # the same run stopped before its first checkpoint
     changes: list[str] = field(default_factory=list)
     state: dict[str, Any] = field(default_factory=dict)  # the loop's own
+    position: dict[str, Any] = field(default_factory=lambda: {"cursor": 0, "open": []})  # in the data
 
 
 def find_start(config: Config, inputs: Inputs) -> Start:
@@ -48,6 +49,8 @@ def find_start(config: Config, inputs: Inputs) -> Start:
     _check_changes(config, inputs, start, found)
     start.changes = [difference.text for difference in found]
     start.state = dict(start.manifest.get("state", {}))
+    per_step = saved["config"].get("data.prompts_per_step", config.data.prompts_per_step)
+    start.position = start.manifest.get("position") or {"cursor": step * per_step, "open": []}
     kl_coef = start.manifest["kl_coef"]
     if kl_coef is not None and saved["config"].get("algorithm.kl_reward_coef") == config.algorithm.kl_reward_coef:
         start.state["kl_coef"] = kl_coef  # else the adaptive coefficient starts again from the new value

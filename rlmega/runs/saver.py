@@ -56,10 +56,13 @@ class Saver:
             for model in models
         }
 
-    def save(self, step: int, metrics: dict[str, float], state: Mapping[str, Any]) -> None:
+    def save(
+        self, step: int, metrics: dict[str, float], state: Mapping[str, Any], position: Mapping[str, Any] | None
+    ) -> None:
         """Returns once the models are copied to the host. The engine must not hold the GPUs.
 
-        `metrics` are the step's so far, for a resumed run to log if this one does not get to it. `state` is the loop's.
+        `metrics` are the step's so far, for a resumed run to log if this one does not get to it. `state` is the loop's,
+        and `position` the run's in its data.
         """
         if self._config.trainer.save_every is None or step == self.step:
             return
@@ -76,6 +79,7 @@ class Saver:
                 "updates": {model.name: model.updates for model in self._models},
                 "kl_coef": state.get("kl_coef"),  # format 1 has a place for this one
                 "state": {name: value for name, value in state.items() if name != "kl_coef"},
+                "position": position,
                 "metrics": metrics,
                 "run": self._identity,
             }

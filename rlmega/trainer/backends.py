@@ -1,6 +1,7 @@
 """Starts the engine that the config names, with its scheduler and its reward workers."""
 
 import contextlib
+import functools
 from collections.abc import Callable
 from concurrent.futures import Future
 
@@ -10,13 +11,16 @@ from rlmega.config import Config
 from rlmega.data.rows import Row
 from rlmega.distributed.watchdog import Watchdog
 from rlmega.distributed.world import World
+from rlmega.inference import fp8
 from rlmega.inference.embedded import EmbeddedEngine
+from rlmega.inference.engine import Engine
 from rlmega.inference.sglang import SGLangEngine
-from rlmega.inference.sync import InProcessSync, IpcSync
+from rlmega.inference.sync import InProcessSync, IpcSync, WeightSync
 from rlmega.rewards.pool import RewardPool, no_score
 from rlmega.rewards.score import Response, Score
+from rlmega.rollout.episode import RolloutTask
 from rlmega.rollout.function import open_rollout_function
-from rlmega.rollout.scheduler import RolloutTask
+from rlmega.rollout.scheduler import Scheduler
 from rlmega.rollout.template import Template
 from rlmega.runs.inputs import Inputs
 from rlmega.trainer.handoff import Inference, probe_ids
@@ -25,16 +29,24 @@ _PROBE_TOKENS = 128
 
 
 def open_inference(
-    config: Config, inputs: Inputs, world: World, dtype: torch.dtype, stack: contextlib.ExitStack
+    config: Config, inputs: Inputs, task: RolloutTask, world: World, dtype: torch.dtype, stack: contextlib.ExitStack
 ) -> Inference:
     """SGLang goes on starting after this has returned."""
-    probe = probe_ids(inputs.train, min(_PROBE_TOKENS, config.context))
+    engine, sync = _open_engine(config, inputs, world, dtype)
+    stack.callback(engine.close)
+    if config.rollout.quantization:
+        convert = fp8.rounded if inputs.backend == "embedded" else fp8.quantized
+        sync.convert = functools.partial(convert, family=inputs.policy.family)
+    scheduler = stack.enter_context(contextlib.closing(Scheduler(engine, task)))
+    return Inference(engine, scheduler, sync, probe_ids(inputs.train, min(_PROBE_TOKENS, config.context)))
+
+
+def _open_engine(config: Config, inputs: Inputs, world: World, dtype: torch.dtype) -> tuple[Engine, WeightSync]:
     if inputs.backend == "embedded":
         embedded = EmbeddedEngine(inputs.policy, dtype, config.rollout.embedded_batch, world)
-        return Inference(embedded, InProcessSync(embedded), probe)
-    engine = SGLangEngine(config, inputs.policy, dtype, world)
-    stack.callback(engine.close)
-    return Inference(engine, IpcSync(engine, config.rollout.bucket_mib), probe)
+        return embedded, InProcessSync(embedded)
+    server = SGLangEngine(config, inputs.policy, dtype, world)
+    return server, IpcSync(server, config.rollout.bucket_mib)
 
 
 def open_task(config: Config, inputs: Inputs, watchdog: Watchdog, stack: contextlib.ExitStack) -> RolloutTask:

@@ -9,7 +9,10 @@ from rlmega.trainer.parts import Parts
 
 
 class EngineGap:
-    """It is measured once a step, on the first log-probs that the actor gives for the step's rollouts."""
+    """It is measured once a step, on the first log-probs that the actor gives for the step's rollouts.
+
+    Only tokens that these same weights drew are compared.
+    """
 
     def __init__(self, parts: Parts) -> None:
         self._parts = parts
@@ -27,7 +30,7 @@ class EngineGap:
         mesh = parts.mesh
         ours = logprobs[slots]
         theirs = batch["rollout_logprobs"][slots]
-        known = ~(ours.isnan() | theirs.isnan())
+        known = ~(ours.isnan() | theirs.isnan()) & (batch["staleness"][slots] <= 0)
         gaps = (ours - theirs).abs()[known]
         probability_gaps = (ours.exp() - theirs.exp()).abs()[known]
         count, of_probs, of_logs = mesh.total(torch.stack([known.sum(), probability_gaps.sum(), gaps.sum()])).tolist()
@@ -42,4 +45,5 @@ class EngineGap:
             )
         if not parts.config.replays:  # a dump's log-probs come from other weights
             gap = max(mesh.world.gather(of_logs / count if count else 0.0))
-            check_gap(gap, parts.watchdog.step, parts.actor.dtype, parts.config.rollout.temperature)
+            dtype = torch.bfloat16 if parts.config.off_policy else parts.actor.dtype  # for an old cache, or FP8
+            check_gap(gap, parts.watchdog.step, dtype, parts.config.rollout.temperature)

@@ -2,7 +2,9 @@
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Protocol
+from typing import Any, Protocol
+
+import torch
 
 from rlmega.algorithms.objective import skips_equal_scores
 from rlmega.batch.batch import Batch
@@ -14,11 +16,12 @@ from rlmega.data.transcripts import Example
 from rlmega.rollout.dumps import write_step
 from rlmega.rollout.grading import Grading
 from rlmega.rollout.live import LiveSource
-from rlmega.rollout.metrics import rollout_metrics, validation_metrics
+from rlmega.rollout.metrics import rollout_metrics, staleness_metrics, validation_metrics
 from rlmega.rollout.replay import ReplaySource
 from rlmega.rollout.scheduler import Scheduler
 from rlmega.rollout.source import RolloutSource
 from rlmega.runs.inputs import Inputs, SFTInputs
+from rlmega.runs.resume import Start
 from rlmega.trainer.batches import all_to_all, new_batch, plan_for
 from rlmega.trainer.parts import Parts
 from rlmega.trainer.reward_model import RewardModel
@@ -31,12 +34,15 @@ class Feed(Protocol):
 
     def validate(self, step: int) -> Mapping[str, float]: ...
 
+    def position(self) -> dict[str, Any] | None:
+        """Where it is in the data, unless the step's number says so."""
+
 
 class RolloutFeed:
     """Every rank learns all lengths and scores. Tokens go only to the replica that trains on them."""
 
     def __init__(
-        self, parts: Parts, inputs: Inputs, scheduler: Scheduler | None, reward_model: RewardModel | None
+        self, parts: Parts, inputs: Inputs, start: Start, scheduler: Scheduler | None, reward_model: RewardModel | None
     ) -> None:
         """Without a scheduler it replays."""
         config = parts.config
@@ -44,7 +50,10 @@ class RolloutFeed:
         self._parts = parts
         self._val = inputs.val
         self._grading = Grading(config, parts.display.say)
-        self._live = scheduler and LiveSource(config, inputs.train, scheduler, world, _Host(parts, reward_model))
+        host = _Host(parts, reward_model)
+        self._live = scheduler and LiveSource(
+            config, inputs.train, start.position, inputs.steps, scheduler, world, host
+        )
         self._source: RolloutSource = self._live or ReplaySource(
             config.replay_folder, inputs.policy.hf.vocab_size, world
         )
@@ -59,14 +68,22 @@ class RolloutFeed:
             self._dump(step, scored.samples)
         self._grading.check_scored(step, scored.summaries)
         self._grading.report(step, scored.generated)
-        parts.metrics.add(rollout_metrics(scored.summaries))
+        parts.metrics.add(rollout_metrics(scored.summaries) | staleness_metrics(scored.summaries, step))
 
         skips = config.loop.built_in and skips_equal_scores(config.algorithm)
         busy = set(groups_with_signal(scored.summaries)) if skips else None
         plan = plan_for(parts.actor, scored.summaries, config.algorithm.updates_per_step, busy)
         samples = all_to_all(scored.samples, plan, parts.mesh)
         parts.handoff.to_trainer()
-        return new_batch(samples, plan, parts.mesh, parts.lockstep)
+        batch = new_batch(samples, plan, parts.mesh, parts.lockstep)
+        staleness = [each for sample in batch.samples for each in sample.staleness(step)]
+        batch.columns["staleness"] = torch.tensor(staleness, dtype=torch.float32, device=batch.device)
+        if config.old_logprobs == "rollout":
+            batch.columns["old_logprobs"] = batch["rollout_logprobs"]
+        return batch
+
+    def position(self) -> dict[str, Any] | None:
+        return self._live.position() if self._live else None
 
     def validate(self, step: int) -> Mapping[str, float]:
         assert self._live
@@ -110,9 +127,15 @@ class _Host:
         with self._metrics.phase("reward_model"):
             return self._reward_model.score(samples, prompts)
 
-    def note_reward_wait(self, seconds: float) -> None:
-        self._metrics.values["timing_s/gen"] -= seconds
-        self._metrics.values["timing_s/reward"] += seconds
+    def note_generation(self, tokens: int, reward_wait: float) -> None:
+        values = self._metrics.values
+        values["timing_s/gen"] -= reward_wait
+        values["timing_s/reward"] += reward_wait
+        values["perf/generated_tokens"] += tokens
+        values["rollout/tokens_per_s"] = values["perf/generated_tokens"] / values["timing_s/gen"]
+
+    def show_progress(self, text: str) -> None:
+        self._display.doing(text)
 
     def add_metrics(self, metrics: Mapping[str, float]) -> None:
         self._metrics.add(metrics)
@@ -148,6 +171,9 @@ class ExampleFeed:
                 total -= float(parts.mesh.total(parts.actor.forward(batch).logprobs.double().sum()))
                 tokens += batch.total_tokens
         return {"val/loss": total / tokens}
+
+    def position(self) -> None:
+        return None
 
     def _batch(self, examples: Sequence[Example], updates: int) -> Batch:
         parts = self._parts

@@ -10,23 +10,27 @@ from rlmega.batch.balance import plan_updates
 from rlmega.batch.batch import Batch
 from rlmega.batch.sample import Sample
 from rlmega.config.budget import STAYS_BELOW
+from rlmega.config.rl import RolloutConfig
 from rlmega.data.prompts import Prompt
 from rlmega.errors import SharedError
 from rlmega.inference.engine import Engine
 from rlmega.inference.sync import WeightSync
 from rlmega.megatron.model import Model
+from rlmega.rollout.scheduler import Scheduler
 from rlmega.runs.metrics import Metrics
 
 # The mean log-prob gap that rounding can explain. Wrong weights give whole nats.
 _GAP_LIMIT = {torch.float32: 2e-3, torch.bfloat16: 0.15}
+_GAP_LIMIT_FP8 = 0.5
 _ENGINE_PHASES = ("gen", "testing", "offload", "update_weights", "wake", "sleep", "restart", "save_checkpoint")
 
 
 @dataclass
 class Inference:
-    """An engine, and the way of the actor's weights to it."""
+    """An engine, its scheduler, and the way of the actor's weights to it."""
 
     engine: Engine
+    scheduler: Scheduler
     sync: WeightSync
     probe: list[int]  # text on which the two must agree after the first sync
 
@@ -37,8 +41,13 @@ def probe_ids(prompts: Sequence[Prompt], length: int) -> list[int]:
     return list(itertools.islice(itertools.cycle(text), length))
 
 
-def fits_unmoved(moved: Mapping[str, int], metrics: Mapping[str, float], used: int, total: int) -> bool:
-    """Whether every phase would leave room to spare if the `moved` bytes stayed. `used` is with the engine awake."""
+def fits_unmoved(
+    moved: Mapping[str, int], metrics: Mapping[str, float], used: int, total: int, engine: int = 0
+) -> bool:
+    """Whether every phase would leave room to spare if the `moved` bytes stayed, and `engine` bytes of the engine's.
+
+    `used` is with the engine awake.
+    """
     peaks = {name[7:-4]: gib * 2**30 for name, gib in metrics.items() if name.startswith("memory/")}
     everything = sum(moved.values())
     needs = [max(used, peaks.get("gen", 0)) + everything]  # the embedded engine's cache exists only while it generates
@@ -46,26 +55,37 @@ def fits_unmoved(moved: Mapping[str, int], metrics: Mapping[str, float], used: i
         if phase not in _ENGINE_PHASES:
             updated = phase.removeprefix("update_") if phase.startswith("update_") else ""
             counted = moved.get(updated, 0) + moved.get("optimizer", 0) * (updated == "actor")
-            needs.append(peak + everything - counted)
+            needs.append(peak + everything - counted + engine)
     return max(needs) < STAYS_BELOW * total
 
 
 class Handoff:
     """Who holds the card. Each model comes back by itself when it is next used.
 
-    `offload` is rollout.offload, or "never" on CPUs, where there is nowhere for memory to go.
+    `staged` is false on CPUs, where there is nowhere for memory to go.
     """
 
     def __init__(
-        self, models: Mapping[str, Model], inference: Inference | None, metrics: Metrics, offload: str
+        self,
+        models: Mapping[str, Model],
+        inference: Inference | None,
+        metrics: Metrics,
+        config: RolloutConfig,
+        staged: bool,
     ) -> None:
         self.generating = False  # whether the engine has the GPUs
+        self.version = 0  # of the actor's weights
         self._actor = models["actor"]
         self._inference = inference
         self._metrics = metrics
-        self._movable = [] if offload == "never" else list(models.values())
-        self._staged = offload != "never"
-        self._may_stay = offload == "auto"
+        self._movable = list(models.values()) if staged else []
+        self._staged = staged
+        self._may_stay = staged and config.offload == "auto"
+        self._may_pause = bool(inference and inference.engine.can_pause and config.max_staleness)
+        self._pauses = self._may_pause and not staged and config.offload == "auto"  # in place of sleeping
+        self._paused = False
+        self._engine_bytes = 0  # that its sleep frees
+        self._gap_limit = _GAP_LIMIT_FP8 if config.quantization else _GAP_LIMIT[self._actor.dtype]
         self._checked = False
         self._guest: Model | None = None  # the model beside the actor that ran last
         self._moved: dict[str, int] = {}  # bytes that left the GPU, by what they were
@@ -91,26 +111,42 @@ class Handoff:
             self._move("optimizer", actor.residency.offload_optimizer)
             self._release()
         with self._metrics.phase("update_weights"):
-            engine.wake_weights()
+            if not self._paused:
+                engine.wake_weights()
             self._inference.sync.send(actor.hf_weights(), actor.source.policy_tensors())
+            engine.set_version(self.version)
         with self._metrics.phase("offload"):
             self.offload(actor)
             self._release()
         with self._metrics.phase("wake"):
-            engine.wake_cache()
+            if self._paused:
+                engine.resume()
+            else:
+                engine.wake_cache()
+        self._paused = False
         if self._may_stay and actor.updates > self._updates_at_start:
             self._may_stay = False
             self._staged = not self._has_room()
+            self._pauses = self._may_pause and self._has_room(self._engine_bytes)
         if expected:
             self._check(expected, engine.logprobs(probe))
             self._checked = True
 
     def to_trainer(self) -> None:
-        """Puts the engine to sleep."""
-        if self.generating and self._inference:
-            with self._metrics.phase("sleep"):
-                self._inference.engine.sleep()
-            self.generating = False
+        """Pauses the engine where the trainer fits beside it. Else it takes its requests back, and it sleeps."""
+        if not self.generating or not self._inference:
+            return
+        engine = self._inference.engine
+        with self._metrics.phase("sleep"):
+            if self._pauses:
+                engine.pause()
+            else:
+                self._inference.scheduler.drain()
+                before = self._free_memory()
+                engine.sleep()
+                self._engine_bytes = max(self._engine_bytes, self._free_memory() - before)
+        self._paused = self._pauses
+        self.generating = False
 
     def make_room_for(self, model: Model) -> None:
         """The actor stays for a whole step, and the others take turns beside it."""
@@ -123,6 +159,7 @@ class Handoff:
         """Replaces the engines that have failed. They start as at first: with no weights, and to be checked."""
         assert self._inference
         with self._metrics.phase("restart"):
+            self._inference.scheduler.drain()
             self._vacate()
             self._inference.engine.restart()
         self.generating = False
@@ -151,12 +188,15 @@ class Handoff:
             self._moved[name] = max(self._moved.get(name, 0), before - torch.cuda.memory_allocated())
             torch.cuda.empty_cache()  # or the next model would cut its activations out of these blocks
 
-    def _has_room(self) -> bool:
+    def _free_memory(self) -> int:
+        return torch.cuda.mem_get_info()[0] if self._actor.mesh.device.type == "cuda" else 0
+
+    def _has_room(self, engine: int = 0) -> bool:
         """Asked with the engine awake and the trainer away, after a step in which every model has run."""
         if self._actor.mesh.device.type != "cuda":
             return False
         free, total = torch.cuda.mem_get_info()
-        fits = fits_unmoved(self._moved, self._metrics.values, total - free, total)
+        fits = fits_unmoved(self._moved, self._metrics.values, total - free, total, engine)
         return all(self._actor.mesh.world.gather(fits))
 
     def _release(self) -> None:
@@ -179,7 +219,7 @@ class Handoff:
         if found is not None:  # a server writes null for a log-prob that is not finite
             theirs = torch.tensor([torch.nan if value is None else value for value in found])
             gap = (torch.tensor(expected) - theirs).abs().mean().item()
-        limit = _GAP_LIMIT[self._actor.dtype]
+        limit = self._gap_limit
         for rank, rank_gap in enumerate(self._actor.mesh.world.gather(gap)):
             if not rank_gap <= limit:
                 raise SharedError(

@@ -112,12 +112,10 @@ class Job:
             remove_leftovers(config.run_folder)
 
         inference = None
-        scheduler = None
         if self._scenario.generates:
             self._announce("starting the rollout engine")  # SGLang goes on starting beside what follows
             task = open_task(config, inputs, self._watchdog, self._stack)
-            inference = open_inference(config, inputs, world, dtype, self._stack)
-            scheduler = Scheduler(inference.engine, task)
+            inference = open_inference(config, inputs, task, world, dtype, self._stack)
 
         self._announce("loading the models")
         mesh = Mesh(world, config.parallel, config.trainer.seed)
@@ -126,11 +124,11 @@ class Job:
         trackers = self._open_trackers() if world.rank == 0 else []
 
         metrics = Metrics(world.device, self._announce)
-        handoff = Handoff(models, inference, metrics, config.rollout.offload if staged else "never")
+        handoff = Handoff(models, inference, metrics, config.rollout, staged)
         parts = Parts(
             config, inputs.steps, mesh, models, handoff, Lockstep(mesh), metrics, self._display, self._watchdog
         )
-        feed = self._open_feed(parts, scheduler, staged)
+        feed = self._open_feed(parts, inference.scheduler if inference else None, staged)
         if inference:
             self._announce("starting the rollout engine")
             handoff.start()
@@ -167,7 +165,7 @@ class Job:
             return None
         classifier = inputs.reward_model
         reward_model = RewardModel(self._config, classifier, parts.actor, staged) if classifier else None
-        return RolloutFeed(parts, inputs, scheduler, reward_model)
+        return RolloutFeed(parts, inputs, self._start, scheduler, reward_model)
 
     def _open_saver(self, parts: Parts) -> Saver:
         saver = Saver(

@@ -15,23 +15,24 @@ if TYPE_CHECKING:  # Run imports Megatron, which the checks at launch should not
 
 def train(config: Config) -> None:
     algorithm = config.algorithm
-    policy_loss = rlmega.PolicyLoss(config)
     models = ["actor"]
     if algorithm.advantage == "gae":
         models.append("critic")
-    if policy_loss.needs_reference or algorithm.kl_reward_coef:
+    if rlmega.PolicyLoss(config).needs_reference or algorithm.kl_reward_coef:
         models.append("reference")
 
     with rlmega.open_run(config, models) as run:
+        policy_loss = rlmega.PolicyLoss(run.config)
         for step in run.steps():
             batch = run.collect()
             if not batch.total_samples:  # every sample is masked or skipped
                 continue
             if "reference" in models:
                 batch["ref"] = run.reference.logprobs(batch)
-            # With a single update, the policy that it runs is still the old one.
+            # Stale samples bring their own. And with a single update, the policy that it runs is still the old one.
             updates = len(batch.minibatches()) * algorithm.epochs
-            if updates > 1 or algorithm.kl_reward_coef or policy_loss.needs_sequence_gap:
+            needs_old = updates > 1 or algorithm.kl_reward_coef or policy_loss.needs_sequence_gap
+            if needs_old and "old_logprobs" not in batch:
                 batch["old_logprobs"] = run.actor.logprobs(batch)
             if "critic" in models:
                 batch["values"] = run.critic.values(batch)
@@ -87,7 +88,7 @@ def _update_actor(run: Run, batch: Batch, loss: PolicyLoss) -> None:
     # A span holds only part of a response, so a ratio of whole responses takes a pass of its own.
     batch["sequence_log_ratio"] = torch.zeros_like(batch["advantages"])
     for number, minibatch in enumerate(batch.minibatches() * run.config.algorithm.epochs):
-        if number:  # the weights have moved
+        if number or run.config.old_logprobs == "rollout":  # these are not the old weights
             sums = batch.per_sample((run.actor.logprobs(minibatch) - batch["old_logprobs"]).double())
             batch["sequence_log_ratio"] = (sums / batch.lengths).float()[batch.sample]
         run.actor.update(minibatch, loss, idle=idle)

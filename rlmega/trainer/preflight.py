@@ -21,6 +21,7 @@ from rlmega.data.spreadsheets import Expected
 from rlmega.data.store import progress
 from rlmega.distributed.launch import Placement
 from rlmega.errors import InputError
+from rlmega.inference import fp8
 from rlmega.inference.sglang_server import check_installed
 from rlmega.models.positions import check_positions
 from rlmega.rewards.checks import check_scorable
@@ -188,6 +189,8 @@ def _for_generation(config: Config, placement: Placement) -> Inputs:
         )
     else:
         check_embedded(config.rollout.tp)
+    if config.rollout.quantization:
+        fp8.check(inputs.policy.family, inputs.backend, config.model.dtype)
     encode_data(config, inputs, data, train_rows, val_rows)
     return inputs
 
@@ -199,6 +202,7 @@ def _for_replay(config: Config, placement: Placement) -> Inputs:
     require(steps <= available, f"trainer.steps is {steps}, but {folder} holds only {available}. Lower it.")
     inputs = open_models(config, placement)
     inputs.steps = steps
+    lacks_logprobs = None
     for step in range(1, steps + 1):
         samples = read_step(folder, step, inputs.policy.hf.vocab_size)
         file = step_file(folder, step)
@@ -215,15 +219,26 @@ def _for_replay(config: Config, placement: Placement) -> Inputs:
             config.algorithm.advantage != "remax" or all(sample.baseline is not None for sample in scored),
             f"{file} has rows without a baseline, which ReMax needs. Dump a ReMax run, or change algorithm.advantage.",
         )
-        require(
-            config.algorithm.importance.mode == "none" or all(sample.logprobs for sample in scored),
-            f"{file} has rows without logprobs, which importance weights need. Set algorithm.importance.mode=none.",
-        )
+        stalest = max((each for sample in scored for each in sample.staleness(step)), default=0)
+        config.rollout.max_staleness = max(config.rollout.max_staleness, stalest)  # the dumped run's, if it had one
+        if not all(sample.logprobs for sample in scored):
+            lacks_logprobs = lacks_logprobs or file
         groups = len({sample.group for sample in samples})
         require(
             config.algorithm.updates_per_step <= groups,
             f"{file} has {groups} group(s), and each update needs one. Lower algorithm.updates_per_step.",
         )
+    require(
+        not (lacks_logprobs and (config.off_policy or config.old_logprobs == "rollout")),
+        f"{lacks_logprobs} has rows without logprobs, which the correction for stale or quantized samples needs. "
+        "Add them, or remove the rows' versions, rollout.max_staleness, rollout.quantization and "
+        "algorithm.old_logprobs.",
+    )
+    require(
+        not lacks_logprobs or config.importance.mode == "none",
+        f"{lacks_logprobs} has rows without logprobs, which importance weights need. "
+        "Set algorithm.importance.mode=none.",
+    )
     return inputs
 
 

@@ -180,6 +180,7 @@ class Run:
     def _begin(self) -> None:
         parts = self._parts
         with self._lockstep.call("run.steps"):
+            parts.handoff.version = self._start.step
             parts.handoff.to_engine()
             parts.metrics.take()  # start-up belongs to no step
             parts.watchdog.can_save = True
@@ -197,7 +198,9 @@ class Run:
             for role in self._roles.values():
                 role.end_step()
             parts.step = None
-            self._stops.updated(step, self.state)  # a checkpoint is written in the background
+            position = self._feed.position() if self._feed else None
+            self._stops.updated(step, self.state, position)  # a checkpoint is written in the background
+            parts.handoff.version = step
             parts.handoff.to_engine()  # with the new weights
             seconds = parts.metrics.clock() - self._step_began_at
             throughput = parts.metrics.values["perf/total_num_tokens"] / seconds / parts.mesh.world.size

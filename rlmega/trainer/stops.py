@@ -33,6 +33,7 @@ class Stops:
         self._world = parts.mesh.world
         self._optimizers = [model.optimizer for model in parts.trained_models if model.optimizer]
         self._state = copy.deepcopy(state)  # the loop's, at the end of the step below
+        self._position: Mapping[str, Any] | None = None  # in the data, likewise
         self.trained = saver.step  # the step whose update the models hold
         self.failed_together = False
         self._optimizer_steps = self._count_optimizer_steps()  # at the end of that step
@@ -56,9 +57,10 @@ class Stops:
         """Since the end of the last step."""
         return self._count_optimizer_steps() != self._optimizer_steps
 
-    def updated(self, step: int, state: Mapping[str, Any]) -> None:
+    def updated(self, step: int, state: Mapping[str, Any], position: Mapping[str, Any] | None) -> None:
         """Call it after a step's last update."""
         self._state = copy.deepcopy(state)
+        self._position = position
         self.trained = step
         self._optimizer_steps = self._count_optimizer_steps()
         self._proved = self._health.end_step()
@@ -154,7 +156,7 @@ class Stops:
         if self._settings.save_every is not None:
             self._handoff.to_trainer()
         metrics = dict(self._metrics.values) if self._watchdog.step == self.trained else {}
-        self._saver.save(self.trained, metrics, self._state)
+        self._saver.save(self.trained, metrics, self._state, self._position)
         self._save_is_due = False
         self._saved_at = time.monotonic()
 

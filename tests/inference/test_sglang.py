@@ -22,6 +22,7 @@ from faults import patch
 from ranks import run_job
 from recipes import PYTHON
 from saving import SCORER, command, overrides
+from streaming import assert_stream_follows_transformers, long_tailed, spans_versions
 from tiny import FAMILIES, prompt_rows, read_jsonl, write_jsonl, write_model
 
 from rlmega.config.sglang_flags import RESERVED, why_reserved
@@ -258,3 +259,19 @@ def test_a_nodes_engines_never_choose_the_same_port(monkeypatch):
         monkeypatch.setattr("secrets.randbelow", lambda _, draw=draw: next(draw))
         ports.add(sglang_server._free_port(engine))
     assert len(ports) == 8
+
+
+@pytest.mark.parametrize("offload", ["always", "auto"], ids=["abort", "in_place"])
+def test_a_stream_goes_on_under_new_weights(tmp_path, qwen2, offload):
+    settings = long_tailed(tmp_path, qwen2, prompts=2) | {  # so each prompt comes again under newer weights
+        "rollout.backend": "sglang",
+        "rollout.sglang.python": PYTHON,
+        "rollout.offload": offload,
+        "data.val_files": write_jsonl(tmp_path / "val.jsonl", prompt_rows(2)),
+        "trainer.validate_every": 3,
+        "trainer.steps": 6,
+    }
+    metrics = run_job(tmp_path / "run", settings)
+    steps = assert_stream_follows_transformers(tmp_path / "run", settings, metrics, in_place=offload == "auto")
+    assert any(spans_versions(row) for rows in steps for row in rows)
+    assert not servers_of(tmp_path / "run")

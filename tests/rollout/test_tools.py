@@ -25,8 +25,9 @@ from rlmega.inference.engine import Completion, Sampling
 from rlmega.rewards.score import Score
 from rlmega.rollout.conversation import one_turn
 from rlmega.rollout.dumps import read_step, write_step
+from rlmega.rollout.episode import RolloutTask
 from rlmega.rollout.request import RolloutRequest
-from rlmega.rollout.scheduler import RolloutTask, Scheduler
+from rlmega.rollout.scheduler import Scheduler
 from rlmega.rollout.template import Template
 from rlmega.rollout.tools import Toolbox
 from rlmega.support.plugins import load_function
@@ -101,11 +102,11 @@ class Scripted:
     """Prompt i is answered with the turns of script i. An exception among them is raised, once."""
 
     index = 0
-    count = 1
+    capacity = 64
     failure = None
     restartable = True
 
-    def __init__(self, converse, scripts, budget=900):
+    def __init__(self, converse, scripts, budget=900, samples=1):
         def score(row, response):
             future = Future()
             future.set_result(Score(len(response.text)))
@@ -115,12 +116,14 @@ class Scripted:
             self, RolloutTask(Template(tiny.tokenizer(), DataConfig()), (1, END), converse, score, 0)
         )
         prompts = [Prompt([10 + i], Row(f"row {i}", "", "", "7", {})) for i in range(len(scripts))]
-        self.order = RolloutRequest(1, prompts, 1, Sampling(budget))
         self.scripts = scripts
         self.requests = []
+        self.unfinished = set(range(len(scripts)))
+        self.groups = {i: RolloutRequest(prompt, samples, Sampling(budget), 1, i) for i, prompt in enumerate(prompts)}
+        self.scheduler.submit(self.groups)
 
-    def serving(self, tasks):
-        return contextlib.nullcontext()
+    async def serve(self):
+        await asyncio.Event().wait()
 
     async def generate(self, ids, sampling, seed, images):
         script = self.scripts[ids[0] - 10]
@@ -130,13 +133,22 @@ class Scripted:
             raise script.pop(turn)
         reply = [*spelled(script[turn]), END][: sampling.max_tokens]
         self.requests.append((ids, reply, seed))
-        return Completion(reply, [-1.0] * len(reply))
+        return Completion(reply, [-1.0] * len(reply), [turn] * len(reply))
 
     def fail(self, error):
-        pass
+        self.lost = str(error)
 
     def samples(self):
-        return self.scheduler.run(self.order).samples
+        """None at all if the engine fails."""
+        self.scheduler.open(validation=False)
+        while self.unfinished:
+            progress = self.scheduler.progress(wait=True, validation=False)
+            self.unfinished -= set(progress.finished)
+            if progress.failure:
+                return []
+        results = self.scheduler.take(self.groups)
+        self.scheduler.close()
+        return [sample for result in results.values() for sample in result.samples]
 
 
 def toolbox(own, *names, **limits):
@@ -256,7 +268,7 @@ def test_after_an_engine_failure_only_unfinished_conversations_start_again():
         return 1
 
     engine = Scripted(swallowing, [["a", "b"], ["c", RolloutError("gone"), "d"]])
-    assert "gone" in engine.collect(engine.order).failure
+    assert not engine.samples() and "gone" in engine.lost
     assert [sample.response for sample in engine.samples()] == ["a\nb", "c\nd"]
     assert [ids[0] for ids, *_ in engine.requests].count(10) == 2
 
@@ -353,11 +365,8 @@ def test_a_model_calls_the_calculator_twice_and_trains_on_its_own_tokens(tmp_pat
 
 
 def test_a_groups_first_sample_is_asked_for_well_before_the_rest():
-    rollout = Scripted(one_turn, [["a"]] * 200)
-    rollout.index = 1
-    rollout.count = 2
-    rollout.order = RolloutRequest(1, rollout.order.prompts, 3, Sampling(9))
-    groups = range(1, 200, 2)
+    rollout = Scripted(one_turn, [["a"]] * 100, budget=9, samples=3)
+    groups = range(100)
     assert [sample.group for sample in rollout.samples()] == [group for group in groups for _ in range(3)]
     asked = [seed[3:5] for _, _, seed in rollout.requests]
     for group in groups:

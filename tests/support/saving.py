@@ -60,7 +60,10 @@ def checkpoints(run):
 
 
 def learned(rows):
-    return [{k: v for k, v in row.items() if not k.startswith(("timing_s/", "memory/", "perf/"))} for row in rows]
+    return [
+        {k: v for k, v in row.items() if not k.startswith(("timing_s/", "memory/", "perf/", "rollout/tokens_per_s"))}
+        for row in rows
+    ]
 
 
 def saved_tensors(model):

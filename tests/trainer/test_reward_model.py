@@ -48,7 +48,7 @@ def expect_it_off_the_device_while_the_actor_trains():
         assert not any(p.untyped_storage().nbytes() for chunk in built[0]._model.chunks for p in chunk.parameters())
         return update(*arguments, **options)
 
-    patch(handoff.Handoff, "_has_room", lambda self: True)  # the others stay from the second step on
+    patch(handoff.Handoff, "_has_room", lambda self, engine=0: True)  # the others stay from the second step on
     patch(job, "moves_memory", lambda device: True)
     patch(RewardModel, "__init__", lambda self, *arguments: built.append(self) or build(self, *arguments))
     patch(Role, "update", look_and_update)

@@ -15,7 +15,8 @@ from typing import TYPE_CHECKING, Any
 from rlmega.commands.doctor.finding import Finding
 from rlmega.commands.doctor.host import compilers, driver_gpus
 from rlmega.errors import InputError, first_line
-from rlmega.inference.sglang_server import ALLOCATOR_SETTINGS, CONNECTIONS, check_installed, interpreter
+from rlmega.inference.engine import MOST_REQUESTS
+from rlmega.inference.sglang_server import ALLOCATOR_SETTINGS, check_installed, interpreter
 from rlmega.support.versions import libraries
 
 if TYPE_CHECKING:
@@ -206,7 +207,7 @@ class Probe:
         elif self._backend != "sglang":
             yield Finding("ok", "rollouts", self._backend)
         else:
-            self._say(connections=CONNECTIONS, shared_bytes=0 if self._on_gpu else rollout.bucket_mib * 2**20)
+            self._say(connections=MOST_REQUESTS, shared_bytes=0 if self._on_gpu else rollout.bucket_mib * 2**20)
             check_installed(rollout.sglang)
             if self._on_gpu:
                 yield from compilers()

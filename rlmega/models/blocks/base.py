@@ -72,6 +72,7 @@ class Block(abc.ABC):
 
     needs_sequence_parallel: ClassVar[bool] = False  # under TP
     sglang_runs_on_cpu: ClassVar[bool] = True
+    runs_in_fp8: ClassVar[bool] = True  # in the engine
 
     @abc.abstractmethod
     def weights(self) -> list[Weight]:

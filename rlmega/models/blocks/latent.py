@@ -12,6 +12,7 @@ from rlmega.models.blocks.base import Block, Footprint, Pass, Weight, matrix_flo
 class LatentAttention(Block):
     needs_sequence_parallel = True
     sglang_runs_on_cpu = False
+    runs_in_fp8 = False  # SGLang derives further matrices from its own as it loads them
 
     hidden: int
     heads: int
