@@ -17,7 +17,7 @@ from typing import Any
 import psutil
 import torch
 
-from benchmarks.step import RECIPE, overrides, rlmega_settings
+from benchmarks.trainers import RECIPE, Job, overrides, rlmega_settings
 from benchmarks.timing import time_in_turns
 from rlmega.config import load_config
 from rlmega.megatron.offload import OffloadBuffer
@@ -95,7 +95,7 @@ def main() -> None:
     parser.add_argument("--card", type=float, metavar="GiB", help="leave only this much of a larger GPU free")
     options = parser.parse_intermixed_args()
     filler = shrink_card(int(options.card * GIB)) if options.card else None
-    settings = rlmega_settings(options.folder, prompts=12, response_tokens=32, steps=20)
+    settings = rlmega_settings(Job(options.folder, response_tokens=32, steps=20, prompts=12))
     settings |= {"rollout.memory_fraction": 0.9, "rollout.offload": "always", "actor.tokens_per_microbatch": "auto"}
     settings |= {"trainer.output_dir": options.folder / "handoff"}
     shutil.rmtree(options.folder / "handoff", ignore_errors=True)

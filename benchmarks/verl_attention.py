@@ -1,5 +1,6 @@
-"""Attention for verl's packed rows where flash-attn is not installed, from the fastest that torch has."""
+"""Attention for verl's packed rows without FlashAttention 3: the fastest of torch's kernels and flash-attn-4."""
 
+import importlib.util
 from typing import Any
 
 import torch
@@ -7,6 +8,7 @@ from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 from transformers import AttentionInterface
 
+_HAS_FLASH = importlib.util.find_spec("flash_attn") is not None
 _last: dict[str, Any] = {}  # every layer of a micro-batch gets the same positions, so they are read once
 
 
@@ -20,6 +22,10 @@ def attend(
     lengths = _last["lengths"]
     q, k, v = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
     most = max(lengths)
+    if min(lengths) < most and _HAS_FLASH:
+        flash = importlib.import_module("flash_attn.cute").flash_attn_varlen_func
+        sizes = {"cu_seqlens_q": edges, "cu_seqlens_k": edges, "max_seqlen_q": most, "max_seqlen_k": most}
+        return flash(q, k, v, **sizes, softmax_scale=scaling, causal=True)[0], None
     if min(lengths) < most:
         return varlen_attn(q, k, v, edges, edges, most, most, scale=scaling, window_size=(-1, 0)), None
     # Equal lengths make a plain batch, for which torch has cuDNN's faster kernel.

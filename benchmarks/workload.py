@@ -14,6 +14,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"  # decoding skips the ids that it lacks
+TAIL_ENDS = [2, *range(60000, 60151)]  # one token in 1,000 ends a response, so lengths are exponential for any trainer
 
 
 def _shape(layers: int, hidden: int, inner: int, heads: int, kv_heads: int, **rest: Any) -> dict[str, Any]:
@@ -34,9 +35,9 @@ SHAPES = {
 }
 
 
-def write(folder: Path, shape: str, prompt_tokens: int, tokenizer_name: str = TOKENIZER) -> None:
+def write(folder: Path, shape: str, prompt_tokens: int, tokenizer_name: str = TOKENIZER, tail: bool = False) -> None:
     """Writes `folder`/model, and the prompts with their length beside it."""
-    config = AutoConfig.for_model(**SHAPES[shape])
+    config = AutoConfig.for_model(**SHAPES[shape] | ({"eos_token_id": TAIL_ENDS} if tail else {}))
     torch.manual_seed(0)
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
         AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder / "model")
@@ -56,7 +57,7 @@ def write_prompts(folder: Path, tokens: int) -> None:
     def length(messages: list[dict[str, str]]) -> int:
         return len(tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"])
 
-    prompts = [digits(tokens + 1 - length(digits(1))) for _ in range(256)]
+    prompts = [digits(tokens + 1 - length(digits(1))) for _ in range(1024)]
     assert {length(prompt) for prompt in prompts} == {tokens}
     rest = {"data_source": "digits", "reward_model": {"ground_truth": ""}}
     rows = [{"prompt": prompt, "extra_info": {"index": index}, **rest} for index, prompt in enumerate(prompts)]
@@ -70,5 +71,6 @@ if __name__ == "__main__":
     parser.add_argument("--shape", choices=SHAPES, default="1.5b")
     parser.add_argument("--prompt-tokens", type=int, default=1024)
     parser.add_argument("--tokenizer", default=TOKENIZER)
+    parser.add_argument("--tail", action="store_true", help="give the responses lengths with a long tail")
     options = parser.parse_args()
-    write(options.folder, options.shape, options.prompt_tokens, options.tokenizer)
+    write(options.folder, options.shape, options.prompt_tokens, options.tokenizer, options.tail)

@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from scipy.stats import chisquare
 
 from rlmega.inference.sglang_sampler import draw
 
@@ -30,4 +29,4 @@ def test_tokens_come_as_often_as_their_probabilities_say():
     tokens, _ = draw(logits.expand(rows, -1), torch.full((rows, 1), 0.7, device=DEVICE))
     counts = (tokens[:, None] == likely).sum(0)
     expected = (logits[likely].double() / 0.7).softmax(0) * rows
-    assert chisquare(counts.tolist(), expected.tolist()).pvalue > 0.001
+    assert ((counts - expected) ** 2 / expected).sum() < 20.5  # chi-square of 5 degrees, at p = 0.001
