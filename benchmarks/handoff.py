@@ -17,8 +17,8 @@ from typing import Any
 import psutil
 import torch
 
-from benchmarks.trainers import RECIPE, Job, overrides, rlmega_settings
 from benchmarks.timing import time_in_turns
+from benchmarks.trainers import RECIPE, Job, overrides, rlmega_settings
 from rlmega.config import load_config
 from rlmega.megatron.offload import OffloadBuffer
 from rlmega.plan import launch

@@ -113,7 +113,11 @@ def verl(job: Job, *more: str) -> Result:
         "data.max_response_length": job.response_tokens,
         "reward.custom_reward_function.path": HERE / "coin.py",
         "actor_rollout_ref": worker,
-        "trainer": {"total_training_steps": job.steps + job.unreached, "val_before_train": False, "resume_mode": "disable"},
+        "trainer": {
+            "total_training_steps": job.steps + job.unreached,
+            "val_before_train": False,
+            "resume_mode": "disable",
+        },
         "trainer.n_gpus_per_node": 1,
         "trainer.logger": "[console,file]",
         "+ray_kwargs.ray_init": {"address": "local", "include_dashboard": False, "object_store_memory": 4 * 10**9},

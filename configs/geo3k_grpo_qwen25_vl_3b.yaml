@@ -12,6 +12,7 @@ rollout:
   backend: sglang
   samples_per_prompt: 5
   max_response_tokens: 2048
+  max_staleness: 2
   memory_fraction: 0.6
 algorithm:
   advantage: grpo

@@ -10,6 +10,7 @@ data:
 rollout:
   samples_per_prompt: 8
   max_response_tokens: 4096
+  max_staleness: 4
   tp: 4
 parallel:
   tp: 2

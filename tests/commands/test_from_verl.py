@@ -164,6 +164,28 @@ def test_no_setting_is_dropped_whatever_its_value(convert, entry, value):
     assert [key for key in keys if f" {key}=" not in text] == []
 
 
+@pytest.mark.parametrize(
+    ("given", "expected", "unsupported"),
+    [
+        ("trainer.v1.trainer_mode=sync trainer.v1.sampler.max_off_policy_threshold=3", (0, "auto", None), False),
+        ("trainer.v1.trainer_mode=colocate_async", (8, "trainer", None), False),
+        (
+            "trainer.v1.trainer_mode=colocate_async trainer.v1.sampler.max_off_policy_threshold=3 "
+            "algorithm.rollout_correction.bypass_mode=True algorithm.rollout_correction.rollout_is=token",
+            (3, "rollout", None),
+            False,
+        ),
+        ("trainer.v1.trainer_mode=separate_async", (8, "trainer", None), True),
+        (f"+{ROLLOUT}.quantization=fp8", (0, "auto", "fp8"), False),
+    ],
+)
+def test_asynchronous_modes_and_fp8_carry_over(convert, given, expected, unsupported):
+    code, text = convert(f"{PPO} {given}")
+    names = ("rollout.max_staleness", "algorithm.old_logprobs", "rollout.quantization")
+    assert code == 0 and tuple(loaded()[name] for name in names) == expected
+    assert ("UNSUPPORTED" in text) == unsupported
+
+
 def test_verls_defaults_carry_over(convert):
     assert convert(f"{PPO} trainer.critic_warmup=3 trainer.save_freq=5 data.max_response_length=20000")[0] == 0
     expected = {

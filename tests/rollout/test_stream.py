@@ -11,7 +11,15 @@ import torch
 from faults import patch
 from ranks import configure, run_job, terminal_of
 from saving import command, learned, overrides
-from streaming import StaleTrainer, assert_stream_follows_transformers, draw_slowly, dumped, long_tailed, prompts_of, spans_versions
+from streaming import (
+    StaleTrainer,
+    assert_stream_follows_transformers,
+    draw_slowly,
+    dumped,
+    long_tailed,
+    prompts_of,
+    spans_versions,
+)
 from tiny import classifier, prompt_rows, read_jsonl, tokenizer, write_jsonl
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
@@ -97,7 +105,9 @@ def test_validation_sees_one_version_and_costs_training_no_sample(tmp_path, sett
 
 
 def test_dynamic_sampling_replaces_groups_from_the_stream(tmp_path, settings):
-    rule = "def score(solution_str, extra_info, **_):\n    return extra_info['index'] % 3 and sum(map(ord, solution_str))"
+    rule = (
+        "def score(solution_str, extra_info, **_):\n    return extra_info['index'] % 3 and sum(map(ord, solution_str))"
+    )
     (tmp_path / "reward.py").write_text(rule + " / 9999\n")
     settings |= {"algorithm.refill_rounds": 4}
     metrics = run_job(tmp_path / "run", settings, ranks=2, before=draw_slowly)

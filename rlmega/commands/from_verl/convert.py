@@ -46,6 +46,12 @@ def top_k(value: int | None) -> int | None:
     return -1 if value == 0 else value
 
 
+def staleness(mode: str, threshold: int) -> int:
+    if mode == "separate_async":
+        raise Differs("generation runs ahead, but on the trainer's GPUs", threshold)
+    return threshold
+
+
 def overlong(filtered: bool | None, truncation: str) -> str:
     if not filtered and truncation != "error":
         raise Differs("nothing is ever cut, so a row that is too long is dropped and counted", "drop")

@@ -83,6 +83,7 @@ DEFAULTS: dict[str, Any] = {
     "trainer.experiment_name": "gsm8k",
     "trainer.default_local_dir": "checkpoints/${trainer.project_name}/${trainer.experiment_name}",
     "trainer.logger": ["console", "wandb"],
+    "trainer.v1.sampler.max_off_policy_threshold": 8,
     "trainer.save_freq": -1,
     "trainer.nnodes": 1,
     "trainer.n_gpus_per_node": 8,
@@ -160,7 +161,7 @@ UNSUPPORTED = [
     Lack("trainer.default_hdfs_dir", "checkpoints go to trainer.output_dir alone"),
     Lack("trainer.log_val_generations trainer.validation_data_dir", "validation samples are not kept"),
     Lack("trainer.device", "only NVIDIA GPUs and CPUs are supported", ("cuda", "cpu")),
-    Lack("trainer.v1.trainer_mode rollout.nnodes", "the engine and the trainer share the GPUs", ("sync", 0)),
+    Lack("rollout.nnodes", "the engine and the trainer share the GPUs"),
     Lack("hybrid_engine", "the engine and the trainer share the GPUs", (True,)),
     Lack("data.train_max_samples data.val_max_samples", "every row is used; write a smaller file", (-1,)),
     Lack(
@@ -185,7 +186,7 @@ UNSUPPORTED = [
     Lack("*.lora.type", "only plain LoRA is supported", ("lora",)),
     Lack("model.external_lib critic.model.external_lib", "only the built-in model families are supported"),
     Lack("*.mtp.enable*", "multi-token prediction is not supported"),
-    Lack("*.qat.enable rollout.quantization *_config.fp8*", "quantization is not supported"),
+    Lack("*.qat.enable *_config.fp8*", "only the engine is quantized (rollout.quantization)"),
     Lack("*.router_replay.mode *.enable_rollout_routing_replay", "routing is not replayed", (False, "disabled")),
     Lack("*.moe_aux_loss_coeff *.moe_z_loss_coeff", "experts train without an auxiliary loss"),
     Lack("*.dynamic_context_parallel", "context parallelism has one size"),
@@ -202,7 +203,8 @@ UNSUPPORTED = [
     ),
     Lack("algorithm.use_pf_ppo", "samples are not resampled by their reward"),
     Lack("algorithm.rollout_correction.rollout_rs", "for rejection by the ratio, see algorithm.importance.mode=mask"),
-    Lack("*.rollout_correction.bypass_mode", "old log-probs always come from the trainer"),
+    Lack("actor.*.bypass_mode", "set algorithm.old_logprobs=rollout"),
+    Lack("*.rollout_correction.loss_type", "the loss is algorithm.loss", ("ppo_clip",)),
     Lack("*.rollout_is_batch_normalize", "importance weights are not normalized"),
     Lack("algorithm.filter_groups.metric", "groups are compared by their score", ("reward", "score", "seq_reward")),
     Lack("reward.reward_manager.name", "the reward function gets one response at a time", ("naive", "dapo", "prime")),
@@ -250,6 +252,7 @@ UNNEEDED = {
     "rollout.scheduling_policy rollout.skip_tokenizer_init rollout.agent.num_workers rollout.n_gpus_per_node": (
         "tunes verl's engine; SGLang's flags go in rollout.sglang.args"
     ),
+    "*.num_warmup_batches *.max_off_policy_strategy": "the engine is kept full, and a group at the bound is waited for",
     "rollout.calculate_log_probs": "the engine's log-probs are always kept",
     "rollout.val_kwargs.do_sample": "as in verl 0.9.1, the validation temperature alone decides",
     "data.return_* data.*_workers data.validation_shuffle data.gen_batch_size data.multiturn.enable data.pad_mode "

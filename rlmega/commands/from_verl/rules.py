@@ -8,6 +8,10 @@ from rlmega.config.overrides import SAFE
 from rlmega.config.rl import AGGREGATIONS
 
 _KEEP_ALL = 1_000_000
+_LEVEL = "algorithm.rollout_correction.rollout_is"
+_BYPASS = "algorithm.rollout_correction.bypass_mode"
+_MODE = "trainer.v1.trainer_mode"
+_ASYNC = ("colocate_async", "separate_async")
 
 
 class Rule(NamedTuple):
@@ -35,7 +39,12 @@ SWITCHES: dict[str, tuple[str, Callable[..., Any], str]] = {
         lambda used, kind: used and kind == "adaptive",
         "there is no adaptive KL in the reward",
     ),
-    "importance": ("algorithm.rollout_correction.rollout_is", bool, "rollout_is is off"),
+    "importance": (
+        f"{_LEVEL} {_BYPASS}",
+        lambda level, bypassed: level and not bypassed,
+        "rollout_is is off, or the ratio already corrects for the engine",
+    ),
+    "async": (_MODE, lambda mode: mode in _ASYNC, "the trainer is synchronous"),
     "sampled": ("rollout.val_kwargs.temperature", bool, "validation is greedy"),
     "function": ("reward.custom_reward_function.path", bool, "there is no custom reward function"),
     "reward_model": ("reward.reward_model.enable", bool, "the reward model is off"),
@@ -155,6 +164,14 @@ _RL = [
     Rule("rollout.temperature", "rollout.temperature"),
     Rule("rollout.top_p", "rollout.top_p"),
     Rule("rollout.top_k", "rollout.top_k", to.top_k),
+    Rule(
+        "rollout.max_staleness",
+        f"{_MODE} trainer.v1.sampler.max_off_policy_threshold",
+        to.staleness,
+        "Generation runs as far ahead as fills the engine, up to this bound",
+        when="async",
+    ),
+    Rule("rollout.quantization", "rollout.quantization", to.choice({"fp8": "fp8"})),
     Rule("rollout.tp", "rollout.tensor_model_parallel_size", to.engine_tp, also="rollout.name trainer.n_gpus_per_node"),
     Rule("rollout.memory_fraction", "rollout.gpu_memory_utilization"),
     Rule("rollout.bucket_mib", "rollout.checkpoint_engine.update_weights_bucket_megabytes"),
@@ -200,6 +217,13 @@ _RL = [
         "algorithm.loss",
         "actor.policy_loss.loss_mode",
         to.choice({"vanilla": "ppo", "gspo": "gspo", "cispo": "cispo"}, ", or your own file.py:name"),
+    ),
+    Rule(
+        "algorithm.old_logprobs",
+        _BYPASS,
+        lambda bypassed, mode: "rollout" if bypassed else "trainer" if mode in _ASYNC else None,
+        "Without bypass_mode, verl's ratio is the trainer's",
+        also=_MODE,
     ),
     Rule("algorithm.aggregation", "actor.loss_agg_mode", to.choice({name: name for name in AGGREGATIONS})),
     *(
@@ -261,7 +285,7 @@ _RL = [
                 lambda t: "mask" if to.bounds(t)[1:] else "truncate",
                 "low_high masks; high truncates",
             ),
-            ("level", SWITCHES["importance"][0], to.choice({"token": "token", "sequence": "sequence"}), ""),
+            ("level", _LEVEL, to.choice({"token": "token", "sequence": "sequence"}), ""),
             ("low", _THRESHOLD, lambda t: [0.0, *to.bounds(t)][-2], ""),
             ("high", _THRESHOLD, lambda t: to.bounds(t)[-1], ""),
         )
