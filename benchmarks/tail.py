@@ -38,10 +38,11 @@ def mean(rows: Rows, metric: str) -> float:
 
 def describe(side: str, rows: Rows) -> list[str]:
     ours = side != "verl"
+    staleness = "rollout/staleness/mean" if ours else "training/off_policy/trajectory_staleness_worst/mean"
     return [
         f"rlmega, bound {side}" if ours else f"verl, bound {VERL_BOUND}",
         *(f"{mean(rows, f'timing_s/{phase}'):.2f}" for phase in PHASES),
-        f"{mean(rows, 'rollout/staleness/mean' if ours else 'training/off_policy/trajectory_staleness_worst/mean'):.1f}",
+        f"{mean(rows, staleness):.1f}",
         f"{mean(rows, 'response_length/mean'):,.0f}",
         f"{mean(rows, 'perf/generated_tokens') / mean(rows, 'trained'):.2f}" if ours else "",
     ]

@@ -138,11 +138,10 @@ def verl(job: Job, *more: str) -> Result:
         "VERL_FILE_LOGGER_PATH": str(folder / "verl.jsonl"),
     }
     command = ["verl.trainer.main_ppo", *overrides(settings), *more]
-    rows, first = _run(command, job.steps, folder / "verl.jsonl", folder / "verl.log", environment)
-    return Result([row["data"] for row in rows], first)
+    return _run(command, job.steps, folder / "verl.jsonl", folder / "verl.log", environment)
 
 
-def _run(command: list[str], steps: int, metrics: Path, log: Path, environment: dict[str, str]) -> Any:
+def _run(command: list[str], steps: int, metrics: Path, log: Path, environment: dict[str, str]) -> Result:
     """Ends the trainer once it has logged that many steps."""
     metrics.unlink(missing_ok=True)
     start = time.monotonic()
@@ -158,7 +157,8 @@ def _run(command: list[str], steps: int, metrics: Path, log: Path, environment: 
             if lines and not first:
                 first = time.monotonic() - start
             if len(lines) >= steps:
-                return Result([json.loads(line) for line in lines[:steps]], first)
+                rows = map(json.loads, lines[:steps])
+                return Result([row.get("data", row) for row in rows], first)  # verl nests its metrics
             if ended:
                 sys.exit(f"{command[0]} failed: see {log}")
             time.sleep(0.1)

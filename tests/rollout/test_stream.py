@@ -10,7 +10,7 @@ import pytest
 import torch
 from faults import patch
 from ranks import configure, run_job, terminal_of
-from saving import command, learned, overrides
+from saving import command, overrides
 from streaming import (
     StaleTrainer,
     assert_stream_follows_transformers,
@@ -64,7 +64,9 @@ def test_tokens_have_their_versions_logprobs_and_the_gradient_is_that_of_transfo
     metrics = run_job(tmp_path / "run", settings, ranks, draw_slowly)
     weighted = {"algorithm.importance.mode": "truncate"} if "algorithm.old_logprobs" in more else {}
     steps = assert_stream_follows_transformers(tmp_path / "run", settings | weighted, metrics)
-    assert any(spans_versions(row) for rows in steps for row in rows)
+    assert max(row["rollout/staleness/max"] for row in metrics) > 0
+    if "remax" not in more.values():  # whose greedy responses all end at the limit, and so at once
+        assert any(spans_versions(row) for rows in steps for row in rows)
     assert sorted(prompts_of(steps)) == first_prompts(10)
     assert ("timing_s/old_log_prob" in metrics[-1]) == (bool(weighted) or "algorithm.loss" in more)
     if "algorithm.advantage" not in more:  # all that was drawn was trained, so nothing was admitted in vain
@@ -91,17 +93,27 @@ def test_a_tool_in_mid_call_holds_up_neither_a_sync_nor_the_end(tmp_path, settin
     assert any(spans_versions(row) for rows in steps[1:] for row in rows if tuple(row["prompt_ids"]) == held_up)
 
 
+def expect_validation_to_have_its_steps_version():
+    from rlmega.rollout.live import LiveSource
+
+    draw_slowly()
+    generate = LiveSource._all_of
+
+    def generate_and_look(self, step, requests):
+        scored = generate(self, step, requests)
+        assert {version for sample in scored.samples for version in sample.versions} == {step}
+        return scored
+
+    patch(LiveSource, "_all_of", generate_and_look)
+
+
 def test_validation_sees_one_version_and_costs_training_no_sample(tmp_path, settings):
     val = {"data.val_files": write_jsonl(tmp_path / "val.jsonl", prompt_rows(6)), "trainer.validate_every": 1}
-    metrics = run_job(tmp_path / "run", settings | val, before=draw_slowly)
+    metrics = run_job(tmp_path / "run", settings | val, before=expect_validation_to_have_its_steps_version)
+    assert [row["val-aux/sums/scored"] for row in metrics] == [6] * 6
     steps = assert_stream_follows_transformers(tmp_path / "run", settings, metrics)
     assert sorted(prompts_of(steps)) == first_prompts(10)
     assert any(spans_versions(row) for rows in steps for row in rows)
-
-    # A synchronous run at lr 0 has the first weights throughout, and so the scores of the first validation.
-    still = run_job(tmp_path / "still", settings | val | {"actor.lr": 0, "trainer.steps": 2}, before=draw_slowly)
-    scores = [{name: value for name, value in row.items() if name.startswith("val-")} for row in learned(still)]
-    assert scores[0] == scores[1] == scores[2] and scores[0]["val-aux/sums/scored"] == 6
 
 
 def test_dynamic_sampling_replaces_groups_from_the_stream(tmp_path, settings):
@@ -121,7 +133,8 @@ def test_dynamic_sampling_replaces_groups_from_the_stream(tmp_path, settings):
 
 def test_a_reward_model_scores_each_group_with_its_own_prompt(tmp_path, settings):
     folder = classifier(tmp_path / "classifier")
-    settings |= {"reward.model.path": folder, "reward.function": "none"}
+    settings |= {"reward.model.path": folder, "reward.model.max_tokens": 256, "reward.model.alone": True}
+    del settings["reward.function"]
     metrics = run_job(tmp_path / "run", settings, ranks=2, before=draw_slowly)
     steps = assert_stream_follows_transformers(tmp_path / "run", settings, metrics)
     model = AutoModelForSequenceClassification.from_pretrained(folder)

@@ -73,8 +73,8 @@ def spans_versions(row):
 class StaleTrainer(PlainTrainer):
     """It keeps every version of its weights. The ratio is against a row's own log-probs, unless the job says not."""
 
-    def __init__(self, config, steps):
-        super().__init__(config, steps)
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
         self.versions = []
 
     def step(self, rows):
@@ -82,7 +82,9 @@ class StaleTrainer(PlainTrainer):
         with torch.no_grad():
             gaps = [self.distribution(self.actor, row)[0] - torch.tensor(row["logprobs"]) for row in rows]
         metrics = super().step([row | {"gap": gap.tolist()} for row, gap in zip(rows, gaps, strict=True)])
-        metrics.pop("training/rollout_logprobs_diff_max")
+        del metrics["training/rollout_logprobs_diff_max"]
+        if not self.config.algorithm.kl_loss_coef:  # its mean then leaves out samples whose advantage happens to be 0
+            del metrics["actor/entropy"]
         return metrics
 
     @torch.no_grad()
@@ -97,10 +99,10 @@ class StaleTrainer(PlainTrainer):
         return super()._policy_losses(sample)
 
 
-def assert_stream_follows_transformers(run, settings, metrics, in_place=False):
+def assert_stream_follows_transformers(run, settings, metrics, in_place=False, trainer=StaleTrainer):
     """Returns the dump. In place, a response goes on from the old weights' cache, so only its start can be checked."""
     steps = dumped(run)
-    trainer = StaleTrainer(configure(run.with_name("plain"), settings), len(steps))
+    trainer = trainer(configure(run.with_name("plain"), settings), len(steps))
     logged = {row["step"]: row for row in metrics}
     for step, rows in enumerate(steps, 1):
         for name, value in trainer.step(rows).items():

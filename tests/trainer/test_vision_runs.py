@@ -27,6 +27,7 @@ from seeing import (
     write_model,
     write_parquet,
 )
+from streaming import StaleTrainer, assert_stream_follows_transformers, draw_slowly, spans_versions
 from tiny import read_jsonl, tokenizer, write_jsonl
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast, Qwen2VLImageProcessorPil
@@ -91,6 +92,26 @@ def test_the_embedded_engine_samples_what_transformers_would_and_its_dump_replay
     replay["rollout.replay_dir"] = tmp_path / "run/rollouts"
     for again, first in zip(run_job(tmp_path / "replay", replay), found, strict=True):
         assert again["actor/grad_norm"] == pytest.approx(first["actor/grad_norm"], rel=TOLERANCE)
+
+
+class StaleSeeingTrainer(StaleTrainer, SeeingTrainer):
+    def __init__(self, config, steps):
+        super().__init__(config, steps, config.run_folder.with_name("run") / "rollouts")
+
+
+def test_responses_to_images_go_on_under_new_weights(tmp_path):
+    model = write_model(tmp_path / "model", "qwen2_5_vl")
+    write_jsonl(model / "generation_config.json", [{"eos_token_id": list(range(100, 180))}])
+    settings = live_settings(tmp_path, model) | {
+        "data.prompts_per_step": 2,
+        "rollout.backend": "embedded",
+        "rollout.max_response_tokens": 40,
+        "rollout.max_staleness": 2,
+        "trainer.steps": 4,
+    }
+    metrics = run_job(tmp_path / "run", settings, before=draw_slowly)
+    steps = assert_stream_follows_transformers(tmp_path / "run", settings, metrics, trainer=StaleSeeingTrainer)
+    assert any(spans_versions(row) and "images" in row for rows in steps for row in rows)
 
 
 def test_bf16_stays_near_transformers_in_fp32(tmp_path):
