@@ -15,7 +15,10 @@ from benchmarks.trainers import SAMPLES, Job, rlmega, verl
 
 LIMIT = 6144
 VERL_BOUND = 8
-ASYNC = ("trainer.v1.trainer_mode=colocate_async", f"trainer.v1.sampler.max_off_policy_threshold={VERL_BOUND}")
+ASYNC = (
+    "trainer.v1.trainer_mode=colocate_async",
+    f"trainer.v1.sampler.max_off_policy_threshold={VERL_BOUND + 1}",  # it counts a fresh sample as 1
+)
 PHASES = ("gen", "ref", "update_actor", "step")
 
 Rows = list[dict[str, float]]

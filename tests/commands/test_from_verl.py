@@ -168,14 +168,14 @@ def test_no_setting_is_dropped_whatever_its_value(convert, entry, value):
     ("given", "expected", "unsupported"),
     [
         ("trainer.v1.trainer_mode=sync trainer.v1.sampler.max_off_policy_threshold=3", (0, "auto", None), False),
-        ("trainer.v1.trainer_mode=colocate_async", (8, "trainer", None), False),
+        ("trainer.v1.trainer_mode=colocate_async", (7, "trainer", None), False),
         (
             "trainer.v1.trainer_mode=colocate_async trainer.v1.sampler.max_off_policy_threshold=3 "
             "algorithm.rollout_correction.bypass_mode=True algorithm.rollout_correction.rollout_is=token",
-            (3, "rollout", None),
+            (2, "rollout", None),
             False,
         ),
-        ("trainer.v1.trainer_mode=separate_async", (8, "trainer", None), True),
+        ("trainer.v1.trainer_mode=separate_async", (7, "trainer", None), True),
         (f"+{ROLLOUT}.quantization=fp8", (0, "auto", "fp8"), False),
     ],
 )

@@ -212,7 +212,7 @@ class PlainTrainer:
         for batch in filter(None, batches):
             terms = [losses_of(sample) for sample in batch]
             losses = {key: self._aggregate([term[key] for term in terms]) for key in terms[0]}
-            optimizer.zero_grad()
+            optimizer.zero_grad(set_to_none=False)  # momentum moves a tower in a step without images too
             losses["loss"].backward()
             parameters = list(itertools.chain(*(group["params"] for group in optimizer.param_groups)))
             losses["grad_norm"] = torch.nn.utils.clip_grad_norm_(parameters, role.grad_clip or math.inf)

@@ -39,15 +39,17 @@ def long_tailed(folder, model, prompts=40):
 
 def draw_slowly():
     """So that a step has its groups while others are still being drawn, as with a model of a real size."""
-    from rlmega.inference import embedded
+    from rlmega.inference.embedded import EmbeddedEngine
 
-    draw = embedded.draw
+    decode = EmbeddedEngine._decode
 
     def slowly(*arguments):
-        time.sleep(0.02)
-        return draw(*arguments)
+        for _ in decode(*arguments):
+            for _ in range(20):  # the scheduler goes on meanwhile
+                time.sleep(0.001)
+                yield
 
-    patch(embedded, "draw", slowly)
+    patch(EmbeddedEngine, "_decode", slowly)
 
 
 def dumped(run):

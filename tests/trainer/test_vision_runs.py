@@ -107,7 +107,7 @@ def test_responses_to_images_go_on_under_new_weights(tmp_path):
         "rollout.backend": "embedded",
         "rollout.max_response_tokens": 40,
         "rollout.max_staleness": 2,
-        "trainer.steps": 4,
+        "trainer.steps": 6,
     }
     metrics = run_job(tmp_path / "run", settings, before=draw_slowly)
     steps = assert_stream_follows_transformers(tmp_path / "run", settings, metrics, trainer=StaleSeeingTrainer)

@@ -46,10 +46,13 @@ def top_k(value: int | None) -> int | None:
     return -1 if value == 0 else value
 
 
-def staleness(mode: str, threshold: int) -> int:
+def staleness(mode: str, versions: int | None) -> int:
+    """verl counts the versions that a sample spans, of which a fresh one has 1."""
+    if versions is None:
+        raise Differs("staleness always has a bound")
     if mode == "separate_async":
-        raise Differs("generation runs ahead, but on the trainer's GPUs", threshold)
-    return threshold
+        raise Differs("generation runs ahead, but on the trainer's GPUs", versions - 1)
+    return versions - 1
 
 
 def overlong(filtered: bool | None, truncation: str) -> str:

@@ -168,7 +168,7 @@ _RL = [
         "rollout.max_staleness",
         f"{_MODE} trainer.v1.sampler.max_off_policy_threshold",
         to.staleness,
-        "Generation runs as far ahead as fills the engine, up to this bound",
+        "One less: verl counts a fresh sample as 1",
         when="async",
     ),
     Rule("rollout.quantization", "rollout.quantization", to.choice({"fp8": "fp8"})),

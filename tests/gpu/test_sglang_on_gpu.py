@@ -1,0 +1,54 @@
+"""What only a GPU runs of SGLang: its CUDA graphs and overlapped steps, our sampler, and FP8."""
+
+import importlib.util
+import json
+
+import pytest
+import torch
+from ranks import run_job
+from recipes import tiny
+from streaming import drawn, dumped, long_tailed, prompts_of, spans_versions
+
+pytestmark = pytest.mark.skipif(
+    not (torch.cuda.is_available() and importlib.util.find_spec("sglang")), reason="needs a GPU and SGLang"
+)
+SIZES = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 64}
+
+
+def settings_for(folder, family, **sizes):
+    return long_tailed(folder, tiny(folder, family, **SIZES, **sizes)) | {
+        "rollout.backend": "sglang",
+        "rollout.memory_fraction": 0.1,
+        "rollout.sglang.args": {"attention_backend": "triton", "sampling_backend": "pytorch", "max_total_tokens": 9999},
+        "algorithm.kl_loss_coef": 0.001,
+        "actor.lr": 1e-3,
+    }
+
+
+def test_a_stream_keeps_its_bound_and_its_fresh_tokens_are_the_trainers(tmp_path):
+    settings = settings_for(tmp_path, "qwen3") | {"trainer.steps": 12, "rollout.max_response_tokens": 400}
+    (settings["model.path"] / "generation_config.json").write_text(json.dumps({"eos_token_id": [*range(990, 1000)]}))
+    metrics = run_job(tmp_path / "run", settings | {"actor.lr": 1e-4}, timeout=600)
+    steps = dumped(tmp_path / "run")
+    assert len(set(prompts_of(steps))) == 24
+    assert any(spans_versions(row) for rows in steps for row in rows)
+    assert all(
+        step - 2 <= version <= step
+        for step, rows in enumerate(steps)
+        for row in rows
+        for version in drawn(row, "versions")
+    )
+    assert max(row.get("training/rollout_logprobs_diff_mean", 0) for row in metrics) < 0.05
+
+
+@pytest.mark.parametrize(
+    ("family", "sizes"), [("qwen3", {}), ("qwen3_moe", {"moe_intermediate_size": 256})], ids=["dense", "moe"]
+)
+def test_an_fp8_engine_follows_the_trainer(tmp_path, family, sizes):
+    settings = settings_for(tmp_path, family, **sizes)
+    settings |= {"rollout.quantization": "fp8", "rollout.max_staleness": 0, "trainer.steps": 4}
+    metrics = run_job(tmp_path / "run", settings, timeout=600)
+    moved = (2 * metrics[-1]["actor/kl_loss"]) ** 0.5  # about the gap that the first weights would now have
+    gaps = [row["training/rollout_logprobs_diff_mean"] for row in metrics]
+    print(family, gaps, moved)
+    assert max(gaps) < moved / 3
