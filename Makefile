@@ -1,5 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+QUICK := $(addprefix tests/,algorithms batch data models plan rewards/test_answers.py rewards/test_rewards.py \
+	config/test_config.py commands/test_data_check.py rollout/test_ledger.py rollout/test_dispatcher.py \
+	runs/test_checkpoint_format.py trainer/test_handoff.py trainer/test_parity.py)
 
 .PHONY: setup demo test test-quick lint
 
@@ -10,6 +13,9 @@ demo: setup
 
 test: setup .venv-sglang/.installed
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
+
+test-quick: setup
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal $(QUICK) $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .

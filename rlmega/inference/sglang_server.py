@@ -49,6 +49,7 @@ class Server:
         self.port = _free_port(engine)
         key = secrets.token_hex(24)
         self.headers = {"Authorization": f"Bearer {key}", "Content-Type": "application/json"}
+        self._failure: RolloutError | None = None
         self._context = flags["context_length"]
         self._scratch = Scratch("sglang", SHARED_MEMORY)
         self._gate = self._scratch.path / "go"
@@ -105,7 +106,11 @@ class Server:
         return json.loads(text) if text.startswith("{") else None
 
     def failure(self, what: str) -> RolloutError:
-        """An error that quotes the server's own last words."""
+        """An error that quotes the server's own last words. Its first is the cause, for every request that follows."""
+        self._failure = self._failure or self._describe(what)
+        return self._failure
+
+    def _describe(self, what: str) -> RolloutError:
         with contextlib.suppress(subprocess.TimeoutExpired):
             what += f" and exited with code {self._process.wait(timeout=2)}"
         lines = self.log.read_bytes()[self._quote_from :][-20000:].decode(errors="replace").strip().splitlines()

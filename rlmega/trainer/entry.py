@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
@@ -68,7 +69,7 @@ def open_run(
                     display.say(f"changed  {change}")
                 display.say(f"This run has finished: see {start.checkpoint}. To go on, raise trainer.steps.")
                 if config.loop.built_in:  # a user's code after its loop may still need the models
-                    yield cast("Run", _Finished())
+                    yield cast("Run", _Finished(config))
                     return
             scenario = _scenario(config, inputs, placement)
             for warning in (*inputs.warnings, *launch_warnings(scenario)):
@@ -79,7 +80,10 @@ def open_run(
                 yield run
 
 
+@dataclass
 class _Finished:
+    config: Config
+
     def steps(self) -> Iterator[Any]:
         return iter(())
 

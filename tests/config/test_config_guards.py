@@ -90,7 +90,6 @@ def test_an_override_that_cannot_work_is_refused(tmp_path, words, message):
 @pytest.mark.parametrize(
     ("text", "words"),
     [
-        (HEAD, [f"reward.kwargs.api_key={KEY}=="]),
         (HEAD, [f"reward.kwargs.api_key={KEY},x"]),
         (HEAD, [f"reward.kwarg.api_key={KEY}=="]),
         (HEAD, [f"reward.kwargs=[{KEY}]"]),
@@ -100,6 +99,10 @@ def test_an_override_that_cannot_work_is_refused(tmp_path, words, message):
 )
 def test_a_secret_that_cannot_be_read_is_not_quoted(tmp_path, text, words):
     assert KEY not in refusal(tmp_path, text, *words)
+
+
+def test_a_key_in_base64_is_read_as_it_is_typed():
+    assert load_config("quickstart", [f"reward.kwargs.api_key={KEY}=="]).reward.kwargs == {"api_key": f"{KEY}=="}
 
 
 def test_ordinary_aliases_references_and_flags_load(tmp_path):

@@ -28,6 +28,10 @@ from tiny import FAMILIES, prompt_rows, read_jsonl, write_jsonl, write_model
 from rlmega.config.sglang_flags import RESERVED, why_reserved
 from rlmega.errors import RolloutError, RunError
 from rlmega.inference import sglang_server
+from rlmega.support.scratch import SHARED_MEMORY, Scratch
+
+MAIN = Path(sglang_server.__file__).with_name("sglang_main.py")
+OFFLINE = {"SGLANG_HOST_IP": "127.0.0.1", "SGLANG_USE_CPU_ENGINE": "1"}
 
 
 @pytest.fixture
@@ -140,10 +144,6 @@ def note_the_servers_files_and_die(notes):
         mapped = {region.path for process in family for region in process.memory_maps()}
         sockets = {socket.laddr for process in family for socket in process.net_connections("unix")}
         files = {path for path in mapped if path.startswith("/dev/shm/") and "/torch_" not in path} | sockets
-        # A semaphore is mapped under a name that it then loses.
-        maps = "".join(Path(f"/proc/{process.pid}/maps").read_text() for process in family)
-        inodes = {int(line.split()[4]) for line in maps.splitlines() if "/dev/shm/sem." in line}
-        files |= {str(file) for file in Path("/dev/shm").glob("sem.*") if file.stat().st_ino in inodes}
         notes.write_text(json.dumps(list(filter(os.path.exists, files))))
         os.kill(os.getpid(), signal.SIGKILL)
 
@@ -156,11 +156,29 @@ def test_a_killed_runs_files_go_at_the_next_start_and_a_small_cache_is_refused(t
     arguments = overrides(tmp_path / "run", settings)
     command(*arguments, "rollout.tp=2", ranks=2, before=functools.partial(note_the_servers_files_and_die, notes))
     files = json.loads(notes.read_text())
-    assert len(files) > 3 and any("/sem." in file for file in files)
+    assert len(files) > 3
 
     outcome = command(*arguments, "rollout.max_response_tokens=400", "rollout.sglang.args.max_total_tokens=256")
     assert outcome.code == 1 and "KV cache holds 256 tokens" in outcome.err and "max_total_tokens" in outcome.err
     assert list(filter(os.path.exists, files)) == []
+
+
+def test_a_killed_servers_semaphores_go_with_its_folder():
+    """SGLang makes them only on a GPU, so this process makes one in its place."""
+    script = f"""
+import multiprocessing, os, runpy, signal, sys
+runpy.run_path({str(MAIN)!r})["keep_files_in"](sys.argv[1])
+lock = multiprocessing.get_context("spawn").Lock()
+print(lock._semlock.name, flush=True)
+os.killpg(0, signal.SIGKILL)
+"""
+    scratch = Scratch("sglang", SHARED_MEMORY)
+    words = [PYTHON, "-P", "-c", script, scratch.path]
+    killed = subprocess.run(words, capture_output=True, text=True, env=os.environ | OFFLINE, start_new_session=True)
+    semaphore = SHARED_MEMORY / f"sem.{killed.stdout.split()[-1][1:]}"
+    assert semaphore.exists()
+    scratch.cleanup()
+    assert not semaphore.exists()
 
 
 def test_every_reserved_flag_is_one_of_sglangs_and_takes_no_other_with_it():
@@ -170,8 +188,7 @@ from sglang.srt.server_args import ServerArgs
 ServerArgs.add_cli_args(parser := argparse.ArgumentParser())
 print(*{" ".join(sorted(action.option_strings)) for action in parser._actions}, sep="\\n")
 """
-    environment = os.environ | {"SGLANG_HOST_IP": "127.0.0.1", "SGLANG_USE_CPU_ENGINE": "1"}
-    lines = subprocess.check_output([PYTHON, "-P", "-c", script], text=True, env=environment).splitlines()
+    lines = subprocess.check_output([PYTHON, "-P", "-c", script], text=True, env=os.environ | OFFLINE).splitlines()
     aliases = [
         [word[2:].replace("-", "_") for word in line.split() if word[:2] == "--"]
         for line in lines
@@ -243,7 +260,7 @@ def test_the_server_sizes_its_cache_only_once_the_trainer_has_made_room(tmp_path
     monkeypatch.setenv("RLMEGA_GATE", str(gate))
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (80 if gate.exists() else 10, 80))
     with mock.patch.dict(sys.modules):  # that file hides Megatron
-        script = runpy.run_path(str(Path(sglang_server.__file__).with_name("sglang_main.py")))
+        script = runpy.run_path(str(MAIN))
     script["measure_memory_after_the_trainer"]()
     with ThreadPoolExecutor() as threads:
         measured = threads.submit(torch.cuda.mem_get_info)

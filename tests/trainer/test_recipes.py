@@ -140,7 +140,7 @@ def test_a_users_advantage_and_loss_which_has_a_gradient_without_advantage(tmp_p
         ("advantage", "OWN:against_best", "fails on a trial batch of 0 tokens"),
         ("advantage", "remax", "rows without a baseline"),
         ("loss", "OWN:anchord", "Did you mean anchored?"),
-        ("loss", "OWN:above_worst", "TypeError"),
+        ("loss", "OWN:above_worst", "has the argument episodes, which this run cannot give"),
         ("loss", "OWN:centred", "depends on other tokens"),
         ("loss", "OWN:constant", "has no gradient"),
         ("loss", "OWN:summed", "returns shape [] for 4 tokens"),

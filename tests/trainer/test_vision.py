@@ -210,7 +210,7 @@ def test_the_towers_size_and_work_are_known_without_weights(tmp_path, models, fa
     shutil.copy(models[family] / "config.json", tmp_path)
     ours = ModelSource(str(tmp_path)).family
     tower = load_model(models[family]).model.visual
-    assert ours.tower.parameters == sum(parameter.numel() for parameter in tower.parameters())
+    assert ours.tower.parameters() == sum(parameter.numel() for parameter in tower.parameters())
     with torch.no_grad(), FlopCounterMode(display=False) as counter:
         tower(torch.zeros(4, 1176), torch.tensor([[1, 2, 2]]))
     assert ours.flops().per_image_token == pytest.approx(counter.get_total_flops(), rel=0.02)
