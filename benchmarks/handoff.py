@@ -102,6 +102,7 @@ def main() -> None:
     config = load_config(RECIPE, overrides(settings) + options.overrides)
 
     cycles: list[dict[str, float]] = []
+    in_flight: list[int] = []
     copies: dict[str, list[tuple[int, float]]] = {"offload": [], "restore": []}
     for name, log in copies.items():
         setattr(OffloadBuffer, name, counted(getattr(OffloadBuffer, name), log))
@@ -111,6 +112,7 @@ def main() -> None:
         if not self.generating:
             return
         cycles.append(memory(filler.pid if filler else None))  # generation has ended, and the engine is still awake
+        in_flight.append(len(self._inference.scheduler._needing_engine[False]))
         if len(cycles) == 2:  # the first step made the pinned buffers
             for log in copies.values():
                 log.clear()
@@ -127,7 +129,7 @@ def main() -> None:
     for name in cycles[0]:
         values = [*(cycles[step - 1][name] for step in shown), max(cycle[name] for cycle in cycles)]
         print(f"| {name} | {' | '.join(f'{value:.2f}' for value in values)} |")
-    print()
+    print(f"\nresponses in flight at each handoff: {in_flight}")
     for name, limit in pinned_bandwidth().items():
         size, seconds = (sum(column) for column in zip(*copies[name], strict=True))
         rate = size / GIB / seconds

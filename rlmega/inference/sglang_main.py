@@ -147,6 +147,7 @@ elif __name__ == "__mp_main__":
     if "RLMEGA_SCRATCH" in os.environ:
         keep_files_in(os.environ["RLMEGA_SCRATCH"])
     neighbour("sglang_versions").patch_scheduler()
+    neighbour("sglang_decode").patch_results()
     if "SGLANG_USE_CPU_ENGINE" not in os.environ:
         neighbour("sglang_sampler").patch_sampler()
         keep_fp8_weights_loadable()

@@ -90,6 +90,7 @@ class Server:
             with contextlib.suppress(OSError, http.client.HTTPException):
                 if self._request("GET", "health", None, timeout=5)[0] == 200:
                     self._quote_from = self.log.stat().st_size
+                    self.call("freeze_gc")  # or a collection walks all that it has imported, while the GPU waits
                     return self._check_cache()
             time.sleep(0.2)
         raise self.failure(

@@ -13,8 +13,10 @@ _BLOCK = 1024
 class Rotate(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        ctx.angles = cos.contiguous(), sin.contiguous()
-        return _turn(heads, *ctx.angles, 1.0)
+        cos = cos.contiguous()
+        sin = sin.contiguous()
+        ctx.angles = cos, sin
+        return _turn(heads, cos, sin, 1.0)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:

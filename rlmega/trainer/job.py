@@ -1,6 +1,7 @@
 """Builds the parts of a run in the order that GPU memory allows, and takes them down again."""
 
 import contextlib
+import gc
 import os
 from collections.abc import Iterator
 
@@ -133,6 +134,9 @@ class Job:
             self._announce("starting the rollout engine")
             handoff.start()
         self._settle_budgets(parts)
+        gc.collect()
+        gc.freeze()  # or a collection in mid-step walks all that was imported and built, while the GPU waits
+        self._stack.callback(gc.unfreeze)
         return parts, feed, trackers
 
     def _load_models(self, mesh: Mesh, dtype: torch.dtype, staged: bool) -> dict[str, Model]:

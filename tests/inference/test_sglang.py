@@ -287,7 +287,9 @@ def test_a_stream_goes_on_under_new_weights(tmp_path, qwen2, offload):
         "data.val_files": write_jsonl(tmp_path / "val.jsonl", prompt_rows(2)),
         "trainer.validate_every": 3,
         "trainer.steps": 6,
+        "rollout.max_response_tokens": 60,  # SGLang sends tokens on after every 50
     }
+    (settings["model.path"] / "generation_config.json").write_text(json.dumps({"eos_token_id": [*range(900, 940)]}))
     metrics = run_job(tmp_path / "run", settings)
     steps = assert_stream_follows_transformers(tmp_path / "run", settings, metrics, in_place=offload == "auto")
     assert any(spans_versions(row) for rows in steps for row in rows)
