@@ -12,7 +12,7 @@ from streaming import drawn, dumped, long_tailed, prompts_of, spans_versions
 pytestmark = pytest.mark.skipif(
     not (torch.cuda.is_available() and importlib.util.find_spec("sglang")), reason="needs a GPU and SGLang"
 )
-SIZES = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 64}
+SIZES = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 64, "initializer_range": 0.04}
 
 
 def settings_for(folder, family, **sizes):
@@ -28,7 +28,7 @@ def settings_for(folder, family, **sizes):
 def test_a_stream_keeps_its_bound_and_its_fresh_tokens_are_the_trainers(tmp_path):
     settings = settings_for(tmp_path, "qwen3") | {"trainer.steps": 12, "rollout.max_response_tokens": 400}
     (settings["model.path"] / "generation_config.json").write_text(json.dumps({"eos_token_id": [*range(990, 1000)]}))
-    metrics = run_job(tmp_path / "run", settings | {"actor.lr": 1e-4}, timeout=600)
+    metrics = run_job(tmp_path / "run", settings | {"actor.lr": 1e-5}, timeout=600)
     steps = dumped(tmp_path / "run")
     assert len(set(prompts_of(steps))) == 24
     assert any(spans_versions(row) for rows in steps for row in rows)
