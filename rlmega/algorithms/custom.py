@@ -12,15 +12,15 @@ from rlmega.algorithms.losses import POLICY_LOSSES, Terms
 from rlmega.batch.outputs import Span
 from rlmega.config import Config
 from rlmega.config.rl import AlgorithmConfig
-from rlmega.errors import PluginError, RlmegaError
+from rlmega.errors import PluginError, RlmegaError, UsageError
 from rlmega.support.plugins import load_function
 from rlmega.support.secrets import revealed
 
 _POSITIONAL = ("logprobs", "old_logprobs", "advantages", "config")
 _NOT_COLUMNS = ("logprobs", "old_logprobs", "config", "entropy", "custom")
 _ALIASES = {"ref_logprobs": "ref"}
-# What a function may name in the place of one of the first four. Any other name there stands for its position.
-_NAMED = {*_POSITIONAL, *_NOT_COLUMNS, *_ALIASES, "ref", "rollout_logprobs", "sequence_log_ratio"}
+_COLUMNS = ("ref", "rollout_logprobs", "staleness", "rewards", "values", "returns", "sequence_log_ratio")
+_NAMED = {*_POSITIONAL, *_NOT_COLUMNS, *_ALIASES, *_COLUMNS}
 
 
 def find_advantage(config: AlgorithmConfig) -> Callable[[Episodes, AlgorithmConfig], Tensor | dict[str, Tensor]]:
@@ -39,7 +39,11 @@ def blaming(key: str) -> Iterator[None]:
 
 
 class LossByName:
-    """The function that algorithm.loss names, called on a span."""
+    """The function that algorithm.loss names, called on a span.
+
+    Arguments go by name. Among the first four, a name that means nothing stands for the usual argument at its place,
+    and so do all four if the first is such a name and none is `logprobs`.
+    """
 
     def __init__(self, config: Config) -> None:
         algorithm = config.algorithm
@@ -51,11 +55,12 @@ class LossByName:
         leading = [each for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)][:4]
         takes_any = any(each.kind == each.VAR_POSITIONAL for each in parameters)
         names = [each.name for each in leading]
+        by_place = takes_any or (len(names) == 4 and names[0] not in _NAMED and "logprobs" not in names)
         in_order = len(names) == 4 and all(
             name == usual or name not in _NAMED for name, usual in zip(names, _POSITIONAL, strict=True)
         )
-        self._positional = _POSITIONAL if in_order or takes_any else ()
-        by_name = [each for each in named if not (self._positional and each in leading)]
+        self._leading = _POSITIONAL if by_place else names if in_order else ()
+        by_name = [each for each in named if not (self._leading and each in leading)]
         self._required = [each.name for each in by_name if each.default is each.empty]
         self._optional = [each.name for each in by_name if each.default is not each.empty]
 
@@ -69,7 +74,8 @@ class LossByName:
     def __call__(self, span: Span) -> Terms:
         present = [name for name in self._optional if name in _NOT_COLUMNS or _ALIASES.get(name, name) in span]
         keywords = {name: self._argument(name, span) for name in self._required + present}
-        result: Any = self._function(*(self._argument(name, span) for name in self._positional), **keywords)
+        leading = [name if name in span else usual for name, usual in zip(self._leading, _POSITIONAL, strict=False)]
+        result: Any = self._function(*(self._argument(name, span) for name in leading), **keywords)
         return result if isinstance(result, tuple) else (result, {})
 
     def _argument(self, name: str, span: Span) -> Any:
@@ -83,5 +89,12 @@ class LossByName:
 
 
 def old_logprobs(span: Span) -> Tensor:
-    """A step of one update has no such column, since the policy that it runs is still the old one."""
-    return span["old_logprobs"] if "old_logprobs" in span else span.logprobs.detach()
+    """A step's first update needs no such column, since the policy that it runs is still the old one."""
+    if "old_logprobs" in span:
+        return span["old_logprobs"]
+    if not span.first_update:
+        raise UsageError(
+            "The weights have moved in this step, so the ratio needs the column old_logprobs. "
+            'Before the first update, set batch["old_logprobs"] = run.actor.logprobs(batch).'
+        )
+    return span.logprobs.detach()

@@ -16,12 +16,14 @@ from rlmega.batch.batch import Batch
 from rlmega.batch.outputs import Loss, Span
 from rlmega.config import Config
 from rlmega.config.rl import GROUP_BASELINES, LOSS_NAMES, AlgorithmConfig
-from rlmega.errors import RunError
+from rlmega.errors import RunError, UsageError
 
 
 def add_advantages(batch: Batch, config: Config) -> None:
     """Adds the column `advantages`, from `rewards`. With a column of `values`, it also adds `returns`."""
     algorithm = config.algorithm
+    if algorithm.advantage == "gae" and "values" not in batch:
+        raise UsageError('algorithm.advantage gae needs the column values: batch["values"] = run.critic.values(batch).')
     episodes = _episodes(batch)
     with blaming("algorithm.advantage"):
         result = find_advantage(algorithm)(episodes, algorithm)

@@ -60,6 +60,8 @@ def _try_advantage(config: Config, ranks: int) -> dict[str, Tensor]:
 def _try_loss(config: Config, ranks: int, columns: dict[str, Tensor]) -> None:
     loss = LossByName(config)
     name = f"algorithm.loss {config.algorithm.loss}"
+    if not config.loop.built_in:  # a user's loop may assign any column
+        columns = dict.fromkeys(loss.required_columns, torch.ones(len(_LOGPROBS))) | columns
     for column in loss.required_columns:
         known = ["logprobs", "entropy", "ref_logprobs", "config", "custom", *columns]
         require(

@@ -60,6 +60,7 @@ class Batch(Grouped):
         self.groups = self.lengths.new_tensor([sample.group for sample in self.samples])
         self.scores = torch.tensor([sample.reward for sample in self.samples], dtype=torch.float64, device=self.device)
         self.columns: dict[str, Tensor] = {}
+        self.name = "a batch"  # the same on every rank, and on no other batch
         self.is_whole = True  # and not one of its minibatches
 
     @property
@@ -87,12 +88,7 @@ class Batch(Grouped):
 
     def __setitem__(self, name: str, column: Tensor) -> None:
         """The column becomes the same on all of the replica's ranks, since a GPU adds in any order."""
-        if not isinstance(column, Tensor) or column.shape != (self.size,):
-            found = f"the shape {list(column.shape)}" if isinstance(column, Tensor) else f"a {type(column).__name__}"
-            raise UsageError(
-                f"The column {name!r} is given {found}, and needs a tensor with one value for each of the batch's "
-                f"{self.size} tokens. To spread one value a sample, index it with batch.sample."
-            )
+        self._check_column(f"The column {name!r}", column)
         self.columns[name] = self._replicas.broadcast(name, column.detach().to(self.device))
 
     def total(self, tensor: Tensor) -> Tensor:
@@ -101,11 +97,13 @@ class Batch(Grouped):
 
     def mean(self, tokens: Tensor) -> float:
         """Of one value a token, over all replicas."""
+        self._check_column("batch.mean or batch.variance", tokens)
         return float(self.total(tokens.double().sum())) / max(self.total_tokens, 1)
 
     def variance(self, tokens: Tensor) -> float:
         """Likewise, and unbiased."""
-        squares = (tokens.double() - self.mean(tokens)) ** 2
+        mean = self.mean(tokens)
+        squares = (tokens.double() - mean) ** 2
         return float(self.total(squares.sum())) / max(self.total_tokens - 1, 1)
 
     def at_ends(self, per_sample: Tensor) -> Tensor:
@@ -117,11 +115,20 @@ class Batch(Grouped):
     def minibatches(self) -> list["Batch"]:
         """One for each optimizer step of an epoch. They share this batch's columns, and keep their slots."""
         parts = [copy.copy(self) for _ in self.plan]
-        for part, update, chosen in zip(parts, self.plan, self.updates, strict=True):
-            part.plan = [update]
-            part.updates = [chosen]
+        for index, part in enumerate(parts):
+            part.name = f"minibatch {index + 1} of {self.name}" if self.is_whole else self.name
+            part.plan = [self.plan[index]]
+            part.updates = [self.updates[index]]
             part.is_whole = False
         return parts
 
     def slots(self, update: int) -> slice:
         return slice(self.first_slots[self.updates[update].start], self.first_slots[self.updates[update].stop])
+
+    def _check_column(self, taker: str, column: Tensor) -> None:
+        if not isinstance(column, Tensor) or column.shape != (self.size,):
+            found = f"the shape {list(column.shape)}" if isinstance(column, Tensor) else f"a {type(column).__name__}"
+            raise UsageError(
+                f"{taker} is given {found}, and needs a tensor with one value for each of the batch's "
+                f"{self.size} tokens. To spread one value a sample, index it with batch.sample."
+            )

@@ -46,8 +46,9 @@ class Outputs:
 class Span(Outputs):
     """Some of a batch's tokens, which need not be whole samples: the head's outputs there, and their columns."""
 
-    def __init__(self, outputs: Outputs, batch: Batch, slots: Tensor) -> None:
+    def __init__(self, outputs: Outputs, batch: Batch, slots: Tensor, first_update: bool = True) -> None:
         super().__init__(outputs.tensors)
+        self.first_update = first_update  # of this model in this step
         self._batch = batch
         self._slots = slots
 

@@ -102,7 +102,7 @@ def _connected(address: str, **options: Any) -> Iterator[None]:
 
 
 def _reserve(workers: int, team: int, wait_s: float) -> list[Any]:
-    """One `Host` actor for each team. A cluster without GPUs runs a rank on each CPU."""
+    """One `RayHost` actor for each team. A cluster without GPUs runs a rank on each CPU."""
     import ray
     from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
@@ -123,7 +123,7 @@ def _reserve(workers: int, team: int, wait_s: float) -> list[Any]:
             f"Ray did not free {workers} {unit}s in {wait_s:g} s: other jobs hold some of its {sum(sizes)}. "
             "End them, lower --workers, or raise --wait."
         )
-    actor: Any = ray.remote(num_cpus=team - gpus, num_gpus=gpus)(Host)
+    actor: Any = ray.remote(num_cpus=team - gpus, num_gpus=gpus)(RayHost)
     return [
         actor.options(scheduling_strategy=PlacementGroupSchedulingStrategy(group, bundle)).remote()
         for bundle in range(workers // team)
@@ -186,7 +186,7 @@ def _poll(hosts: Sequence[Any], request: StopRequest) -> list[Ending | None]:
     return endings
 
 
-class Host:
+class RayHost:
     """The Ray actor that holds one team's GPUs, and is the parent of its ranks."""
 
     def __init__(self) -> None:

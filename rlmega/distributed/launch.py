@@ -12,11 +12,14 @@ from dataclasses import dataclass
 from multiprocessing import Pipe
 from typing import Any, NamedTuple
 
+import psutil
+
 from rlmega.distributed.signals import STOP_SIGNALS, StopRequest, exit_code, handling
 from rlmega.errors import InputError, RunError
 from rlmega.support.scratch import Scratch, sweep
 
 MAX_NODE_RANKS = 1024
+RANK_LEFT = signal.SIGWINCH  # harmless anywhere. Our ranks block it, so that it waits until they look.
 _POLL_S = 0.05
 _SAVE_S = 30  # after a signal, from the first rank that ends badly: the others may still be completing a checkpoint
 # The signal behind each exit code of a rank that was asked to stop. A negative one came before it had a handler.
@@ -43,6 +46,18 @@ class Placement:
     def environment(self) -> dict[str, str]:
         names = "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "RLMEGA_RENDEZVOUS"
         return dict(zip(names, map(str, vars(self).values()), strict=True))
+
+    def a_rank_has_left(self) -> bool:
+        """Our launchers say so. Under torchrun it shows among the parent's children."""
+        if "TORCHELASTIC_RUN_ID" not in os.environ:
+            return RANK_LEFT in signal.sigpending()
+        try:
+            parent = psutil.Process(os.getppid())
+            if "LOCAL_RANK" in parent.environ():  # a wrapper around this rank
+                return False
+            return sum(child.status() != psutil.STATUS_ZOMBIE for child in parent.children()) < self.local_ranks
+        except psutil.Error:
+            return False
 
 
 class Program(NamedTuple):
@@ -121,6 +136,8 @@ def supervise(poll: Callable[[], list[Ending | None]], send: Callable[[int], Any
                 deadline = deadline or time.monotonic() + (_SAVE_S if passed_on else 0.5)
                 if time.monotonic() > deadline:
                     break
+            elif any(endings):
+                send(RANK_LEFT)
             time.sleep(_POLL_S)
 
     early = [ending for ending in endings if ending and ending.code]

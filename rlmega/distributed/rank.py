@@ -8,6 +8,7 @@ import threading
 import traceback
 from multiprocessing.connection import Connection
 
+from rlmega.distributed.launch import RANK_LEFT
 from rlmega.distributed.signals import STOP_SIGNALS, leave, unwinding
 from rlmega.errors import InputError, RlmegaError
 from rlmega.support.streams import flush_output
@@ -49,6 +50,7 @@ if __name__ == "__main__":
     for stop in STOP_SIGNALS:
         signal.signal(stop, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+    signal.pthread_sigmask(signal.SIG_BLOCK, [RANK_LEFT])
     with unwinding():
         try:
             _run(Connection(int(sys.argv[1])))

@@ -1,15 +1,17 @@
-"""The signals that ask a command to stop: SIGTERM, Ctrl-C, and SIGHUP from a terminal that is gone."""
+"""The signals that ask a command to stop: SIGTERM, Ctrl-C, SIGHUP from a terminal that is gone, and a scheduler's."""
 
 import contextlib
 import os
 import signal
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
 from typing import NoReturn
 
 from rlmega.support.streams import flush_output
 
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+_WARNINGS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU)  # that the job's time is running out
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, *_WARNINGS)
 _ECHO_S = 0.1  # one Ctrl-C may arrive twice: from the terminal, and from a parent that passes it on
 
 
@@ -36,15 +38,30 @@ class StopRequest:
             self.at_once = True
 
 
+@dataclass
+class _Handler:
+    function: Callable[[int], None]
+
+    def __call__(self, number: int, _frame: object) -> None:
+        self.function(number)
+
+
+def _is_ours(number: int) -> bool:
+    """Not one that the caller had us ignore, as nohup does, nor a SIGUSR1 that a user's script has a use for."""
+    current = signal.getsignal(number)
+    if number in _WARNINGS:
+        return current == signal.SIG_DFL or isinstance(current, _Handler)
+    return number == signal.SIGTERM or current != signal.SIG_IGN
+
+
 @contextlib.contextmanager
-def handling(handler: Callable[[int], None]) -> Iterator[None]:
-    """Sends the stop signals to `handler`, but for those that the caller had us ignore, as nohup does."""
+def handling(handler: Callable[[int], None]) -> Iterator[Collection[int]]:
+    """Sends the stop signals to `handler`, and gives those that it has taken."""
     previous = {}
-    for number in STOP_SIGNALS:
-        if number == signal.SIGTERM or signal.getsignal(number) != signal.SIG_IGN:
-            previous[number] = signal.signal(number, lambda received, _frame: handler(received))
+    for number in filter(_is_ours, STOP_SIGNALS):
+        previous[number] = signal.signal(number, _Handler(handler))
     try:
-        yield
+        yield list(previous)
     finally:
         for number, before in previous.items():
             signal.signal(number, before)

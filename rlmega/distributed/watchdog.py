@@ -20,6 +20,7 @@ from rlmega.errors import RlmegaError, RunError, SharedError, first_line
 from rlmega.support.streams import Outlet
 from rlmega.support.terminal import printable
 
+_START_S = 5  # by then a launcher has started all of its ranks, and ended them if one has failed
 _FORWARD = "lower {0}.tokens_per_microbatch, or raise parallel.tp, parallel.pp or parallel.cp"
 _UPDATE = "set {0}.recompute=true, " + _FORWARD
 _OUT_OF_MEMORY = {
@@ -62,6 +63,7 @@ class Watchdog:
         self._farewell = logs / ".left"  # holds the signal on which a rank has left without waiting for the others
         self._neighbours: dict[int, psutil.Process] = {}
         self._failed = False
+        self._joining_since: float | None = None
 
     @property
     def terminated(self) -> bool:
@@ -77,7 +79,7 @@ class Watchdog:
         self._wakeup.setblocking(False)
         self._restore = contextlib.ExitStack()
         self._restore.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(self._wakeup.fileno()))
-        self._restore.enter_context(signals.handling(self.request.ask))
+        self._stop_signals = self._restore.enter_context(signals.handling(self.request.ask))
         self._thread = threading.Thread(target=self._watch, args=(os.getppid(),), name="watchdog", daemon=True)
         self._thread.start()
         return self
@@ -91,6 +93,15 @@ class Watchdog:
         os.close(self._stderr)
         if isinstance(error, PeerFailure) and self.terminated:  # the launcher has seen the root error already
             raise SystemExit(1)
+
+    @contextlib.contextmanager
+    def joining(self) -> Iterator[None]:
+        """Goes around the wait for the other ranks. A launcher takes no notice of one that has exited with code 0."""
+        self._joining_since = time.monotonic()
+        try:
+            yield
+        finally:
+            self._joining_since = None
 
     def meet(self, pids: Mapping[int, int]) -> None:
         """Takes the process of each rank on this node."""
@@ -186,9 +197,15 @@ class Watchdog:
                 self._leave(signal.SIGINT)
             if self.terminated and not self._failed:
                 self._end_if_nothing_can_be_saved()
+            since = self._joining_since
+            if since and time.monotonic() - since > _START_S and self._placement.a_rank_has_left():
+                self._abort(
+                    f"Rank {self._placement.rank} waits in open_run for a rank that has exited. Every rank must make "
+                    "the same calls in the same order."
+                )
 
     def _receive(self, number: int, under_torchrun: bool) -> None:
-        if number not in signals.STOP_SIGNALS:
+        if number not in self._stop_signals:
             return
         if under_torchrun and number == signal.SIGTERM and self.request.signal == signal.SIGINT:
             number = signal.SIGINT  # that is how torchrun passes on a second Ctrl-C
@@ -202,8 +219,11 @@ class Watchdog:
         loss = self._loss()
         if loss:
             self._follow()
-            if self._claim(loss):
-                Outlet(self._stderr).write(printable(f"rlmega: {loss}\n").encode())
-            os._exit(1)
+            self._abort(loss)
         if not self.can_save:
             self._leave(self.request.signal)
+
+    def _abort(self, message: str) -> NoReturn:
+        if self._claim(message):
+            Outlet(self._stderr).write(printable(f"rlmega: {message}\n").encode())
+        os._exit(1)

@@ -2,6 +2,8 @@
 
 import contextlib
 import datetime
+import functools
+import itertools
 import os
 import pickle
 import socket
@@ -19,6 +21,7 @@ from rlmega.errors import InputError, PluginError, RlmegaError, SharedError, fir
 T = TypeVar("T")
 # Ranks wait for one another while the slowest engine finishes, and long generations take this long.
 TIMEOUT = datetime.timedelta(hours=3)
+_JOINS = itertools.count()
 
 
 @dataclass
@@ -139,11 +142,8 @@ def join_world(placement: Placement, device: torch.device) -> World:
             os.environ[name] = os.environ.get(name, loopback) if only_assumed else loopback
     launcher_serves = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
     meets_here = not only_assumed or os.environ.get("MASTER_ADDR") in ("localhost", "127.0.0.1")
-    store: dist.Store | None = None
-    if placement.ranks == 1:
-        store = dist.HashStore()
-    elif from_variables and one_node and meets_here and not launcher_serves:
-        store = _loopback_store(placement)
+    on_loopback = from_variables and one_node and meets_here and not launcher_serves
+    store = dist.HashStore() if placement.ranks == 1 else _shared_store(placement, on_loopback)
     if device.type == "cuda":
         torch.cuda.set_device(device)
     dist.init_process_group(
@@ -151,10 +151,19 @@ def join_world(placement: Placement, device: torch.device) -> World:
         rank=placement.rank,
         world_size=placement.ranks,
         timeout=TIMEOUT,
-        store=store,
-        init_method=placement.rendezvous if store is None else None,
+        store=dist.PrefixStore(f"rlmega/{next(_JOINS)}", store) if placement.ranks > 1 else store,
     )
     return World(dist.new_group(backend="gloo", timeout=TIMEOUT), device)
+
+
+@functools.cache
+def _shared_store(placement: Placement, on_loopback: bool) -> dist.Store:
+    """It lasts as long as the process, since a script may open one run after another."""
+    if on_loopback:
+        return _loopback_store(placement)
+    store, _, _ = next(dist.rendezvous(placement.rendezvous, placement.rank, placement.ranks, timeout=TIMEOUT))
+    store.set_timeout(TIMEOUT)
+    return store
 
 
 def _loopback_store(placement: Placement) -> dist.Store:

@@ -83,12 +83,15 @@ def linear_loss_gradients(
         if shard.rows:
             stats, to_gradients = shard.backend.summarise_and_keep(block, real, shard.labels[span], shard.scale)
         peak, mass, logprobs, entropy = _conclude(stats if shard.rows else _no_stats(block), shard.group)
-        outputs[:, span] = leaf = torch.stack([logprobs, entropy])
+        leaf = torch.stack([logprobs, entropy])
+        outputs[:, span] = leaf
         with torch.enable_grad():
-            (upstream,) = torch.autograd.grad(loss(leaf.requires_grad_()[0], leaf[1], span), leaf)
+            own_logprobs, own_entropy = leaf.requires_grad_()
+            (upstream,) = torch.autograd.grad(loss(own_logprobs, own_entropy, span), leaf)
+        d_logprobs, d_entropy = upstream
         d_block = torch.zeros(block.shape, dtype=torch.float32, device=block.device)
         if shard.rows:
-            d_logits, factors = to_gradients(_terms(peak, mass, entropy, upstream[0], upstream[1], shard.scale))
+            d_logits, factors = to_gradients(_terms(peak, mass, entropy, d_logprobs, d_entropy, shard.scale))
             scaled = torch.mul(block, factors, out=d_hidden[span])  # those rows are free until the block ends
             # A block is too short for one product to fill the card evenly, and the weight's also waits for memory.
             with _two_streams(hidden.device) as second:
@@ -101,7 +104,8 @@ def linear_loss_gradients(
         d_hidden[span] = _summed(d_block, shard.group)
         del d_block
     _assert_known(labels, shard)
-    return outputs[0], outputs[1], d_hidden
+    logprobs, entropy = outputs
+    return logprobs, entropy, d_hidden
 
 
 def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:

@@ -14,7 +14,7 @@ from megatron.core.transformer import MegatronModule, TransformerConfig
 from torch import Tensor
 
 from rlmega.kernels.pointwise import rotate
-from rlmega.megatron.layers import Adaptable, PackedAttention, Parts, TokenLayout, replicated
+from rlmega.megatron.layers import Adaptable, Modules, PackedAttention, TokenLayout, replicated
 from rlmega.models.blocks import LatentAttention
 
 
@@ -31,7 +31,7 @@ class _DownProjection(Adaptable, torch.nn.Module):
 
 class LatentSelfAttention(MegatronModule):
     def __init__(
-        self, config: TransformerConfig, latent: LatentAttention, parts: Parts, pg_collection: Any, **_: Any
+        self, config: TransformerConfig, latent: LatentAttention, modules: Modules, pg_collection: Any, **_: Any
     ) -> None:
         super().__init__(config)
         self.latent = latent
@@ -47,14 +47,14 @@ class LatentSelfAttention(MegatronModule):
         queries = heads * (latent.plain_dim + latent.rope_dim)
         if latent.query_rank:
             self.linear_q_down_proj = _DownProjection(config, latent.query_rank)
-            self.linear_q_up_proj = parts.normed_column(latent.query_rank, queries, **column)
+            self.linear_q_up_proj = modules.normed_column(latent.query_rank, queries, **column)
         else:
-            self.linear_q_proj = parts.column(hidden, queries, **column)
+            self.linear_q_proj = modules.column(hidden, queries, **column)
         self.linear_kv_down_proj = _DownProjection(config, latent.kv_rank + latent.rope_dim)
         keys_and_values = heads * (latent.plain_dim + latent.value_dim)
-        self.linear_kv_up_proj = parts.normed_column(latent.kv_rank, keys_and_values, **column)
+        self.linear_kv_up_proj = modules.normed_column(latent.kv_rank, keys_and_values, **column)
         self.core_attention = PackedAttention(pg_collection=pg_collection, softmax_scale=latent.scale)
-        self.linear_proj = parts.row(heads * latent.value_dim, hidden, input_is_parallel=True, **options)
+        self.linear_proj = modules.row(heads * latent.value_dim, hidden, input_is_parallel=True, **options)
 
     def forward(self, hidden: Tensor, *, packed_seq_params: TokenLayout, **_: Any) -> tuple[Tensor, None]:
         """hidden: [tokens / TP, 1, hidden]. The up projections gather the tokens and split the heads."""

@@ -84,8 +84,8 @@ class _WithFusedSwiglu(MLP):
 
 class FusedMLP(_WithFusedSwiglu):
     def __init__(self, config: TransformerConfig) -> None:
-        parts = Parts.of(config)
-        super().__init__(config, MLPSubmodules(linear_fc1=parts.normed_column, linear_fc2=parts.row))
+        modules = Modules.of(config)
+        super().__init__(config, MLPSubmodules(linear_fc1=modules.normed_column, linear_fc2=modules.row))
 
 
 class FusedSharedExpert(SharedExpertMLP, _WithFusedSwiglu):
@@ -93,7 +93,7 @@ class FusedSharedExpert(SharedExpertMLP, _WithFusedSwiglu):
 
 
 @dataclass(frozen=True)
-class Parts:
+class Modules:
     """The classes that a layer spec supplies."""
 
     norm: type = RMSNorm
@@ -102,7 +102,7 @@ class Parts:
     row: type = RowLinear
 
     @classmethod
-    def of(cls, config: TransformerConfig) -> "Parts":
+    def of(cls, config: TransformerConfig) -> "Modules":
         if config.transformer_impl != "transformer_engine":
             return cls()
         return cls(te.TENorm, te.TEColumnParallelLinear, te.TELayerNormColumnParallelLinear, te.TERowParallelLinear)

@@ -41,6 +41,14 @@ class UpdateResult:
 
 
 @dataclass
+class WeightSize:
+    """Of the trained weights of all ranks. Infinite if one is not finite."""
+
+    largest: float  # magnitude
+    norm: float  # in which a weight counts on each rank that holds it
+
+
+@dataclass
 class Snapshot:
     """A rank's share of a model, on the host."""
 
@@ -139,16 +147,13 @@ class Model:
         return self.optimizer.gradient_norm()
 
     @torch.no_grad()
-    def largest_weight(self) -> float:
-        """The largest magnitude among the trained weights of all ranks; infinite if one is not finite."""
+    def weight_size(self) -> WeightSize:
         self.residency.trained.restore()
-        extremes = [torch.zeros((), device=self.mesh.device)]
-        for chunk in self.chunks:
-            for parameter in chunk.parameters():
-                if parameter.requires_grad and parameter.numel():
-                    extremes += parameter.aminmax()
-        largest = float(torch.stack(extremes).abs().max())
-        return max(self.mesh.world.gather(math.inf if math.isnan(largest) else largest))
+        weights = [weight for chunk in self.chunks for weight in chunk.parameters() if weight.requires_grad]
+        weights = [weight for weight in weights if weight.numel()]
+        local = [float(torch.nn.utils.get_total_norm(weights, order)) for order in (math.inf, 2)]
+        largest, norms = zip(*self.mesh.world.gather([math.inf if math.isnan(x) else x for x in local]), strict=True)
+        return WeightSize(max(largest), math.hypot(*norms))
 
     def snapshot(self) -> Snapshot:
         """A copy of this rank's share of the trained weights and the optimizer's state."""

@@ -26,7 +26,7 @@ from rlmega.config.schema import ParallelConfig
 from rlmega.errors import InputError
 from rlmega.megatron.experts import GroupedExperts, Router
 from rlmega.megatron.latent import LatentSelfAttention
-from rlmega.megatron.layers import FusedMLP, FusedSharedExpert, PackedAttention, Parts
+from rlmega.megatron.layers import FusedMLP, FusedSharedExpert, Modules, PackedAttention
 from rlmega.models.blocks import MLP, Attention, Block, Experts, LatentAttention
 from rlmega.models.families import Family, Layer
 
@@ -52,10 +52,10 @@ def architecture(family: Family, parallel: ParallelConfig) -> dict[str, Any]:
 
 def block_spec(config: TransformerConfig, family: Family, vp_stage: int | None) -> TransformerBlockSubmodules:
     """The layers of one chunk."""
-    parts = Parts.of(config)
+    modules = Modules.of(config)
     first = get_transformer_layer_offset(config, vp_stage=vp_stage)
     layers = family.layers[first : first + get_num_layers_to_build(config, vp_stage=vp_stage)]
-    return TransformerBlockSubmodules([_layer_spec(layer, parts) for layer in layers], layer_norm=parts.norm)
+    return TransformerBlockSubmodules([_layer_spec(layer, modules) for layer in layers], layer_norm=modules.norm)
 
 
 def _settings(block: Block, family: Family, parallel: ParallelConfig) -> dict[str, Any]:
@@ -87,36 +87,36 @@ def _settings(block: Block, family: Family, parallel: ParallelConfig) -> dict[st
     raise NotImplementedError(f"Megatron has no settings for {type(block).__name__}")
 
 
-def _layer_spec(blocks: Layer, parts: Parts) -> ModuleSpec:
+def _layer_spec(blocks: Layer, modules: Modules) -> ModuleSpec:
     layer = TransformerLayerSubmodules(self_attn_bda=get_bias_dropout_add, mlp_bda=get_bias_dropout_add)
     for block in blocks:
-        _add(layer, block, parts)
+        _add(layer, block, modules)
     return ModuleSpec(TransformerLayer, submodules=layer)
 
 
-def _add(layer: TransformerLayerSubmodules, block: Block, parts: Parts) -> None:
+def _add(layer: TransformerLayerSubmodules, block: Block, modules: Modules) -> None:
     """A norm lives inside the linear that follows it, unless several linears read it."""
     match block:
         case Attention():
-            head_norm = parts.norm if block.head_norms else None
+            head_norm = modules.norm if block.head_norms else None
             attention = SelfAttentionSubmodules(
-                linear_qkv=parts.normed_column,
+                linear_qkv=modules.normed_column,
                 core_attention=PackedAttention,
-                linear_proj=parts.row,
+                linear_proj=modules.row,
                 q_layernorm=head_norm,
                 k_layernorm=head_norm,
             )
             layer.self_attention = ModuleSpec(SelfAttention, {"attn_mask_type": AttnMaskType.causal}, attention)
         case LatentAttention():
-            layer.input_layernorm = parts.norm
-            layer.self_attention = ModuleSpec(LatentSelfAttention, params={"latent": block, "parts": parts})
+            layer.input_layernorm = modules.norm
+            layer.self_attention = ModuleSpec(LatentSelfAttention, params={"latent": block, "modules": modules})
         case MLP():
             layer.mlp = FusedMLP  # in a ModuleSpec, Megatron would warn in every layer that it does not know the class
         case Experts():
-            linears = MLPSubmodules(linear_fc1=parts.column, linear_fc2=parts.row)
+            linears = MLPSubmodules(linear_fc1=modules.column, linear_fc2=modules.row)
             shared = ModuleSpec(FusedSharedExpert, submodules=linears)
             mixture = MoESubmodules(GroupedExperts, shared, functools.partial(Router, block))
-            layer.pre_mlp_layernorm = parts.norm
+            layer.pre_mlp_layernorm = modules.norm
             layer.mlp = ModuleSpec(MoELayer, submodules=mixture)
         case _:
             raise NotImplementedError(f"Megatron has no layer for {type(block).__name__}")

@@ -1,7 +1,7 @@
 """What a run makes of responses that failed, were cut or brought odd extras. Every rank decides alike."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 
 from rlmega.batch.sample import Summary
@@ -10,6 +10,7 @@ from rlmega.errors import RolloutError
 from rlmega.support.terminal import printable
 
 _CAUSES_SHOWN = 8
+IDLE_STEPS = 20  # in a row that teach nothing for one mechanical reason
 
 
 def failure_causes(summaries: Sequence[Summary]) -> str:
@@ -48,6 +49,7 @@ class Grading:
         self._say = say
         self._not_finite: set[str] = set()  # the extras that have been said to be
         self._mostly_cut = {False: False, True: False}  # in the last step, and in the last validation
+        self._idle: Counter[str] = Counter()  # for each such reason, its steps so far
 
     def check_scored(self, step: int | None, summaries: Sequence[Summary]) -> None:
         """Stops the run if there are failures and no score."""
@@ -55,6 +57,28 @@ class Grading:
             raise RolloutError(
                 f"In {_when(step)}, none of the {len(summaries)} responses could be scored: {self._causes(summaries)}"
             )
+
+    def check_learning(self, step: int, summaries: Sequence[Summary]) -> None:
+        """Stops a run whose responses, or those of one data source, have long had no score to learn from."""
+        limit = self._config.rollout.max_response_tokens
+        cut = all(summary.truncated and not summary.reward for summary in summaries)
+        self._count(
+            step,
+            cut and not self._config.replays,
+            f"every response was cut at rollout.max_response_tokens ({limit}), and none scored. Raise the limit.",
+        )
+        left_out = not any(summary.trainable for summary in summaries)
+        self._count(step, left_out, "every response was left out with rlmega.SKIP, or had no token with loss.")
+        for source in sorted({summary.data_source or "" for summary in summaries} - {""}):
+            own = [summary for summary in summaries if summary.data_source == source]
+            failed = all(summary.error for summary in own)
+            self._count(step, failed, f"no response of the data source {source} could be scored:", own)
+
+    def _count(self, step: int, holds: bool, reason: str, failures: Sequence[Summary] = ()) -> None:
+        self._idle[reason] = self._idle[reason] + 1 if holds else 0
+        if self._idle[reason] >= IDLE_STEPS:
+            causes = f" {self._causes(failures)}" if failures else ""
+            raise RolloutError(printable(f"In {IDLE_STEPS} steps in a row, up to step {step}, {reason}{causes}"))
 
     def report(self, step: int | None, summaries: Sequence[Summary]) -> None:
         """Says what the user should know of all that one step or validation generated."""

@@ -65,7 +65,8 @@ def read_metrics(folder: Path) -> dict[int, dict[str, Any]]:
     for line in path.read_bytes().splitlines() if path.exists() else []:
         with contextlib.suppress(ValueError, TypeError, KeyError, OverflowError):
             row = json.loads(line)
-            rows[int(row["step"])] = row
+            step = int(row["step"])
+            rows[step] = rows.get(step, {}) | row
     return rows
 
 

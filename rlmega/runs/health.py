@@ -8,9 +8,11 @@ from dataclasses import dataclass
 import torch
 
 from rlmega.errors import SharedError
+from rlmega.megatron.model import WeightSize
 
 PATIENCE = 3  # skipped updates in a row, or steps in a row that end with ruined weights
 WEIGHT_LIMIT = 1e4  # far larger weights overflow a norm, and then give finite outputs that mean nothing
+GROWTH_LIMIT = 5  # of the weights' norm in one step. An update that large has written over the model.
 # The mean log-prob gap between trainer and engine at temperature 1. Rounding gives about 1e-5 and 0.03.
 GAP_LIMIT = {torch.float32: 0.02, torch.bfloat16: 0.5}
 
@@ -20,14 +22,30 @@ class _Model:
     skipped: int = 0  # updates in a row
     stalled: bool = False  # every update of its latest step was skipped
     unfit: bool = False  # its weights give no usable gradient even under the plainest loss
-    largest: float = 0.0  # of its weights' magnitudes
+    size: WeightSize | None = None  # after its latest step
+    sound_norm: float = math.inf  # of the latest weights that were in range
     steps_out_of_range: int = 0
+
+
+@dataclass
+class _Fit:
+    """The actor's mean -log p on the tokens of a step's first update."""
+
+    first: float | None = None  # in the run's first step
+    latest: float = 0.0
+    steps_lost: int = 0  # in a row, in which it was also worse than a uniform guess
+
+    @property
+    def far_worse(self) -> bool:
+        return self.first is not None and self.latest > 2 * self.first + 2
 
 
 class Health:
     """It is told the same numbers on every rank, so all ranks decide alike."""
 
-    def __init__(self) -> None:
+    def __init__(self, first_nll: float | None = None) -> None:
+        """`first_nll` is a resumed run's."""
+        self._fit = _Fit(first_nll)
         self._models: dict[str, _Model] = defaultdict(_Model)
         self._first_norms: dict[str, float] = {}  # of this step's first update, by role
 
@@ -49,23 +67,44 @@ class Health:
         if grad_norm:
             model.skipped = 0
 
-    def note_weights(self, role: str, largest: float) -> None:
-        """Takes the largest magnitude after a step's updates."""
+    @property
+    def first_nll(self) -> float | None:
+        return self._fit.first
+
+    def note_start(self, role: str, size: WeightSize) -> None:
+        self._models[role].sound_norm = size.norm
+
+    def note_weights(self, role: str, size: WeightSize) -> None:
+        """After a step's updates."""
         model = self._models[role]
-        model.largest = largest
-        model.steps_out_of_range = 0 if largest <= WEIGHT_LIMIT else model.steps_out_of_range + 1
+        model.size = size
+        if size.largest <= WEIGHT_LIMIT and size.norm <= GROWTH_LIMIT * model.sound_norm:
+            model.sound_norm = size.norm
+            model.steps_out_of_range = 0
+        else:
+            model.steps_out_of_range += 1
+
+    def note_fit(self, nll: float, uniform: float) -> None:
+        """Once a step. `uniform` is what a guess would give."""
+        fit = self._fit
+        if not math.isfinite(nll):  # the gradient tells of that
+            return
+        fit.first = nll if fit.first is None else fit.first
+        fit.latest = nll
+        fit.steps_lost = fit.steps_lost + 1 if fit.far_worse and nll > uniform else 0
 
     def end_step(self) -> bool:
         """Whether the weights that the step began with have proved healthy."""
         norms = self._first_norms
         self._first_norms = {}
         sound = all(self._began_in_range(role) and _usable(norm) for role, norm in norms.items())
-        return bool(norms) and sound
+        return bool(norms) and sound and not self._fit.far_worse
 
     @property
     def suspect(self) -> bool:
         """Whether the weights may be ruined, so that no run should resume from them."""
-        return any(model.unfit or model.steps_out_of_range for model in self._models.values())
+        ruined = any(model.unfit or model.steps_out_of_range for model in self._models.values())
+        return ruined or self._fit.steps_lost > 0
 
     def failure(self, final: bool = False) -> str | None:
         """Why the run must stop. With `final` there is no later step in which it could recover."""
@@ -73,6 +112,11 @@ class Health:
             lasting = max(model.skipped, model.steps_out_of_range) >= PATIENCE
             if lasting or (final and (model.stalled or model.unfit or model.steps_out_of_range)):
                 return _describe(role, model)
+        if self._fit.steps_lost >= (1 if final else PATIENCE):
+            return (
+                f"The actor has diverged: a token's mean -log p has gone from {self._fit.first:.3g} to "
+                f"{self._fit.latest:.3g}, which is worse than a uniform guess. Lower actor.lr."
+            )
         return None
 
     def _began_in_range(self, role: str) -> bool:
@@ -100,8 +144,9 @@ def _describe(role: str, model: _Model) -> str:
     if model.skipped:
         which = f"{model.skipped} {role} updates in a row were" if model.skipped > 1 else f"The last {role} update was"
         sentences.append(f"{which} skipped: the gradient was not finite.")
-    if model.steps_out_of_range:
-        size = f"have grown to {model.largest:.3g}" if math.isfinite(model.largest) else "are not finite"
+    if model.size and model.steps_out_of_range:
+        growth = model.size.norm / model.sound_norm
+        size = f"have grown {growth:.3g}-fold" if math.isfinite(growth) else "have overflowed"
         sentences.append(f"The {role} has diverged: its weights {size}. Lower {role}.lr.")
     elif model.unfit:
         sentences.append(f"The {role} has diverged: its weights give no usable gradient. Lower {role}.lr.")

@@ -1,6 +1,6 @@
 """Takes each step's metrics to the trackers, the terminal and the choice of the best checkpoint."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from rlmega.distributed.world import World
 from rlmega.runs.display import Display
@@ -34,3 +34,9 @@ class Journal:
                     "the gradient was not finite."
                 )
         self._display.report(step, values)
+
+    def amend(self, step: int, values: Mapping[str, float]) -> None:
+        """Writes a further row for a step that is logged already. All ranks must call it together."""
+        with self._world.together("a tracker"):
+            for tracker in self._trackers if values else []:
+                tracker(step, values)

@@ -5,10 +5,11 @@ from collections.abc import Container, Iterable, Sequence
 import torch
 
 from rlmega.batch.balance import Update, plan_updates
-from rlmega.batch.batch import Batch, Replicas
+from rlmega.batch.batch import Batch
 from rlmega.batch.sample import Sample, Summary
 from rlmega.megatron.mesh import Mesh
 from rlmega.megatron.model import Model
+from rlmega.trainer.lockstep import Lockstep
 
 
 def plan_for(
@@ -30,9 +31,10 @@ def all_to_all(samples: Iterable[Sample], plan: Sequence[Update], mesh: Mesh) ->
     return [sample for parcel in received for sample in parcel]
 
 
-def new_batch(samples: Iterable[Sample], plan: Sequence[Update], mesh: Mesh, replicas: Replicas) -> Batch:
+def new_batch(samples: Iterable[Sample], plan: Sequence[Update], mesh: Mesh, lockstep: Lockstep) -> Batch:
     """With the columns that the samples themselves give."""
-    batch = Batch(samples, plan, mesh.replica, replicas)
+    batch = Batch(samples, plan, mesh.replica, lockstep)
+    batch.name = f"batch {next(lockstep.batch_numbers)}"
     drawn = [value for sample in batch.samples for value in sample.loss_logprobs()]
     batch.columns["rollout_logprobs"] = torch.tensor(drawn, dtype=torch.float32, device=mesh.device)
     batch.columns["rewards"] = batch.at_ends(batch.scores)

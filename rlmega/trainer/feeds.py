@@ -67,6 +67,7 @@ class RolloutFeed:
         if config.rollout.dump:
             self._dump(step, scored.samples)
         self._grading.check_scored(step, scored.summaries)
+        self._grading.check_learning(step, scored.summaries)
         self._grading.report(step, scored.generated)
         parts.metrics.add(rollout_metrics(scored.summaries) | staleness_metrics(scored.summaries, step))
 

@@ -22,6 +22,7 @@ from rlmega.plan.scenario import Scenario
 from rlmega.rollout.scheduler import Scheduler
 from rlmega.runs.display import Display
 from rlmega.runs.folder import describe_run
+from rlmega.runs.health import Health
 from rlmega.runs.inputs import Inputs, SFTInputs
 from rlmega.runs.journal import Journal
 from rlmega.runs.metrics import Metrics
@@ -92,7 +93,8 @@ class Job:
             raise leaving
 
     def _join(self, placement: Placement) -> World:
-        world = join_world(placement, pick_device(placement))
+        with self._watchdog.joining():
+            world = join_world(placement, pick_device(placement))
         world.explain = self._watchdog.explain
         return world
 
@@ -126,8 +128,9 @@ class Job:
 
         metrics = Metrics(world.device, self._announce)
         handoff = Handoff(models, inference, metrics, config.rollout, staged)
+        health = Health(self._start.manifest.get("first_nll"))
         parts = Parts(
-            config, inputs.steps, mesh, models, handoff, Lockstep(mesh), metrics, self._display, self._watchdog
+            config, inputs.steps, mesh, models, handoff, Lockstep(mesh), metrics, self._display, self._watchdog, health
         )
         feed = self._open_feed(parts, inference.scheduler if inference else None, staged)
         if inference:

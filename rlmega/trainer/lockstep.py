@@ -6,6 +6,7 @@ them enters a collective, and they can still save together.
 """
 
 import contextlib
+import itertools
 from collections.abc import Iterator
 
 from torch import Tensor
@@ -18,6 +19,7 @@ from rlmega.megatron.mesh import Mesh
 class Lockstep(Replicas):
     def __init__(self, mesh: Mesh) -> None:
         self.device = mesh.device
+        self.batch_numbers = itertools.count(1)  # all ranks make their batches together
         self._mesh = mesh
         self._inside: str | None = None  # the call that is under way, or that has failed on this rank alone
 

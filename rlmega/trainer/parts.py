@@ -1,6 +1,6 @@
 """What the pieces of a run share."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from rlmega.config import Config
 from rlmega.distributed.watchdog import Watchdog
@@ -24,7 +24,7 @@ class Parts:
     metrics: Metrics
     display: Display
     watchdog: Watchdog
-    health: Health = field(default_factory=Health)
+    health: Health
     step: int | None = None  # while the loop's body runs
 
     @property

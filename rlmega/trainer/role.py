@@ -15,7 +15,7 @@ from rlmega.batch.batch import Batch
 from rlmega.batch.outputs import LossFunction, Outputs
 from rlmega.config.rl import AGGREGATIONS
 from rlmega.errors import UsageError
-from rlmega.megatron.model import Model
+from rlmega.megatron.model import Model, WeightSize
 from rlmega.runs.metrics import peak_flops
 from rlmega.trainer.engine_gap import EngineGap
 from rlmega.trainer.parts import Parts
@@ -31,7 +31,7 @@ class _StepRecord:
     history: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
     work: list[tuple[int, float]] = field(default_factory=list)  # the tokens and the FLOPs that this replica ran
     seconds: float = 0.0
-    largest_weight: float = 0.0
+    size: WeightSize | None = None
 
 
 class Role:
@@ -45,6 +45,7 @@ class Role:
         self._model: Model = parts.actor if self._is_base else parts.models[name]
         self._temperature = parts.config.rollout.temperature if parts.config.loop.data == "prompts" else 1.0
         self._record = _StepRecord()
+        self._has_trained = False  # in this process
 
     def logprobs(self, batch: Batch) -> Tensor:
         """Each token's log-prob, without gradients."""
@@ -56,7 +57,8 @@ class Role:
 
     def forward(self, batch: Batch) -> Outputs:
         """All of the head's outputs, without gradients. For a minibatch they are 0 outside its own tokens."""
-        with self._parts.lockstep.call(f"a forward pass of the {self.name}"):
+        _check_batch(batch)
+        with self._parts.lockstep.call(f"a forward pass of the {self.name} on {batch.name}"):
             return self._forward(batch)
 
     def update(
@@ -69,20 +71,21 @@ class Role:
         """
         parts = self._parts
         algorithm = parts.config.algorithm
-        self._check_update(batch, idle, aggregation)
-        with parts.lockstep.call(f"an update of the {self.name}"):
+        self._check_update(batch, loss, idle, aggregation)
+        aggregation = aggregation or algorithm.aggregation
+        with parts.lockstep.call(f"an update of the {self.name} on {batch.name} ({aggregation})"):
             idle = batch.lengths.new_zeros(len(batch.samples)) if idle is None else idle.to(batch.lengths).clone()
             runs = parts.mesh.broadcast(idle) == 0
             minibatches = batch.minibatches() * algorithm.epochs if batch.is_whole else [batch]
             if minibatches:
                 self._measure_gap_if_nothing_runs(minibatches[0], runs)
-                self._train(minibatches, loss, runs, aggregation or algorithm.aggregation)
+                self._train(minibatches, loss, runs, aggregation)
             return self._means()
 
     def end_step(self) -> None:
         """The run calls this."""
-        if self._record.work:
-            self._parts.health.note_weights(self.name, self._record.largest_weight)
+        if self._record.size:
+            self._parts.health.note_weights(self.name, self._record.size)
             self._log_work()
         self._record = _StepRecord()
 
@@ -97,13 +100,16 @@ class Role:
             self._gap.measure(batch, outputs.logprobs, slots)
         return outputs
 
-    def _check_update(self, batch: Batch, idle: Tensor | None, aggregation: str | None) -> None:
+    def _check_update(self, batch: Batch, loss: LossFunction, idle: Tensor | None, aggregation: str | None) -> None:
+        _check_batch(batch)
+        if not callable(loss):
+            raise UsageError(f"The loss is a {type(loss).__name__}. Give a function that takes a span of tokens.")
         if self._is_base or not self._model.optimizer:
             raise UsageError(f"The {self.name} does not train. For a model that does, ask for an rlmega.ModelSpec.")
         if self._parts.step is None:
             raise UsageError(f"The {self.name} can be updated only inside `for step in run.steps()`.")
-        if idle is not None and idle.shape != (len(batch.samples),):
-            raise UsageError(f"`idle` has the shape {list(idle.shape)}, and the batch {len(batch.samples)} samples.")
+        if idle is not None and not (isinstance(idle, Tensor) and idle.shape == (len(batch.samples),)):
+            raise UsageError(f"`idle` must be a tensor with one value for each of the {len(batch.samples)} samples.")
         if aggregation not in (None, *AGGREGATIONS):
             raise UsageError(f"The aggregation is {aggregation!r}; it must be one of: {', '.join(AGGREGATIONS)}.")
 
@@ -119,9 +125,12 @@ class Role:
         parts.handoff.make_room_for(self._model)
         with parts.metrics.phase(f"update_{self.name}"):
             start = parts.metrics.clock()
+            if not self._has_trained:
+                parts.health.note_start(self.name, self._model.weight_size())
+                self._has_trained = True
             for minibatch in minibatches:
                 self._step(minibatch, loss, runs, aggregation)
-            self._record.largest_weight = self._model.largest_weight()
+            self._record.size = self._model.weight_size()
             self._record.seconds += parts.metrics.clock() - start
         parts.metrics.add({f"{self.name}/{name}": value for name, value in self._means().items()})
 
@@ -133,12 +142,16 @@ class Role:
         running = runs.tolist()
         chosen = [index for index in members if running[index]]
         slots = span.start + runs[minibatch.sample][span].nonzero()[:, 0]
-        loss = UpdateLoss(function, minibatch, self._token_weights(minibatch, aggregation), slots, parts.mesh)
+        is_first = not self._record.work
+        weights = self._token_weights(minibatch, aggregation)
+        loss = UpdateLoss(function, minibatch, weights, slots, parts.mesh, is_first)
 
         def review(outputs: Outputs) -> None:
             loss.review(outputs)
             if self.name == "actor":
                 self._gap.measure(minibatch, outputs.logprobs, slots)
+                if is_first:
+                    self._note_fit(outputs.logprobs[slots])
 
         result = self._model.update(minibatch, chosen, loss, self._learning_rate(), self._temperature, review)
         if self.name == "actor":
@@ -148,6 +161,14 @@ class Role:
         self._record.work.append((result.tokens, result.flops))
         plain_norm = functools.partial(self._model.gradient_norm, minibatch, members, loss.plain)
         parts.health.note_update(self.name, result.grad_norm, plain_norm)
+
+    def _note_fit(self, logprobs: Tensor) -> None:
+        """A user's loop may well aim to make its tokens unlikely."""
+        parts = self._parts
+        total, tokens = parts.mesh.total(torch.stack([logprobs.sum(), logprobs.new_tensor(len(logprobs))])).tolist()
+        uniform = math.log(self._model.source.hf.vocab_size) if parts.config.loop.built_in else math.inf
+        if tokens:
+            parts.health.note_fit(-total / tokens, uniform)
 
     def _token_weights(self, minibatch: Batch, aggregation: str) -> Tensor:
         """[slots], and 0 outside the minibatch."""
@@ -184,3 +205,8 @@ class Role:
         peak = peak_flops(mesh.device)
         if peak:
             metrics.add({f"perf/mfu/{self.name}": flops / self._record.seconds / peak / mesh.world.size})
+
+
+def _check_batch(batch: Batch) -> None:
+    if not isinstance(batch, Batch):
+        raise UsageError(f"The batch is a {type(batch).__name__}. Take one from run.collect or run.make_batch.")

@@ -31,7 +31,7 @@ _OWN_CGROUPS = Path("/proc/self/cgroup")
 _CGROUPS = Path("/sys/fs/cgroup")
 
 
-class Limit(NamedTuple):
+class MemoryLimit(NamedTuple):
     """On the memory of all ranks that name the same one."""
 
     host: str
@@ -137,23 +137,23 @@ def _scenario(config: Config, inputs: Inputs, world: World, ranks: int) -> Scena
     return Scenario(config, Cluster(ranks, ranks, 0), Work(), backend, inputs.policy.family, critic)
 
 
-def _memory_limits() -> Iterator[Limit]:
+def _memory_limits() -> Iterator[MemoryLimit]:
     """The machine's, and those of this process's cgroup and the cgroups above it, each with the swap that it allows."""
     host = socket.gethostname()
     boot = str(psutil.boot_time())
     swap = psutil.swap_memory().total
-    yield Limit(host, boot, "the machine's memory", psutil.virtual_memory().total + swap)
+    yield MemoryLimit(host, boot, "the machine's memory", psutil.virtual_memory().total + swap)
     for folder in _cgroup_folders():
         owner = f"{boot} {folder.stat().st_ino}"
         second = _read_limit(folder / "memory.max")
         if second is not None:
             allowed = _read_limit(folder / "memory.swap.max")
             size = second + (swap if allowed is None else min(swap, allowed))
-            yield Limit(host, owner, f"the cgroup's limit ({folder}/memory.max)", size)
+            yield MemoryLimit(host, owner, f"the cgroup's limit ({folder}/memory.max)", size)
         first = _read_limit(folder / "memory.limit_in_bytes")
         if first is not None:
             size = min(first + swap, _read_limit(folder / "memory.memsw.limit_in_bytes") or first + swap)
-            yield Limit(host, owner, f"the cgroup's limit ({folder}/memory.limit_in_bytes)", size)
+            yield MemoryLimit(host, owner, f"the cgroup's limit ({folder}/memory.limit_in_bytes)", size)
 
 
 def _cgroup_folders() -> Iterator[Path]:

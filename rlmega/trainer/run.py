@@ -23,7 +23,7 @@ from rlmega.trainer.parts import Parts
 from rlmega.trainer.role import Role
 from rlmega.trainer.stops import Stops, due
 
-Validation = Callable[[], Mapping[str, float]]
+Validation = Callable[[], Mapping[str, float] | None]
 
 
 class Run:
@@ -48,6 +48,7 @@ class Run:
         self._rows = inputs.rows if isinstance(inputs, RowInputs) else ()
         self._row_stream = PromptStream(self._rows, self.config.data, self.config.trainer.seed)
         self._validate: Validation | None = None
+        self._logged: dict[str, float] = {}  # by the loop, and not yet written
         self._has_begun = False
         self._collected = False  # in this step
         self._step_began_at = 0.0
@@ -150,14 +151,17 @@ class Run:
         return torch.cat(self._lockstep.gather(torch.atleast_1d(tensor)))
 
     def log(self, metrics: Mapping[str, float | Tensor]) -> None:
-        """Adds to the step's metrics. The first rank's are written."""
+        """Adds to the step's metrics, or outside the loop to those of the nearest step. The first rank's count."""
+        if not isinstance(metrics, Mapping):
+            raise UsageError(f"run.log takes a dict of names and numbers, and is given {metrics!r:.80}.")
         for name, value in metrics.items():
             if not isinstance(name, str) or name == "step":
                 raise UsageError(f"run.log cannot take the name {name!r}. Choose another.")
             try:
-                self._parts.metrics.add({name: float(value)})
+                self._logged[name] = float(value)
             except (TypeError, ValueError, RuntimeError):
                 raise UsageError(f"run.log takes single numbers, and {name} is {value!r:.80}.") from None
+        self._parts.metrics.add(self._logged)
 
     def say(self, text: str) -> None:
         """Shows the first rank's text on the terminal. What is printed goes to the rank's log."""
@@ -170,6 +174,7 @@ class Run:
         if left_in_mid_step:
             self._end_step()
         with self._lockstep.call("the end of the run"):
+            self._journal.amend(self._stops.trained, self._logged)
             self._stops.finish()
 
     def _current_step(self, caller: str) -> int:
@@ -183,6 +188,7 @@ class Run:
             parts.handoff.version = self._start.step
             parts.handoff.to_engine()
             parts.metrics.take()  # start-up belongs to no step
+            parts.metrics.add(self._logged)
             parts.watchdog.can_save = True
         if not self._start.logged:  # the step that the run starts from has yet to be validated and logged
             parts.metrics.add(self._start.manifest.get("metrics", {}))
@@ -214,16 +220,18 @@ class Run:
                 with self._lockstep.call("validation"):
                     parts.metrics.add(self._feed.validate(step))
             if self._validate:
-                self.log(self._validate())
+                self.log(self._validate() or {})
         with self._lockstep.call("logging a step"):
             self._journal.log(step)
+            self._logged = {}
 
 
 def _check_state(state: dict[str, Any]) -> None:
     """It is saved as JSON, so that a checkpoint holds no code."""
     for name, value in state.items():
         try:
-            survives = json.loads(json.dumps({name: value})) == {name: value}
+            restored = json.loads(json.dumps({name: value}))
+            survives = restored == {name: value} or repr(restored) == repr({name: value})  # NaN equals nothing
         except (TypeError, ValueError):
             survives = False
         if not survives:

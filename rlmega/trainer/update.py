@@ -16,7 +16,10 @@ class UpdateLoss:
     raise together before the weights move.
     """
 
-    def __init__(self, function: LossFunction, batch: Batch, weights: Tensor, slots: Tensor, mesh: Mesh) -> None:
+    def __init__(
+        self, function: LossFunction, batch: Batch, weights: Tensor, slots: Tensor, mesh: Mesh, first_update: bool
+    ) -> None:
+        self._first_update = first_update
         self._function = function
         self._batch = batch
         self._weights = weights
@@ -54,7 +57,7 @@ class UpdateLoss:
         self.metrics = self._aggregate(terms, dict(loss.statistics))
 
     def _evaluate(self, outputs: Outputs, slots: Tensor) -> Loss:
-        result = self._function(Span(outputs, self._batch, slots))
+        result = self._function(Span(outputs, self._batch, slots, self._first_update))
         loss = result if isinstance(result, Loss) else Loss(result)
         for name, tensor in {"The loss": loss.value, **loss.terms, **loss.statistics}.items():
             if not isinstance(tensor, Tensor) or tensor.shape != slots.shape:

@@ -155,3 +155,12 @@ def test_no_piece_is_read_twice(tmp_path, saved):
         assert outcome.code == 0, outcome.err
     reads = (tmp_path / "reads").read_text().splitlines()
     assert len(reads) == len(set(reads)) > 100
+
+
+def test_a_flipped_bit_in_the_manifests_state_is_refused(tmp_path, saved):
+    run = copy_without(saved[0], tmp_path / "run")
+    manifest = run / "global_step_2/manifest.json"
+    content = manifest.read_bytes()
+    count = content.index(b'"actor": 2') + len('"actor": ')  # Adam's steps
+    manifest.write_bytes(flipped(content, 8 * count))
+    assert_refused(command(*overrides(run, saved[1])), manifest, "resume from step 1")

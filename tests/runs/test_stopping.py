@@ -16,7 +16,7 @@ import pytest
 import torch
 from faults import patch
 from saving import assert_identical, checkpoints, command, generated, learned, overrides, replayed, saved_tensors
-from tiny import read_jsonl, write_jsonl
+from tiny import prompt_rows, read_jsonl, write_jsonl
 
 CRITIC_LR = 2e-4  # unlike any actor's here
 # A user's functions. `step` counts from this start's first step, and is 0 in the trials before the ranks have met.
@@ -186,7 +186,7 @@ def test_wandb_and_a_traceback_hold_no_secret(tmp_path, replay):
     assert [file for file in run.rglob("*") if file.is_file() and b"hunter2-hunter2" in file.read_bytes()] == []
 
 
-@pytest.mark.parametrize(("name", "ranks"), [("SIGINT", 1), ("SIGHUP", 1), ("SIGINT", 2)])
+@pytest.mark.parametrize(("name", "ranks"), [("SIGINT", 1), ("SIGHUP", 1), ("SIGINT", 2), ("SIGUSR1", 1)])
 def test_ctrl_c_and_a_hangup_save(tmp_path, replay, name, ranks):
     run = tmp_path / "run"
     send = f"if (step, rank) == (3, {ranks - 1}): os.kill(os.getpid(), signal.{name})"
@@ -207,6 +207,15 @@ def test_nohup_is_obeyed(tmp_path, replay):
     settings = replay | mine(tmp_path, "os.kill(os.getpid(), signal.SIGHUP)")
     outcome = train(tmp_path / "run", settings, before=partial(signal.signal, signal.SIGHUP, signal.SIG_IGN))
     assert_saved(tmp_path / "run", outcome, 0, 4)
+
+
+def use_sigusr1():
+    signal.signal(signal.SIGUSR1, lambda *_: None)
+
+
+def test_a_signal_that_the_user_handles_stops_nothing(tmp_path, replay):
+    settings = replay | mine(tmp_path, "os.kill(os.getpid(), signal.SIGUSR1)")
+    assert_saved(tmp_path / "run", train(tmp_path / "run", settings, before=use_sigusr1), 0, 4)
 
 
 def lose_the_output(kind):
@@ -302,6 +311,39 @@ def test_a_ruined_run_fails_and_keeps_its_last_healthy_checkpoint(tmp_path, requ
     assert f"Lower {role}.lr" in outcome.err and "Step 2 is the last healthy checkpoint" in outcome.err
     assert read_jsonl(run / "metrics.jsonl")[-1]["step"] <= 6
     assert all(tensor.abs().max() < 100 for tensor in saved_tensors(run / "global_step_2" / role).values())
+
+
+@pytest.mark.parametrize(
+    ("job", "rate", "sign"), [("live", 1.0, "-fold"), ("sft", 1000.0, "-fold"), ("sft", 0.5, "guess")]
+)
+def test_a_run_that_diverges_with_finite_numbers_fails_too(tmp_path, request, job, rate, sign):
+    settings = request.getfixturevalue(job) | {"trainer.save_every": 1, "trainer.keep_checkpoints": 1}
+    settings |= {"trainer.keep_best": False}
+    run = tmp_path / "run"
+    trainer = "sft" if job == "sft" else "ppo"
+    assert train(run, settings | {"trainer.steps": 2}, trainer).code == 0
+    outcome = train(run, settings | {"actor.lr": rate, "trainer.accept_changes": True}, trainer)
+    assert outcome.code == 1 and sign in outcome.err and "Lower actor.lr" in outcome.err, outcome
+    assert checkpoints(run) == ["2"]
+
+
+IDLE = {
+    "cut": ("return 0", "every response was cut"),
+    "skipped": ("return rlmega.SKIP", "every response was left out"),
+    "one source": ("assert data_source == 'up', 'no judge'; return len(solution_str)", "source down could be scored"),
+}
+
+
+@pytest.mark.parametrize("name", IDLE)
+def test_a_run_that_long_has_no_score_to_learn_from_saves_and_stops(tmp_path, live, name):
+    body, message = IDLE[name]
+    (tmp_path / "reward.py").write_text(f"import rlmega\ndef score(solution_str, data_source, **_):\n    {body}\n")
+    rows = write_jsonl(tmp_path / "rows.jsonl", prompt_rows(1, "up") + prompt_rows(1, "down"))
+    settings = live | {"reward.function": f"{tmp_path}/reward.py:score", "data.train_files": rows, "data.val_files": []}
+    settings |= {"trainer.steps": 25, "rollout.max_response_tokens": 1, "rollout.samples_per_prompt": 2}
+    outcome = train(tmp_path / "run", settings)
+    assert_saved(tmp_path / "run", outcome, 1, 19)
+    assert message in outcome.err
 
 
 def overflow_from_step_three():

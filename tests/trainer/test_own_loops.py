@@ -19,6 +19,7 @@ from transformers import AutoModelForCausalLM
 import rlmega
 
 ROOT = Path(__file__).parents[2]
+ROWS = {"data.train_files": "rows.jsonl"}
 OWN_LOOP = ROOT / "examples/own_loop.py"
 
 
@@ -143,6 +144,12 @@ MISUSES = {
     "a loss that is a mean": ("run.actor.update(batch, lambda span: nll(span).mean())", "one value a token"),
     "a loss without gradient": ("run.actor.update(batch, lambda span: span['rewards'])", "has no gradient"),
     "a total inside a loss": ("run.actor.update(batch, lambda span: nll(span) * run.total(1))", "a loss cannot call"),
+    "two minibatches": (
+        "run.actor.update([batch, *batch.minibatches()][rank], nll)",
+        "rank 1 to an update of the actor on minibatch 1 of batch 2",
+    ),
+    "a loss that is no function": ("run.actor.update(batch, batch['rewards'])", "The loss is a Tensor"),
+    "a mean of samples": ("batch.mean(batch.scores)", "batch.mean or batch.variance is given the shape"),
     "another head": ("run.actor.values(batch)", "gives logprobs and entropy, and no values"),
     "samples that differ": ("run.make_batch([rlmega.Sample(0, [1], [rank])])", "Every rank must make the same calls"),
     "a token past the vocabulary": ("run.make_batch([rlmega.Sample(0, [1], [1003])])", "token ids below 1003"),
@@ -156,6 +163,47 @@ def test_a_misuse_ends_the_job_with_one_message_and_the_step_before_is_saved(tmp
     outcome = run_loop(loop_file(tmp_path, body), tmp_path / "run", replay, ranks=2, timeout=100)
     assert outcome.code == 1 and len(outcome.err.splitlines()) == 1 and message in outcome.err, outcome
     assert checkpoints(tmp_path / "run") == ["1"]
+
+
+def test_a_ratio_without_old_logprobs_is_refused_once_the_weights_have_moved(tmp_path, replay):
+    body = """
+        batch = run.collect()
+        rlmega.add_advantages(batch, config)
+        run.actor.update(batch, rlmega.PolicyLoss(config))
+    """
+    outcome = run_loop(loop_file(tmp_path, body), tmp_path / "run", replay | {"algorithm.epochs": 2})
+    assert outcome.code == 1 and "needs the column old_logprobs" in outcome.err, outcome
+
+
+@pytest.mark.parametrize("launcher", ["rlmega", "torchrun"])
+def test_a_rank_that_exits_before_the_run_opens_ends_the_job(tmp_path, replay, launcher):
+    file = loop_file(tmp_path, "pass", before="rank and sys.exit()")
+    starts = {
+        "rlmega": ["rlmega", "run", file, "--nproc", "2"],
+        "torchrun": ["torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2", file],
+    }
+    words = [sys.executable, "-m", *starts[launcher], *overrides(tmp_path / "run", replay)[1:]]
+    outcome = subprocess.run(words, capture_output=True, text=True, timeout=200)
+    assert outcome.returncode == 1 and "waits in open_run for a rank that has exited" in outcome.stderr
+
+
+def test_a_script_opens_one_run_after_another_and_logs_around_its_loop(tmp_path, replay):
+    (tmp_path / "loop.py").write_text(
+        "import rlmega\n"
+        "config = rlmega.parse_config()\n"
+        "for name in 'ab':\n"
+        f"    config.trainer.output_dir = '{tmp_path}/' + name\n"
+        "    with rlmega.open_run(config) as run:\n"
+        "        run.log({'before': 1})\n"
+        "        for step in run.steps(validate=lambda: None):\n"
+        "            run.state['best'] = float('nan')\n"
+        "            run.actor.update(run.collect(), lambda span: -span.logprobs)\n"
+        "        run.log({'after': 2})\n"
+    )
+    outcome = run_loop(tmp_path / "loop.py", tmp_path / "run", replay, ranks=2)
+    assert outcome.code == 0, outcome
+    first, second = (learned(read_jsonl(tmp_path / name / "metrics.jsonl")) for name in "ab")
+    assert first == second and (first[0], first[-1]) == ({"step": 0, "before": 1}, {"step": 3, "after": 2})
 
 
 @pytest.mark.parametrize(
@@ -250,3 +298,24 @@ def test_a_plug_in_loss_gets_what_it_names(tmp_path, llama):
     settings |= {"algorithm.loss": f"{tmp_path}/mine.py:mistyped", "rollout.replay_dir": tmp_path / "replay"}
     outcome = command(*overrides(tmp_path / "other", settings))
     assert outcome.code == 2 and "argument entrophy, which this run cannot give. Did you mean entropy?" in outcome.err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "second"),
+    [
+        ("logprobs, staleness, advantages, config", "staleness"),
+        ("logprobs, mine, advantages, config", "mine"),
+        ("logprobs, mine", "mine"),
+        ("logprobs, before, advantages, settings", "old_logprobs"),
+        ("new, rewards, gains, settings", "old_logprobs"),
+    ],
+)
+def test_a_loss_gets_a_column_by_its_name_in_any_place(tmp_path, llama, arguments, second):
+    first, name = arguments.split(", ")[:2]
+    (tmp_path / "mine.py").write_text(f"def loss({arguments}):\n    return {first} * {name}\n")
+    config = configure(tmp_path / "run", {"model.path": llama, "algorithm.loss": f"{tmp_path}/mine.py:loss"} | ROWS)
+    batch = rlmega.Batch([], [], replica=0)
+    names = "old_logprobs", "advantages", "staleness", "rewards", "mine"
+    batch.columns = {name: torch.tensor([2.0 + index]) for index, name in enumerate(names)}
+    span = rlmega.Span(rlmega.Outputs({"logprobs": torch.ones(1)}), batch, torch.arange(1))
+    assert rlmega.PolicyLoss(config)(span).value == batch[second]

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from statistics import fmean, median
 from typing import NamedTuple
 
-from rlmega.commands.report.runs import Run
+from rlmega.commands.report.runs import RunRecord
 
 _POINTS = 120  # a curve at most, so that the page does not grow with the run
 _DOTTED = 24  # a curve with no more points than this shows each
@@ -114,7 +114,7 @@ def number(value: float, digits: int = 3) -> str:
     return re.sub(r"e\+?(-?)0?", r"e\1", f"{value + 0.0:.{digits}g}")  # the sum turns -0 into 0
 
 
-def charts(runs: Sequence[Run]) -> list[Chart]:
+def charts(runs: Sequence[RunRecord]) -> list[Chart]:
     """The headlines in their order, then every other metric that is not a phase's."""
     metrics = sorted({metric for run in runs for metric in run.series})
     titles: dict[str, str | None] = {
@@ -128,17 +128,17 @@ def charts(runs: Sequence[Run]) -> list[Chart]:
     return [_chart(title, metric, runs, x) for metric, title in titles.items()]
 
 
-def times(runs: Sequence[Run]) -> list[tuple[str, str, list[Bar]]]:
+def times(runs: Sequence[RunRecord]) -> list[tuple[str, str, list[Bar]]]:
     """Medians, since the first steps also compile kernels."""
     return _bars(runs, _TIME, median)
 
 
-def memory(runs: Sequence[Run]) -> list[tuple[str, str, list[Bar]]]:
+def memory(runs: Sequence[RunRecord]) -> list[tuple[str, str, list[Bar]]]:
     return _bars(runs, _MEMORY, max)
 
 
 def _bars(
-    runs: Sequence[Run], pattern: re.Pattern[str], reduce: Callable[[Iterable[float]], float]
+    runs: Sequence[RunRecord], pattern: re.Pattern[str], reduce: Callable[[Iterable[float]], float]
 ) -> list[tuple[str, str, list[Bar]]]:
     """For each phase: its title, its metric and a bar for each run that has it."""
     matches = (pattern.fullmatch(name) for run in runs for name in run.series)
@@ -160,7 +160,7 @@ def _bars(
     ]
 
 
-def _chart(title: str | None, metric: str, runs: Sequence[Run], x: Axis) -> Chart:
+def _chart(title: str | None, metric: str, runs: Sequence[RunRecord], x: Axis) -> Chart:
     thinned = {index: _thin(run.series[metric]) for index, run in enumerate(runs) if metric in run.series}
     values = [value for run in runs for value in run.finite(metric)]
     y = _axis(min(values, default=0), max(values, default=0))

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from statistics import median
 from typing import NamedTuple
 
-from rlmega.commands.report.runs import Run
+from rlmega.commands.report.runs import RunRecord
 
 _ENTROPY_LEFT = 0.25
 _TRUNCATED = 0.25
@@ -25,18 +25,18 @@ _COUNTS = {
 }
 
 
-class Finding(NamedTuple):
+class Symptom(NamedTuple):
     title: str
     seen: str
     advice: str
 
 
-def findings(run: Run) -> list[Finding]:
+def findings(run: RunRecord) -> list[Symptom]:
     rules = (_entropy, _truncation, _signal, _engine_gap, _overfitting, _counts, _not_finite, _missing_steps)
     return [finding for rule in rules for finding in rule(run)]
 
 
-def _ends(run: Run, metric: str) -> tuple[float, float]:
+def _ends(run: RunRecord, metric: str) -> tuple[float, float]:
     """Medians of the first and the last fifth of the steps, at most 20 each. NaN, which trips no rule, without any."""
     values = run.finite(metric)
     if not values:
@@ -45,33 +45,33 @@ def _ends(run: Run, metric: str) -> tuple[float, float]:
     return median(values[:size]), median(values[-size:])
 
 
-def _entropy(run: Run) -> Iterator[Finding]:
+def _entropy(run: RunRecord) -> Iterator[Symptom]:
     first, last = _ends(run, "actor/entropy")
     if last < _ENTROPY_LEFT * first:
-        yield Finding(
+        yield Symptom(
             "Entropy collapse",
             f"Entropy fell from {first:.3g} to {last:.3g}, so the model explores little.",
             "If the reward has stopped rising, lower actor.lr, or raise algorithm.clip_high or algorithm.entropy_coef.",
         )
 
 
-def _truncation(run: Run) -> Iterator[Finding]:
+def _truncation(run: RunRecord) -> Iterator[Symptom]:
     first, last = _ends(run, "response_length/clip_ratio")
     if last > _TRUNCATED:
-        yield Finding(
+        yield Symptom(
             "Truncation",
             f"{last:.0%} of the latest responses hit the length limit{_at_first(first, last)}.",
             "Raise rollout.max_response_tokens or, if the model rambles, set algorithm.overlong_buffer.",
         )
 
 
-def _signal(run: Run) -> Iterator[Finding]:
+def _signal(run: RunRecord) -> Iterator[Symptom]:
     advantage = run.settings.get("algorithm.advantage", "gae" if "critic/vf_loss" in run.series else "grpo")
     if advantage not in ("grpo", "rloo"):  # the baseline is not the group's
         return
     first, last = _ends(run, "reward/no_signal_ratio")
     if last > _WITHOUT_SIGNAL:
-        yield Finding(
+        yield Symptom(
             "Groups without signal",
             f"In {last:.0%} of the latest groups all samples had the same reward{_at_first(first, last)}.",
             "Such prompts are too easy or too hard to learn from. Check the reward function, raise "
@@ -79,11 +79,11 @@ def _signal(run: Run) -> Iterator[Finding]:
         )
 
 
-def _engine_gap(run: Run) -> Iterator[Finding]:
+def _engine_gap(run: RunRecord) -> Iterator[Symptom]:
     first, last = _ends(run, "training/rollout_logprobs_diff_mean")
     grew = last > max(_GAP_GROWTH * first, _GAP_OF_ROUNDING)
     if grew or last > _GAP_TOO_LARGE:
-        yield Finding(
+        yield Symptom(
             "Growing engine gap" if grew else "Large engine gap",
             f"The engine's log-probs differ from the trainer's by {last:.3g} on average"
             f"{f', up from {first:.3g}' if grew else ''}.",
@@ -91,40 +91,40 @@ def _engine_gap(run: Run) -> Iterator[Finding]:
         )
 
 
-def _overfitting(run: Run) -> Iterator[Finding]:
+def _overfitting(run: RunRecord) -> Iterator[Symptom]:
     losses = {step: loss for step, loss in run.series.get("val/loss", {}).items() if not math.isnan(loss)}
     if not losses:
         return
     last = max(losses)
     best = min(losses, key=losses.__getitem__)
     if losses[last] > _OVERFIT * losses[best]:
-        yield Finding(
+        yield Symptom(
             "Rising validation loss",
             f"It was {losses[best]:.3g} at step {best}, and {losses[last]:.3g} at step {last}.",
             "Train for fewer steps, or lower actor.lr.",
         )
 
 
-def _counts(run: Run) -> Iterator[Finding]:
+def _counts(run: RunRecord) -> Iterator[Symptom]:
     for metric, (title, advice) in _COUNTS.items():
         counts = {step: count for step, count in run.series.get(metric, {}).items() if count > 0}
         if counts:
-            yield Finding(title, f"{sum(counts.values()):,.0f} in {_steps(list(counts))}.", advice)
+            yield Symptom(title, f"{sum(counts.values()):,.0f} in {_steps(list(counts))}.", advice)
 
 
-def _not_finite(run: Run) -> Iterator[Finding]:
+def _not_finite(run: RunRecord) -> Iterator[Symptom]:
     places = [(step, name) for name, values in run.series.items() for step in values if math.isnan(values[step])]
     if places:
         steps, names = (list(dict.fromkeys(column)) for column in zip(*sorted(places), strict=True))
-        yield Finding("Numbers that are not finite", f"{_some(names)} in {_steps(steps)}.", "The curves mark them.")
+        yield Symptom("Numbers that are not finite", f"{_some(names)} in {_steps(steps)}.", "The curves mark them.")
 
 
-def _missing_steps(run: Run) -> Iterator[Finding]:
+def _missing_steps(run: RunRecord) -> Iterator[Symptom]:
     missing = run.steps[-1] - run.steps[0] + 1 - len(run.steps) if run.steps else 0
     if missing:
         first = next(step for step, found in enumerate(run.steps, run.steps[0]) if step != found)
         seen = f"metrics.jsonl has no readable row for {missing:,} step(s), from step {first}."
-        yield Finding("Missing steps", seen, "The curves join the steps on either side.")
+        yield Symptom("Missing steps", seen, "The curves join the steps on either side.")
 
 
 def _at_first(first: float, last: float) -> str:

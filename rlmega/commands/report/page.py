@@ -12,14 +12,14 @@ import jinja2
 import rlmega
 from rlmega.commands.report import charts
 from rlmega.commands.report.findings import findings
-from rlmega.commands.report.runs import Run
+from rlmega.commands.report.runs import RunRecord
 from rlmega.commands.report.samples import Samples, dumped_steps, read_samples
 from rlmega.errors import InputError
 
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff]")  # HTML drops some, and UTF-8 has no surrogates
 
 
-def render(runs: Sequence[Run], step: int | None) -> str:
+def render(runs: Sequence[RunRecord], step: int | None) -> str:
     """`step` is the one whose samples are shown; None is each run's last."""
     if step is not None and not any(step in dumped_steps(run) for run in runs):
         reasons = " ".join(f"{run.name}: {_samples(run, step)}" for run in runs)
@@ -47,7 +47,7 @@ def render(runs: Sequence[Run], step: int | None) -> str:
     return _UNPRINTABLE.sub("\ufffd", page)
 
 
-def _samples(run: Run, step: int | None) -> Samples | str:
+def _samples(run: RunRecord, step: int | None) -> Samples | str:
     """Or why there are none."""
     steps = dumped_steps(run)
     if not steps:
@@ -62,7 +62,7 @@ def _samples(run: Run, step: int | None) -> Samples | str:
         return str(error)
 
 
-def _differences(runs: Sequence[Run]) -> dict[str, list[str]]:
+def _differences(runs: Sequence[RunRecord]) -> dict[str, list[str]]:
     """Of the keys that all runs have. Free-form sections, such as reward.kwargs, may hold secrets and stay out."""
     differences = {}
     for key in runs[0].settings:

@@ -18,7 +18,7 @@ _LARGEST = 1e300  # sums and differences of smaller numbers stay finite
 
 
 @dataclass
-class Run:
+class RunRecord:
     name: str
     folder: Path
     steps: list[int]  # those that trained, so not 0
@@ -29,7 +29,7 @@ class Run:
         return [value for value in self.series.get(metric, {}).values() if not math.isnan(value)]
 
 
-def read_runs(paths: Sequence[Path]) -> list[Run]:
+def read_runs(paths: Sequence[Path]) -> list[RunRecord]:
     folders = list(dict.fromkeys(map(_folder, paths)))
     return [_read(_name(folder, folders), folder) for folder in folders]
 
@@ -54,7 +54,7 @@ def _name(folder: Path, folders: Sequence[Path]) -> str:
     return str(Path(*folder.parts[-size:]))
 
 
-def _read(name: str, folder: Path) -> Run:
+def _read(name: str, folder: Path) -> RunRecord:
     try:
         rows = read_metrics(folder)
     except OSError as error:
@@ -69,4 +69,4 @@ def _read(name: str, folder: Path) -> Run:
     settings = {}
     with contextlib.suppress(OSError, ValueError, LookupError, TypeError):  # the curves need none of it
         settings = dict(json.loads((folder / RUN_FILE).read_bytes())["config"])
-    return Run(name, folder, sorted(step for step in rows if step > 0), dict(series), settings)
+    return RunRecord(name, folder, sorted(step for step in rows if step > 0), dict(series), settings)

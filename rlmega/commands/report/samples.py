@@ -12,7 +12,7 @@ from typing import Any, BinaryIO, NamedTuple
 from huggingface_hub import try_to_load_from_cache
 from tokenizers import Tokenizer
 
-from rlmega.commands.report.runs import Run
+from rlmega.commands.report.runs import RunRecord
 from rlmega.errors import InputError
 from rlmega.models.checkpoint.manifest import HF_FILES
 from rlmega.rollout.dumps import FORMAT, step_file
@@ -48,12 +48,12 @@ class _Entry(NamedTuple):
     offset: int  # in the file: a step can hold gigabytes, so only the chosen rows are kept
 
 
-def dumped_steps(run: Run) -> list[int]:
+def dumped_steps(run: RunRecord) -> list[int]:
     names = (re.fullmatch(r"step_([1-9]\d*)\.jsonl", path.name) for path in run.folder.glob("rollouts/*"))
     return sorted(int(name[1]) for name in names if name)
 
 
-def read_samples(run: Run, step: int) -> Samples:
+def read_samples(run: RunRecord, step: int) -> Samples:
     """Raises InputError if the dump is damaged."""
     path = step_file(run.folder / "rollouts", step)
     try:
@@ -102,7 +102,7 @@ def _pick(ranked: Iterable[_Entry]) -> list[_Entry]:
     return list(firsts.values())[:_SHOWN]
 
 
-def _tokenizer(run: Run) -> Any:
+def _tokenizer(run: RunRecord) -> Any:
     """From the run's checkpoints, the model's folder or the hub's cache. A report downloads nothing."""
     model = str(run.settings.get("model.path", ""))
     files = [*run.folder.glob(f"global_step_*/actor/{HF_FILES}/{_TOKENIZER}")]

@@ -1,5 +1,6 @@
 """manifest.json: written last, it says that a folder is whole and in which format."""
 
+import hashlib
 import json
 import re
 from dataclasses import asdict, dataclass
@@ -14,6 +15,7 @@ MANIFEST = "manifest.json"
 SHARDS = "dist_ckpt"
 HF_FILES = "huggingface"  # the two folders of a model in Megatron's form
 START = "start"  # in a run's folder: its own copies of the checkpoints that it started from
+_STATE = ("step", "updates", "kl_coef", "state", "position", "first_nll")
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,14 @@ def write_manifest(folder: Path, **content: Any) -> None:
     for path in paths:
         sync(path)
     files = {path.relative_to(folder).as_posix(): path.stat().st_size for path in paths if path.is_file()}
-    write_whole(folder / MANIFEST, json.dumps({"format": FORMAT, **content, "files": files}, indent=2))
+    manifest = {"format": FORMAT, **content, "state_sha256": _digest(content), "files": files}
+    write_whole(folder / MANIFEST, json.dumps(manifest, indent=2))
+
+
+def _digest(manifest: dict[str, Any]) -> str:
+    """Of the numbers that training and merging take on trust. The rest is checked against something, or is a path."""
+    state = [*(manifest.get(key) for key in _STATE), dict(manifest.get("lora", {})).get("alpha")]
+    return hashlib.sha256(json.dumps(state).encode()).hexdigest()
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
@@ -48,6 +57,8 @@ def read_manifest(folder: Path) -> dict[str, Any]:
         manifest = json.loads(path.read_bytes())
         version = int(manifest["format"])
         if version <= FORMAT:  # a later format may have other fields
+            if manifest.get("state_sha256") not in (None, _digest(manifest)):
+                raise InputError(f"{path} is damaged: it does not match its own state_sha256.")
             manifest["files"] = {name: int(size) for name, size in dict(manifest["files"]).items()}
             revision = {"base_revision": manifest.get("base_revision")}
             manifest["lora"] = LoraRecord(**(revision | manifest["lora"])) if "lora" in manifest else None
