@@ -61,7 +61,7 @@ class Grading:
     def check_learning(self, step: int, summaries: Sequence[Summary]) -> None:
         """Stops a run whose responses, or those of one data source, have long had no score to learn from."""
         limit = self._config.rollout.max_response_tokens
-        cut = all(summary.truncated and not summary.reward for summary in summaries)
+        cut = all(summary.truncated and summary.reward == 0 for summary in summaries)
         self._count(
             step,
             cut and not self._config.replays,

@@ -13,6 +13,7 @@ from rlmega.megatron.model import WeightSize
 PATIENCE = 3  # skipped updates in a row, or steps in a row that end with ruined weights
 WEIGHT_LIMIT = 1e4  # far larger weights overflow a norm, and then give finite outputs that mean nothing
 GROWTH_LIMIT = 5  # of the weights' norm in one step. An update that large has written over the model.
+FIT_MARGIN = 2  # in a token's mean -log p, over its usual value
 # The mean log-prob gap between trainer and engine at temperature 1. Rounding gives about 1e-5 and 0.03.
 GAP_LIMIT = {torch.float32: 0.02, torch.bfloat16: 0.5}
 
@@ -31,21 +32,21 @@ class _Model:
 class _Fit:
     """The actor's mean -log p on the tokens of a step's first update."""
 
-    first: float | None = None  # in the run's first step
+    usual: float | None = None  # a moving average over the steps that were not worse
     latest: float = 0.0
-    steps_lost: int = 0  # in a row, in which it was also worse than a uniform guess
+    steps_lost: int = 0  # in a row, in which it had doubled too, and was worse than a uniform guess
 
     @property
-    def far_worse(self) -> bool:
-        return self.first is not None and self.latest > 2 * self.first + 2
+    def is_worse(self) -> bool:
+        return self.usual is not None and self.latest > self.usual + FIT_MARGIN
 
 
 class Health:
     """It is told the same numbers on every rank, so all ranks decide alike."""
 
-    def __init__(self, first_nll: float | None = None) -> None:
-        """`first_nll` is a resumed run's."""
-        self._fit = _Fit(first_nll)
+    def __init__(self, usual_nll: float | None = None) -> None:
+        """`usual_nll` is a resumed run's."""
+        self._fit = _Fit(usual_nll)
         self._models: dict[str, _Model] = defaultdict(_Model)
         self._first_norms: dict[str, float] = {}  # of this step's first update, by role
 
@@ -68,8 +69,8 @@ class Health:
             model.skipped = 0
 
     @property
-    def first_nll(self) -> float | None:
-        return self._fit.first
+    def usual_nll(self) -> float | None:
+        return self._fit.usual
 
     def note_start(self, role: str, size: WeightSize) -> None:
         self._models[role].sound_norm = size.norm
@@ -89,16 +90,18 @@ class Health:
         fit = self._fit
         if not math.isfinite(nll):  # the gradient tells of that
             return
-        fit.first = nll if fit.first is None else fit.first
+        fit.usual = nll if fit.usual is None else fit.usual
         fit.latest = nll
-        fit.steps_lost = fit.steps_lost + 1 if fit.far_worse and nll > uniform else 0
+        fit.steps_lost = fit.steps_lost + 1 if nll > max(2 * fit.usual + FIT_MARGIN, uniform) else 0
+        if not fit.is_worse:
+            fit.usual += (nll - fit.usual) / 10
 
     def end_step(self) -> bool:
         """Whether the weights that the step began with have proved healthy."""
         norms = self._first_norms
         self._first_norms = {}
         sound = all(self._began_in_range(role) and _usable(norm) for role, norm in norms.items())
-        return bool(norms) and sound and not self._fit.far_worse
+        return bool(norms) and sound and not self._fit.is_worse
 
     @property
     def suspect(self) -> bool:
@@ -114,7 +117,7 @@ class Health:
                 return _describe(role, model)
         if self._fit.steps_lost >= (1 if final else PATIENCE):
             return (
-                f"The actor has diverged: a token's mean -log p has gone from {self._fit.first:.3g} to "
+                f"The actor has diverged: a token's mean -log p has gone from {self._fit.usual:.3g} to "
                 f"{self._fit.latest:.3g}, which is worse than a uniform guess. Lower actor.lr."
             )
         return None

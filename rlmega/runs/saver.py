@@ -62,12 +62,12 @@ class Saver:
         metrics: dict[str, float],
         state: Mapping[str, Any],
         position: Mapping[str, Any] | None,
-        first_nll: float | None,
+        usual_nll: float | None,
     ) -> None:
         """Returns once the models are copied to the host. The engine must not hold the GPUs.
 
         `metrics` are the step's so far, for a resumed run to log if this one does not get to it. `state` is the loop's,
-        `position` the run's in its data, and `first_nll` what its health is judged against.
+        `position` the run's in its data, and `usual_nll` what its health is judged against.
         """
         if self._config.trainer.save_every is None or step == self.step:
             return
@@ -85,7 +85,7 @@ class Saver:
                 "kl_coef": state.get("kl_coef"),  # format 1 has a place for this one
                 "state": {name: value for name, value in state.items() if name != "kl_coef"},
                 "position": position,
-                "first_nll": first_nll,
+                "usual_nll": usual_nll,
                 "metrics": metrics,
                 "run": self._identity,
             }

@@ -128,7 +128,7 @@ class Job:
 
         metrics = Metrics(world.device, self._announce)
         handoff = Handoff(models, inference, metrics, config.rollout, staged)
-        health = Health(self._start.manifest.get("first_nll"))
+        health = Health(self._start.manifest.get("usual_nll"))
         parts = Parts(
             config, inputs.steps, mesh, models, handoff, Lockstep(mesh), metrics, self._display, self._watchdog, health
         )

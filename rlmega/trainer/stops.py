@@ -156,7 +156,7 @@ class Stops:
         if self._settings.save_every is not None:
             self._handoff.to_trainer()
         metrics = dict(self._metrics.values) if self._watchdog.step == self.trained else {}
-        self._saver.save(self.trained, metrics, self._state, self._position, self._health.first_nll)
+        self._saver.save(self.trained, metrics, self._state, self._position, self._health.usual_nll)
         self._save_is_due = False
         self._saved_at = time.monotonic()
 

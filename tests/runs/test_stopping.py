@@ -324,7 +324,12 @@ def test_a_run_that_diverges_with_finite_numbers_fails_too(tmp_path, request, jo
     assert train(run, settings | {"trainer.steps": 2}, trainer).code == 0
     outcome = train(run, settings | {"actor.lr": rate, "trainer.accept_changes": True}, trainer)
     assert outcome.code == 1 and sign in outcome.err and "Lower actor.lr" in outcome.err, outcome
-    assert checkpoints(run) == ["2"]
+    (kept,) = checkpoints(run)
+    if sign == "guess":  # a random model has little to lose, so one such update may leave it as good as before
+        losses = [row["train/loss"] for row in read_jsonl(run / "metrics.jsonl")]
+        assert losses[int(kept)] < losses[0] + 2 < min(losses[int(kept) + 1 :])
+    else:
+        assert kept == "2"
 
 
 IDLE = {

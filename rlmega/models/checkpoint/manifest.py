@@ -15,7 +15,7 @@ MANIFEST = "manifest.json"
 SHARDS = "dist_ckpt"
 HF_FILES = "huggingface"  # the two folders of a model in Megatron's form
 START = "start"  # in a run's folder: its own copies of the checkpoints that it started from
-_STATE = ("step", "updates", "kl_coef", "state", "position", "first_nll")
+_STATE = ("step", "updates", "kl_coef", "state", "position", "usual_nll")
 
 
 @dataclass(frozen=True)
