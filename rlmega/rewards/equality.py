@@ -4,26 +4,46 @@ import re
 from collections.abc import Sequence
 from fractions import Fraction
 
+from rlmega.rewards.values import Value
+from rlmega.rewards.wording import agree
+
 _DECIMAL = r"(?:\d+(?:\.\d+)?|\.\d+)"
-_NAME = re.compile(r"(?:\\?[A-Za-z]+ ?){1,2}(?:_\{?\w+\}?)?'?(?:\([\w, ]+\))?|\([a-z](?:, ?[a-z])+\)")
-_CHOICE = re.compile(r"\(? ?([A-J])(?: ?\)|:|(?= \())[ ,]*(?!.*\b[A-J]\b)(.*)")
+_SYMBOL = (
+    r"(?!\\(?:sqrt|pi|infty)(?![A-Za-z]))(?:m? ?\\[A-Za-z]+ ?(?:\{\w+\}|\\?[A-Za-z]+)?|\\angle ?\d|[^\W\d_]+)"
+    r"(?:_(?:\w|\{[^{}]+\}))?(?:'+|\^\{-1\})?(?: ?\((?:[^()]|\([^()]*\))+\)|\[\w+\])?"
+)
+# What a question may ask for by name: x, f(3), \angle ABC, |AB|, [ABC], dy/dx, (x, y), or the m + n of a contest.
+_NAME = re.compile(
+    rf"{_SYMBOL}|\|{_SYMBOL}\||\[[A-Z]+\]|\\frac\{{[A-Za-z]+\}}\{{[A-Za-z]+\}}|d[a-z]/d[a-z]"
+    r"|\([a-z](?:, ?[a-z])+\)|([a-z])(?: ?\+ ?(?!\1)[a-z])+"
+)
+_CHOICE = re.compile(r"\(? ?([A-J])(?: ?\)|[:.]|(?= \())[ ,]*(?!.*\b[A-J]\b)(.*)")
+_WORKED = re.compile(r"([\d.]+) \(([\d. ]+(?:(?:[-+*/]|\\times|\\cdot|\\div)[\d. ]+)+)\)")
+_PERCENTAGE = re.compile(rf"({_DECIMAL}) ?%")
 _CLOCK = re.compile(r"0?(\d{1,2}:\d\d) *([AP]M)?")
 _IN_BASE = re.compile(r"(\w+)_\{?\(?(\d+)\)?\}?")
 _INEQUALITY = re.compile(r"(<|>|\\[lg]e(?![A-Za-z]))")
 
 
-def same_number(truth: Fraction, value: str | None) -> bool:
+def same_number(truth: Fraction, value: Value | None) -> bool:
     """Whether the value is that number, worked out: `3 + 4` is not yet 7, and `3 + 4 = 7` is."""
     if value is None:
         return False
-    results = (re.sub(r"(?<=\d)[mgshL]$| *[%!]$", "", _sides(item)[-1]) for item in _split(value, ","))
+    results = (re.sub(r"(?<=\d)[mgshL]$| *[%!]$", "", _result(item)) for item in _split(value.text, ","))
     return all(rational(result) == truth for result in results)
 
 
-def same_value(truth: str, value: str | None) -> bool:
-    """`(C) 42` is both the choice and its value."""
-    if value is None:
+def same_value(truth: Value, value: Value | None) -> bool:
+    """A lone letter after the ground truth's number is a variable, unless the answer has it as its unit."""
+    if value is None or not agree(truth.wording, value.wording):
         return False
+    wanted = truth.text if value.wording.measures else truth.literal
+    readings = dict.fromkeys([(wanted, value.text), (truth.literal, value.literal)])
+    return any(_same_choice(*reading) for reading in readings)
+
+
+def _same_choice(truth: str, value: str) -> bool:
+    """`(C) 42` is both the choice and its value."""
     truth_choice = _CHOICE.fullmatch(truth)
     choice = _CHOICE.fullmatch(value)
     if truth_choice and choice:
@@ -79,7 +99,7 @@ def _in_order(truths: Sequence[str], values: Sequence[str]) -> bool:
 def _point(items: list[str]) -> str:
     """`y = 2, x = 1` as `(1, 2)`."""
     ordered = sorted(items, key=lambda item: _variable(item) or "")
-    return f"({', '.join(_sides(item)[-1] for item in ordered)})"
+    return f"({', '.join(map(_result, ordered))})"
 
 
 def _items(text: str) -> list[str]:
@@ -124,14 +144,26 @@ def _same_item(truth: str, value: str) -> bool:
     sides = _sides(value)
     truth_is_value = len(truth_sides) == 1 or bool(_NAME.fullmatch(truth_sides[0]))
     if len(truth_sides) == 1 or len(sides) == 1:
-        return truth_is_value and _same_term(truth_sides[-1], sides[-1])
+        return truth_is_value and _same_term(truth_sides[-1], _result(value))
     if truth_is_value and _NAME.fullmatch(sides[0]):
         variables = {_variable(truth), _variable(value)} - {None}
-        if len(variables) < 2 and _same_term(truth_sides[-1], sides[-1]):
+        if len(variables) < 2 and _same_term(truth_sides[-1], _result(value)):
             return True
     from rlmega.rewards import symbolic  # sympy takes a second to import
 
     return symbolic.same_relation(f"{truth_sides[0]} = {truth_sides[-1]}", f"{sides[0]} = {sides[-1]}")
+
+
+def _result(item: str) -> str:
+    """The 5 of `x = 5`, `2 + 3 = 5` or `5 (2 + 3)`. An equation that is false or not yet solved stays as it is."""
+    worked = _WORKED.fullmatch(item)
+    if worked and _same_term(worked[1], worked[2]):
+        return worked[1]
+    *earlier, last = _sides(item)
+    if earlier and _NAME.fullmatch(earlier[0]):  # a formula for it may follow, whose variables only the question knows
+        earlier = [side for side in earlier if not re.search(r"[^\W\d_]", re.sub(r"\\[A-Za-z]+", "", side))]
+        earlier = [side for side in earlier if not _NAME.fullmatch(side)]
+    return last if all(_same_term(side, last) for side in earlier) else item
 
 
 def _sides(item: str) -> list[str]:
@@ -173,7 +205,7 @@ def _same_scalar(truth: str, value: str) -> bool:
         given = pattern.fullmatch(value)
         if wanted and given:
             return wanted[1] == given[1] and (wanted[2] == given[2] or None in (wanted[2], given[2]))
-    if "«" in truth + value:
+    if "«" in truth + value or len(_sides(value)) > 1:
         return False
     from rlmega.rewards import symbolic
 
@@ -181,7 +213,7 @@ def _same_scalar(truth: str, value: str) -> bool:
         truth = rf"\frac{{{numbers[0].numerator}}}{{{numbers[0].denominator}}}"
     if numbers[1] is not None:
         value = rf"\frac{{{numbers[1].numerator}}}{{{numbers[1].denominator}}}"
-    return symbolic.same_expression(truth, value)
+    return symbolic.same_expression(*(_PERCENTAGE.sub(r"(\\frac{\1}{100})", text) for text in (truth, value)))
 
 
 def _same_text(truth: str, value: str) -> bool:

@@ -56,7 +56,8 @@ class RewardPool:
         if name not in self._teams:
             self._teams[name] = _Team(name, self._config)
         if name in BUILT_IN:  # a conversation's final answer is in its last turn
-            response = replace(response, turns=response.turns[-1:])
+            last = response.turns[-1]
+            response = replace(response, turns=(replace(last, text=last.opening + last.text),))
         return self._teams[name].submit(
             {
                 "data_source": row.data_source,

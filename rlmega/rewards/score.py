@@ -22,6 +22,7 @@ class Turn:
 
     text: str
     reasoning_open: bool = False  # what came before it ended inside <think>
+    opening: str = ""  # the turn's first words, where the prompt holds them
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from rlmega.config.rl import RewardConfig
 from rlmega.errors import InputError, did_you_mean
 from rlmega.rewards.answer import final_answer
 from rlmega.rewards.equality import rational, same_number, same_value
-from rlmega.rewards.values import LONGEST, value_of
+from rlmega.rewards.values import LONGEST, Value, value_of
 
 GSM8K_METHODS = ("strict", "flexible")
 
@@ -63,7 +63,8 @@ def sorting(
 ) -> dict[str, float]:
     """Half for the exact answer, and half for the share of digits that are in place."""
     wanted = digits(ground_truth)
-    given = re.findall(r"\d", final_answer(solution_str, truncated, reasoning_open).value or "")
+    value = final_answer(solution_str, truncated, reasoning_open).value
+    given = re.findall(r"\d", value.text) if value else []
     if len(given) >= 2 * len(wanted):  # several tries
         given = []
     in_place = sum(one == other for one, other in zip(given, wanted, strict=False)) / max(len(given), len(wanted))
@@ -82,7 +83,7 @@ def number(ground_truth: Any) -> Fraction:
     return value
 
 
-def expression(ground_truth: Any) -> str:
+def expression(ground_truth: Any) -> Value:
     """The ground truth of `math` and `geo3k`. Of a worked solution with a box, it is the final answer."""
     text = _as_text(ground_truth)
     if r"\boxed" in text or "####" in text:

@@ -14,11 +14,14 @@ from typing import Any
 
 from rlmega.batch.sample import Sample
 from rlmega.data.prompts import Prompt
-from rlmega.data.rows import Row
+from rlmega.data.rows import Row, as_messages
 from rlmega.inference.engine import Completion
+from rlmega.rewards.answer import open_mark
 from rlmega.rewards.score import Response, Turn
 from rlmega.rewards.truth import for_function
 from rlmega.rollout.template import Template
+
+_TAIL_TOKENS = 32  # enough for any mark that a prompt ends in
 
 
 class Conversation:
@@ -86,8 +89,19 @@ class Conversation:
         self._between = []
         self.truncated = reply.ids[-1] not in self._stop_ids
         spoken = reply.ids if self.truncated else reply.ids[:-1]
-        self._turns.append(Turn(self._template.text(spoken), reasoning_open))
+        opening = "" if self.turns else self._opening(spoken)
+        self._turns.append(Turn(self._template.text(spoken), reasoning_open, opening))
         return str(self.tokenizer.decode(spoken))
+
+    def _opening(self, spoken: list[int]) -> str:
+        """The words of the first turn that stand in the prompt."""
+        text = self._template.text
+        tail = self._prompt.ids[-_TAIL_TOKENS:]
+        last = as_messages(self._prompt.row.prompt)[-1]
+        words = last.get("content", "") if last["role"] == "assistant" else open_mark(text(tail))
+        # Some tokenizers drop the space that a text starts with.
+        spaced = words and text(tail + spoken[:1]) == f"{text(tail)} {text(spoken[:1])}"
+        return f"{words} " if spaced else words
 
     def add(self, *messages: Mapping[str, Any]) -> None:
         """Messages for the model to answer. Sets `truncated` if they leave it no token to answer with."""
