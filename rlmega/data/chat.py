@@ -96,7 +96,9 @@ class ChatTemplate:
 
     def _reads(self, name: str, messages: Sequence[Message], variables: Variables) -> bool:
         if name in ("tools", "documents"):
-            return self.render(messages, variables) != self.render(messages, {**variables, name: None})
+            # Some templates read them from the system message.
+            without = [{key: value for key, value in message.items() if key != name} for message in messages]
+            return self.render(messages, variables) != self.render(without, {**variables, name: None})
         source = self._tokenizer.get_chat_template(self._source, variables.get("tools"))
         return re.search(rf"\b{re.escape(name)}\b", source) is not None
 

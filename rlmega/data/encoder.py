@@ -9,7 +9,7 @@ import numpy as np
 from rlmega.config import Config
 from rlmega.config.checks import require
 from rlmega.data.chat import rendering
-from rlmega.data.images import ImageLayout, ImageSpan, refuse_images
+from rlmega.data.images import ImageLayout, ImageSpan, refuse_images, refuse_unread_images
 from rlmega.data.lengths import Lengths
 from rlmega.data.prompts import check_needs_no_template, check_vocabulary, encodable, open_template, without_bos
 from rlmega.data.transcripts import Example, Passage, Transcript
@@ -41,6 +41,7 @@ class Encoder:
     def encode(self, row: Transcript) -> Example | None:
         """None for an overlong row, if the config says to drop those."""
         if self._layout:
+            refuse_unread_images(row.place, row.unread_images)
             row = replace(row, messages=self._layout.mark(row.place, row.messages, len(row.images)))
         else:
             refuse_images(row.place, row.images)

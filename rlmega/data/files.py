@@ -13,7 +13,7 @@ from rlmega.data.columns import Columns, nest
 from rlmega.data.paths import find_files, format_of
 from rlmega.data.spreadsheets import Expected, read_csv
 from rlmega.data.store import progress, store
-from rlmega.data.text import lines, open_text
+from rlmega.data.text import lines, open_text, refuse_markdown
 from rlmega.errors import InputError
 from rlmega.support.disk import replacing
 
@@ -133,6 +133,7 @@ def read_jsonl(path: Path) -> Rows:
             except RecursionError:
                 raise limits.too_deep(place) from None
             except ValueError as error:
+                refuse_markdown(place, line)
                 reason = getattr(error, "msg", error)
                 raise InputError(f"{place} is not valid JSON ({reason}). Write one object a line.") from None
             if not isinstance(row, dict):

@@ -5,6 +5,7 @@ import binascii
 import hashlib
 import io
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,6 +24,8 @@ FORMATS = ("PNG", "JPEG", "WEBP", "BMP", "GIF", "TIFF")
 PIXEL_LIMIT = 80_000_000  # before resizing; a small file can unpack to any size
 _OWN_SIZES = ("min_pixels", "max_pixels", "resized_height", "resized_width")  # which qwen-vl-utils honours
 _HOLDERS = ("bytes", "path", "image", "image_url", "url")
+_FILE = re.compile(r"data:image/.*|[^\n]{1,1000}\.(png|jpe?g|webp|bmp|gif|tiff?)(\?\S*)?(['\"]\])?", re.IGNORECASE)
+_SIGNATURES = (b"\x89PNG", b"\xff\xd8\xff", b"GIF8", b"RIFF", b"BM", b"II*\0", b"MM\0*")
 Source = bytes | str  # a file's content, or its path
 
 
@@ -45,6 +48,24 @@ def parse_images(place: str, value: Any, messages: Sequence[dict[str, Any]]) -> 
     items = value if isinstance(value, list) else [value]
     _check_count(place, messages, len(items))
     return tuple(_source(f"{place}, image {number}", place, item) for number, item in enumerate(items, 1))
+
+
+def looks_like_image(value: Any) -> bool:
+    """Whether a cell holds an image's file or its name, or a list of those."""
+    if isinstance(value, dict | list):
+        return any(map(looks_like_image, value if isinstance(value, list) else map(value.get, _HOLDERS)))
+    if isinstance(value, bytes):
+        return value.startswith(_SIGNATURES)
+    return isinstance(value, str) and bool(_FILE.fullmatch(value))
+
+
+def refuse_unread_images(place: str, column: str | None) -> None:
+    """For a model that has a tower, which would otherwise train on the questions without their pictures."""
+    if column is not None:
+        raise InputError(
+            f'{place} has images in the column {column!r:.80}, which is not read. Rename it to "image" or "images". '
+            "If they are not meant for the model, move it into extra_info."
+        )
 
 
 def refuse_own_size(name: str, image: dict[str, Any]) -> None:
@@ -106,8 +127,7 @@ class ImageLayout:
 
     def warnings(self) -> list[str]:
         """Once the training rows are marked. Not an error, since such a model may be trained on text alone."""
-        unused = 'warning: the model reads images, and no training row has any. Put them in a column called "images".'
-        return [] if self._used else [unused]
+        return [] if self._used else ["note: the model reads images, and no training row has any. It trains on text."]
 
     def mark(self, place: str, messages: Sequence[dict[str, Any]], images: int) -> list[dict[str, Any]]:
         """With each placeholder as the model's chat template would write an image."""

@@ -15,8 +15,10 @@ _ROLES |= {"human": "user"}
 _ROLES |= dict.fromkeys(("gpt", "chatgpt", "bot", "model", "ai"), "assistant")
 _ROLES |= dict.fromkeys(("function", "observation", "function_response", "tool_response"), "tool")
 _CALLERS = ("function_call", "tool_call")  # roles of a message whose text is the assistant's calls
-_MEDIA = ("image", "images", "video", "videos", "audio")
-_LOSS_FLAGS = ("step_loss_mask", "weight", "loss_mask", "loss", "train", "training")
+_MEDIA = ("image", "images", "image_url", "video", "videos", "audio")
+WEIGHT_KEYS = ("weight", "loss_weight", "loss_scale", "loss_mask", "step_loss_mask", "trainable")
+_LOSS_FLAGS = (*WEIGHT_KEYS, "loss", "train", "training", "masked")
+_PART_FLAGS = "loss_flags_of_parts"
 
 
 def parse_messages(place: str, items: list[Any], images: list[Any]) -> list[Message]:
@@ -27,7 +29,7 @@ def parse_messages(place: str, items: list[Any], images: list[Any]) -> list[Mess
         message = _message(name, unpack(place, f"message {number}", item), images)
         is_call = message["role"].lower() in _CALLERS
         if is_call:
-            calls = _wrapped(_calls(name, message.get("content")))
+            calls = parse_calls(name, message.get("content"))
             message |= {"role": "assistant", "content": "", "tool_calls": calls}
         if is_call and messages and messages[-1]["role"] == "assistant":  # one turn, after a remark or another call
             earlier = messages.pop()
@@ -48,7 +50,7 @@ def _message(name: str, item: Any, images: list[Any]) -> Message:
     if message.get("tool_calls"):
         message["tool_calls"] = _calls(name, message["tool_calls"])
     elif message.get("function_call"):
-        message["tool_calls"] = _wrapped(_calls(name, message.pop("function_call")))
+        message["tool_calls"] = parse_calls(name, message.pop("function_call"))
     speaks = any(message.get(key) for key in ("tool_calls", *REASONING_KEYS))
     if not isinstance(message.get("role"), str) or not isinstance(message.get("content", "" if speaks else None), str):
         raise InputError(f"{wrong}, not {item!r:.80}.")
@@ -65,12 +67,14 @@ def _join_parts(name: str, parts: list[Any], images: list[Any]) -> Message:
     """The parts follow one another with nothing between them, as templates that take parts write them."""
     texts = []
     thoughts = []
+    flags = []
     for item in parts:
         part = unpack(name, "a part", item)
         if not isinstance(part, dict):
             raise InputError(f'{name}: a part of its content must be {{"type": ..., ...}}, not {part!r:.80}.')
         kind = part.get("type") or next((key for key, value in part.items() if value is not None), None)
         text = next((part[key] for key in ("text", "thinking", "value", "content") if part.get(key) is not None), None)
+        flags.append({key: part[key] for key in _LOSS_FLAGS if part.get(key) is not None})
         if kind in ("image", "image_url", "input_image"):
             images.append(part)
             texts.append(PLACEHOLDER)
@@ -83,7 +87,12 @@ def _join_parts(name: str, parts: list[Any], images: list[Any]) -> Message:
                 f"{name} has a part of the type {kind!r:.80}, {part!r:.80}, and only text, reasoning and images are "
                 "supported. Give a video's frames as images and a call in tool_calls, or remove the row."
             )
-    return {"content": "".join(texts)} | ({"reasoning_content": "".join(thoughts)} if thoughts else {})
+    joined: Message = {"content": "".join(texts)}
+    if thoughts:
+        joined["reasoning_content"] = "".join(thoughts)
+    if any(flags):
+        joined[_PART_FLAGS] = flags
+    return joined
 
 
 def _calls(name: str, value: Any) -> list[dict[str, Any]]:
@@ -98,9 +107,9 @@ def _calls(name: str, value: Any) -> list[dict[str, Any]]:
     return calls
 
 
-def _wrapped(calls: list[dict[str, Any]]) -> list[dict[str, Any]]:
+def parse_calls(name: str, value: Any) -> list[dict[str, Any]]:
     """In the form that every template reads."""
-    return [call if "function" in call else {"type": "function", "function": call} for call in calls]
+    return [call if "function" in call else {"type": "function", "function": call} for call in _calls(name, value)]
 
 
 def function_of(entry: dict[str, Any]) -> Any:
@@ -118,7 +127,21 @@ def arguments_of(function: dict[str, Any], place: str = "a message") -> Any:
 
 def loss_flag(name: str, message: Message) -> bool | None:
     """Whether a message is marked as carrying loss, or None if it has no mark."""
-    flags = {key: message[key] for key in (*_LOSS_FLAGS, "masked") if key in message}
+    own = _flag(name, message)
+    parts = [_flag(f"{name}: a part", part) for part in message.get(_PART_FLAGS, ())]
+    if not parts:
+        return own
+    verdicts = {own is not False if flag is None else flag for flag in parts} | ({own} - {None})
+    if len(verdicts) > 1:
+        raise InputError(
+            f"{name} marks only some of its parts as carrying loss, and a message carries loss wholly or not. "
+            "Mark them alike, or split the message."
+        )
+    return verdicts.pop()
+
+
+def _flag(name: str, holder: dict[str, Any]) -> bool | None:
+    flags = {key: holder[key] for key in _LOSS_FLAGS if key in holder}
     for key, flag in flags.items():
         if flag not in (0, 1):
             raise InputError(f"{name} has {key} {flag!r:.80}, and a message carries loss wholly or not. Give 1 or 0.")

@@ -2,6 +2,7 @@
 
 import glob
 import json
+import os
 import re
 from pathlib import Path
 
@@ -13,6 +14,7 @@ _TEXT = {".jsonl": "json", ".json": "json", ".ndjson": "json", ".csv": "csv", ".
 _FORMATS = _TEXT | {".parquet": "parquet", ".arrow": "arrow", ".feather": "arrow"}
 _METADATA = {"state.json", "dataset_info.json", "dataset_infos.json", "dataset_dict.json"}  # of the datasets library
 _SPLITS = {"train", "training", "test", "testing", "val", "valid", "validation", "dev", "eval"}
+_CHOOSE = "Name the files that you mean, or a folder or glob that holds only those."
 _PREPARED = {"gsm8k": "GSM8K", "geo3k": "Geometry3K"}
 
 
@@ -32,6 +34,7 @@ def find_files(name: str) -> list[Path]:
     require(bool(files), f"No data file matches {name}. Check the path.")
     for file in files:
         format_of(file)
+    _check_one_split(f"The glob {name}", files)
     return files
 
 
@@ -65,12 +68,9 @@ def _files_in(folder: Path) -> list[Path]:
         return _saved_shards(folder)
     shards = sorted((file for file in folder.rglob("*") if _is_shard(file, folder)), key=_natural_order)
     require(bool(shards), f"The folder {folder} holds no data files. They end in one of {', '.join(_FORMATS)}.")
-    choose = "Name the files that you mean, or a folder or glob that holds only those."
-    words = {word for file in shards for word in re.findall("[a-z]+", str(file.relative_to(folder)).lower())}
-    splits = sorted(words & _SPLITS)
-    require(len(splits) < 2, f"The folder {folder} holds several splits ({', '.join(splits)}). {choose}")
+    _check_one_split(f"The folder {folder}", shards)
     formats = sorted({format_of(file) for file in shards})
-    require(len(formats) == 1, f"The folder {folder} holds several formats ({', '.join(formats)}). {choose}")
+    require(len(formats) == 1, f"The folder {folder} holds several formats ({', '.join(formats)}). {_CHOOSE}")
     for file in shards:
         require(
             "=" not in str(file.parent.relative_to(folder)),
@@ -78,6 +78,16 @@ def _files_in(folder: Path) -> list[Path]:
             "Save it without partitions, or name the files with a glob if the column is not needed.",
         )
     return shards
+
+
+def _check_one_split(what: str, files: list[Path]) -> None:
+    """Files that are named for a held-out split may not be read with any that are not."""
+    shared = os.path.commonpath([file.absolute().parent for file in files])
+    names = (str(file.absolute()).removeprefix(shared).lower() for file in files)
+    kinds = {frozenset(re.findall("[a-z]+", name)) & _SPLITS for name in names}
+    splits = sorted({split for kind in kinds for split in kind or ["unnamed"]})
+    is_mixed = len(kinds) > 1 and not set(splits) <= {"train", "training", "unnamed"}
+    require(not is_mixed, f"{what} holds several splits ({', '.join(splits)}). {_CHOOSE}")
 
 
 def _is_shard(file: Path, folder: Path) -> bool:

@@ -11,7 +11,7 @@ import numpy as np
 
 from rlmega.config.schema import DataConfig
 from rlmega.data.chat import ChatTemplate, rendering
-from rlmega.data.images import ImageLayout, ImageSpan, refuse_images
+from rlmega.data.images import ImageLayout, ImageSpan, refuse_images, refuse_unread_images
 from rlmega.data.lengths import Lengths
 from rlmega.data.rows import Row, as_messages
 from rlmega.data.store import Lazy, progress, store
@@ -40,6 +40,7 @@ def encode_prompts(
     def texts() -> Iterator[tuple[int, str, str]]:
         for index, row in enumerate(progress(rows, "tokenising", len(rows))):
             if layout:
+                refuse_unread_images(row.place, row.unread_images)
                 marked = layout.mark(row.place, as_messages(row.prompt), len(row.images))
                 row = replace(row, prompt=marked[0]["content"] if isinstance(row.prompt, str) else marked)
             else:

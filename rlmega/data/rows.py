@@ -7,15 +7,17 @@ from typing import Any
 from rlmega.config.checks import require
 from rlmega.config.schema import DataConfig
 from rlmega.data.cells import unpack, unpack_messages
-from rlmega.data.columns import Columns
+from rlmega.data.columns import Columns, fold
 from rlmega.data.files import load
+from rlmega.data.holding import holds
 from rlmega.data.images import Source
-from rlmega.data.messages import Message, check_asks, is_blank
+from rlmega.data.messages import Message, check_asks, is_blank, parse_messages
 from rlmega.data.spreadsheets import Expected
 from rlmega.data.task import TaskReader
 from rlmega.errors import InputError
 
 _VERL_KEY = DataConfig().ground_truth_key
+_CONVERSATIONS = ("messages", "conversations", "conversation")
 
 
 @dataclass
@@ -27,6 +29,7 @@ class Row:
     extra_info: dict[str, Any]
     images: tuple[Source, ...] = ()
     variables: dict[str, Any] = field(default_factory=dict)  # its own for the chat template, such as `tools`
+    unread_images: str | None = None  # a column that seems to hold some
 
 
 def load_rows(files: Sequence[str], config: DataConfig) -> Sequence[Row]:
@@ -39,7 +42,12 @@ def _parse(columns: Columns, config: DataConfig) -> Row:
     key = config.prompt_key
     if columns.get(key) is None:
         raise columns.missing(key, "Add the column, or name another in data.prompt_key.")
-    task = TaskReader(columns, [key, config.ground_truth_key]).read(text_or_messages(columns, key))
+    task = TaskReader(columns, [key, config.ground_truth_key]).read(_prompt(columns, key, config.ground_truth_key))
+    if fold(config.ground_truth_key) != "tool_calls" and unpack(place, "tool_calls", columns.filled("tool_calls")):
+        raise InputError(
+            f"{place} has the column tool_calls, which is not read. Put earlier calls into the prompt's messages, and "
+            "name expected ones in data.ground_truth_key or move them into extra_info."
+        )
     check_asks(place, task.messages)
     require(
         not task.messages[-1].get("tool_calls"),
@@ -60,7 +68,42 @@ def _parse(columns: Columns, config: DataConfig) -> Row:
         extra_info or {},
         task.images,
         task.variables,
+        task.unread_images,
     )
+
+
+def _prompt(columns: Columns, key: str, truth_key: str) -> str | list[Any]:
+    """Of a row with both `prompt` and `messages`, whichever holds all of the other, without a reference answer."""
+    prompt = text_or_messages(columns, key)
+    if fold(key) == "messages":
+        check_holds_prompt(columns, "prompt", prompt)
+    other = next((name for name in _CONVERSATIONS if columns.filled(name) is not None), None)
+    if fold(key) != "prompt" or other is None or other == fold(truth_key):
+        return prompt
+    whole = as_messages(text_or_messages(columns, other))
+    while len(whole) > 1 and parse_messages(columns.place, whole[-1:], [])[0]["role"] == "assistant":
+        whole = whole[:-1]
+    if _says_all(columns.place, prompt, whole):
+        return prompt
+    check_holds_prompt(columns, key, whole, other)
+    return whole
+
+
+def check_holds_prompt(columns: Columns, key: str, whole: str | list[Any], whole_key: str = "messages") -> None:
+    """Refuses a prompt's column that the row's conversation would leave out."""
+    if columns.filled(key) is not None and not _says_all(columns.place, whole, text_or_messages(columns, key)):
+        raise InputError(
+            f"{columns.place} has the columns {key} and {whole_key}, and they differ. Put all of the task into one, "
+            "and remove or rename the other."
+        )
+
+
+def _says_all(place: str, whole: str | list[Any], part: str | list[Any]) -> bool:
+    def texts(value: str | list[Any]) -> list[str]:
+        return [message.get("content", "") for message in parse_messages(place, as_messages(value), [])]
+
+    said = "\n".join(texts(whole))
+    return all(holds(said, text) for text in texts(part))
 
 
 def _ground_truth(columns: Columns, key: str) -> Any:

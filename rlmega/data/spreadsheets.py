@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from rlmega.data import limits
 from rlmega.data.columns import NESTED, fold
 from rlmega.data.paths import ending
-from rlmega.data.text import lines, open_text
+from rlmega.data.text import lines, open_text, refuse_markdown
 from rlmega.errors import InputError
 
 _SEPARATORS = ",;\t|"  # Excel writes semicolons where the comma is the decimal mark
@@ -35,6 +35,9 @@ def read_csv(path: Path, expected: Expected) -> Iterator[tuple[str, dict[str, An
         rest = lines(path, file)
         first = list(itertools.islice(rest, _PREAMBLE))
         skipped, separator = _find_header(path, first, expected)
+        for number, line in enumerate(first[: skipped + 2], 1):
+            if number <= skipped + 1 or "|" in line:
+                refuse_markdown(f"{path}, line {number}", line)
         spaced = f"{separator} " in "".join(first[skipped : skipped + 1])  # elsewhere a cell's first space is its own
         text = itertools.chain(first[skipped:], rest)
         table = csv.reader(text, delimiter=separator, skipinitialspace=spaced, strict=True)

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TextIO
@@ -26,6 +27,14 @@ def open_text(path: Path) -> Iterator[TextIO]:
         raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8{hint}.") from None
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror or first_line(error)}.") from None
+
+
+def refuse_markdown(place: str, line: str) -> None:
+    """For a line that can be no part of a cell, as text that was copied from a chat or a page has them."""
+    if line.lstrip().startswith(("```", "~~~")):
+        raise InputError(f"{place} is a Markdown code fence. Keep only the lines between the two fences.")
+    if re.fullmatch(r"\|?( ?:?-{3,}:? ?\|)+( ?:?-{3,}:?)?", line.strip()):
+        raise InputError(f"{place} is the rule of a Markdown table. Save the table as CSV.")
 
 
 def lines(path: Path, file: TextIO) -> Iterator[str]:

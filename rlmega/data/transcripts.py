@@ -11,17 +11,26 @@ from rlmega.config import Config
 from rlmega.config.checks import require
 from rlmega.config.sft import SFTConfig
 from rlmega.data.cells import unpack
-from rlmega.data.columns import Columns
+from rlmega.data.columns import Columns, fold
 from rlmega.data.files import load
+from rlmega.data.holding import holds
 from rlmega.data.images import ImageSpan, Source, load_images
-from rlmega.data.messages import Message, check_asks, loss_flag, parse_messages
-from rlmega.data.rows import as_messages, text_or_messages
+from rlmega.data.messages import (
+    REASONING_KEYS,
+    WEIGHT_KEYS,
+    Message,
+    check_asks,
+    loss_flag,
+    parse_calls,
+    parse_messages,
+)
+from rlmega.data.rows import as_messages, check_holds_prompt, text_or_messages
 from rlmega.data.spreadsheets import Expected
 from rlmega.data.task import TaskReader
 from rlmega.errors import InputError
 
 _DEFAULTS = SFTConfig()
-_WEIGHTS = ("weight", "sample_weight", "loss_weight", "loss_mask", "step_loss_mask")  # of a whole row
+_WEIGHTS = (*WEIGHT_KEYS, "sample_weight")  # of a whole row
 
 
 @dataclass
@@ -32,6 +41,7 @@ class Transcript:
     variables: dict[str, Any] = field(default_factory=dict)  # its own for the chat template, such as `tools`
     plain: bool = False  # a prompt and a response that are both text, and so need no chat template
     images: tuple[Source, ...] = ()
+    unread_images: str | None = None  # a column that seems to hold some
 
 
 class Passage(NamedTuple):
@@ -73,13 +83,31 @@ def _parse(columns: Columns, prompt_key: str, keys: SFTConfig) -> Transcript:
     check_asks(place, messages[: taught[0]])
     _refuse_weights(columns)
 
-    reasoning = columns.filled("reasoning_content")
-    if reasoning is not None and keys.response_key != "reasoning_content":
-        require(isinstance(reasoning, str), f"{place}: reasoning_content must be text.")
-        own = messages[taught[-1]].setdefault("reasoning_content", reasoning)
-        require(own == reasoning, f"{place} has one reasoning_content as a column, another in its message. Keep one.")
-    plain = task.is_text and isinstance(response, str) and reasoning is None
-    return Transcript(place, messages, taught, task.variables, plain, task.images)
+    last = messages[taught[-1]]
+    named = [fold(key) for key in (prompt_key, keys.response_key, keys.messages_key)]
+    for name in (*REASONING_KEYS, "tool_calls"):
+        if name not in named and columns.filled(name) is not None:
+            _add_column(place, last, name, columns.filled(name))
+    plain = task.is_text and isinstance(response, str) and last.keys() == {"role", "content"}
+    return Transcript(place, messages, taught, task.variables, plain, task.images, task.unread_images)
+
+
+def _add_column(place: str, message: Message, name: str, value: Any) -> None:
+    """The reasoning or the calls of the row's last response."""
+    if name == "tool_calls":
+        key = name
+        value = parse_calls(place, value)
+        if not value:
+            return
+    else:
+        require(isinstance(value, str), f"{place}: {name} must be text. If it is no reasoning, rename the column.")
+        if name != "reasoning_content" and holds(message.get("content", ""), value):
+            return
+        key = next((key for key in REASONING_KEYS if message.get(key)), "reasoning_content")
+    require(
+        (message.get(key) or value) == value, f"{place} has one {name} as a column, another in its message. Keep one."
+    )
+    message[key] = value
 
 
 def _prompt_and_response(columns: Columns, prompt_key: str, keys: SFTConfig) -> tuple[str | list[Any], str | list[Any]]:
@@ -88,7 +116,12 @@ def _prompt_and_response(columns: Columns, prompt_key: str, keys: SFTConfig) -> 
     has_prompt = columns.get(prompt_key) is not None
     has_whole = columns.get(keys.messages_key) is not None and keys.response_key == _DEFAULTS.response_key
     if has_whole and (not has_response or keys.messages_key != _DEFAULTS.messages_key):
-        return _whole(columns, keys.messages_key), []
+        whole = _whole(columns, keys.messages_key)
+        if fold(prompt_key) != fold(keys.messages_key):
+            check_holds_prompt(columns, prompt_key, whole, keys.messages_key)
+        return whole, []
+    if has_prompt and columns.filled(keys.response_key) is None and columns.filled("tool_calls") is not None:
+        return text_or_messages(columns, prompt_key), [{"role": "assistant", "content": ""}]
     if not has_response:
         raise columns.missing(
             keys.response_key,

@@ -95,6 +95,21 @@ PROMPTS = {
         ["data.prompt_key=conversations"],
         "system:s</s>user:a</s>assistant:",
     ),
+    "an input within a longer number": ({"prompt": "Add 15.", "input": "5"}, [], "user:Add 15.\n\n5</s>assistant:"),
+    "an input that is there": ({"prompt": "Add 1 to 5.", "input": "5"}, [], "user:Add 1 to 5.</s>assistant:"),
+    "an input beside messages": ({"prompt": [user("-5, 0.5")], "input": 5}, [], "user:-5, 0.5\n\n5</s>assistant:"),
+    "instructions": ({"instructions": "Add.", "prompt": "2 2"}, [], "user:Add.\n\n2 2</s>assistant:"),
+    "chat_history": ({"chat_history": [user("a")], "prompt": "c"}, [], "user:a</s>user:c</s>assistant:"),
+    "messages that say more": (
+        {"prompt": "a", "messages": [{"role": "system", "content": "s"}, user("a"), assistant("4")]},
+        [],
+        "system:s</s>user:a</s>assistant:",
+    ),
+    "tools in a message": (
+        {"prompt": [user("a") | {"tools": [ADD]}], "tool_choice": "auto"},
+        [],
+        f"tools {json.dumps([ADD])}</s>user:a</s>assistant:",
+    ),
     "parts": (
         {"prompt": [user([{"type": "text", "text": "a"}, {"type": "text", "text": "b"}])]},
         [],
@@ -123,8 +138,38 @@ EXAMPLES = {
             [],
             "user:a</s>assistant:b</s>user:c</s>assistant:[[d</s>]]",
         )
-        for flag in ("step_loss_mask", "weight")
+        for flag in ("step_loss_mask", "weight", "loss_weight", "loss_scale", "trainable")
     },
+    **{
+        f"{flag} on a part": (
+            HERMES,
+            {"messages": [user("a"), assistant([{"type": "text", "text": "b", flag: 0}]), user("c"), assistant("d")]},
+            [],
+            "user:a</s>assistant:b</s>user:c</s>assistant:[[d</s>]]",
+        )
+        for flag in ("weight", "train")
+    },
+    **{
+        name: (
+            HERMES,
+            {"prompt": "a", name: "hm", "response": "b"},
+            [],
+            "user:a</s>assistant:[[<think>hm</think>b</s>]]",
+        )
+        for name in ("reasoning", "thinking")
+    },
+    "a context that only the response quotes": (
+        HERMES,
+        {"messages": [user("a"), assistant("It says b")], "context": "b"},
+        [],
+        "user:a\n\nb</s>assistant:[[It says b</s>]]",
+    ),
+    "tool_calls": (
+        HERMES,
+        {"prompt": "a", "tool_calls": [{"name": "add", "arguments": {"a": 1}}]},
+        [],
+        'user:a</s>assistant:[[add{"a": 1}</s>]]',
+    ),
     "sharegpt": (
         HERMES,
         {"conversations": [{"from": "human", "value": "a"}, {"from": "gpt", "value": "b"}]},
@@ -168,6 +213,12 @@ def test_a_turn_trains_whole_after_the_text_that_generation_would_give_it(check,
         ({"prompt": [user("a"), calling("add", {"a": 1}), user("b")]}, "leaves out the tool_calls of message 2"),
         ({"prompt": "<s>user: a<|end|>assistant:"}, "would be wrapped in it again"),
         ({"prompt": [user([{"type": "video", "video": "a.mp4"}])]}, "only text, reasoning and images"),
+        ({"prompt": "Is 12 or 13 a category?", "choices": ["2", "cat"]}, "the column choices"),
+        ({"prompt": [user("15"), assistant("5"), user("b")], "input": "5"}, "the column input"),
+        ({"prompt": "a", "messages": [user("b")]}, "the columns prompt and messages"),
+        ({"prompt": "a", "tool_calls": [{"name": "add"}]}, "the column tool_calls"),
+        ({"prompt": "a", "tool_choice": "required"}, "does not use the row's tool_choice"),
+        ({"prompt": "a", "image_url": "data:image/png;base64,AAAA"}, "has images"),
         ({"prompt": [user("")]}, "the prompt is empty"),
         ({"prompt": "a", "extra_info": json.loads('{"a":' * 600 + "1" + "}" * 600)}, "nested more than 64 deep"),
     ],
@@ -175,6 +226,58 @@ def test_a_turn_trains_whole_after_the_text_that_generation_would_give_it(check,
 )
 def test_what_cannot_be_used_is_named(check, row, cause):
     assert re.match(f"refused: .*line 1.*{cause}", check([row | SCORED], template=None))
+
+
+@pytest.mark.parametrize(
+    ("row", "cause"),
+    [
+        ({"prompt": "c", "messages": [user("a"), assistant("b")]}, "the columns prompt and messages"),
+        ({"messages": [user("a"), assistant([{"text": "b", "train": False}, {"text": "c"}])]}, "some of its parts"),
+        ({"messages": [user("a"), assistant("b", loss_scale=0.5)]}, "loss_scale 0.5"),
+        ({"messages": [user("a"), assistant("b", reasoning="so")], "thinking": "hm"}, "one thinking as a column"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_what_sft_cannot_use_is_named(check, row, cause):
+    assert re.match(f"refused: .*line 1.*{cause}", check([row], trainer="sft"))
+
+
+def scores(check, prompt, source, truth, answers, **options):
+    row = {"prompt": prompt, "data_source": source, "reward_model": {"ground_truth": truth}}
+    report = check([row], *(f"--answer={answer}" for answer in answers), **options)
+    return [float(score) for score in re.findall(r"^ +([\d.]+)  ['\"]", report, re.MULTILINE)]
+
+
+@pytest.mark.parametrize(
+    ("source", "truth", "expected"),
+    [
+        ("math", "64", {"At first I get \\boxed{61}, but that drops a term.\nAnswer: 64": 1, r"\fbox{64}": 1}),
+        ("math", "61", {"At first I get \\boxed{61}, but that drops a term.\nAnswer: 64": 0}),
+        ("math", r"5\sqrt{2}", {r"Answer: 5\sqrt{2}": 1, "Answer: 5": 0}),
+        ("math", "5", {r"Answer: 5\sqrt{2}": 0, r"<think>maybe \boxed{5}, but let me check the": 0}),
+        ("math", "(1,6)", {"Answer: (1,6)": 1}),
+        ("math", "C", {"Answer: C": 1}),
+        ("math", r"\frac{1}{3^{41}}", {r"\boxed{\frac{1}{3^{40}}}": 0, r"\boxed{3^{-41}}": 1}),
+        ("math", r"25\%", {r"\boxed{25}": 1}),
+        ("math", r"45^\circ", {r"\boxed{45°}": 1}),
+        ("gsm8k", "2", {"#### 2. Conclude\nShe has 8.": 0, "<think>#### 2": 0, "<think>a</think>#### 2": 1}),
+    ],
+)
+def test_the_final_answer_is_scored_as_training_would(check, source, truth, expected):
+    assert scores(check, "a", source, truth, expected) == list(expected.values())
+
+
+def test_reasoning_that_the_prompt_opened_is_no_answer(check):
+    assert scores(check, "a", "math", "12", [r"maybe \boxed{12}", r"</think>\boxed{12}"], template=R1) == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("source", "opening", "answers"),
+    [("math", r"So \boxed{", ["18} after 2 tries", "19}, not 18"]), ("gsm8k", "####", [" 18", " 19"])],
+)
+def test_an_answer_goes_on_from_the_opening_words_in_its_prompt(check, source, opening, answers):
+    assert scores(check, [user("a"), assistant(opening)], source, "18", answers) == [1, 0]
+    assert scores(check, f"a {opening}", source, "18", answers, template="{{ messages[0].content }}") == [1, 0]
 
 
 @pytest.mark.parametrize("source", ["aime24", "AIME_2025", "numina_olympiads", None])
@@ -265,6 +368,24 @@ def test_a_folder_with_a_test_set_is_not_trained_on(check, tmp_path):
     for split in ("train", "test"):
         write_jsonl(tmp_path / f"set/{split}.jsonl", ROWS)
     assert "holds several splits (test, train)" in check(tmp_path / "set")
+    assert "holds several splits (test, train)" in check(tmp_path / "set/*.jsonl")
+    (tmp_path / "set/train.jsonl").rename(tmp_path / "set/sums.jsonl")
+    assert "holds several splits (test, unnamed)" in check(tmp_path / "set")
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "cause"),
+    [
+        ("a.csv", f"```csv\nprompt\n{CELLS}```\n", "line 1 is a Markdown code fence"),
+        ("a.csv", "Here it is:\n\n```\nprompt,level\na,1\n```\n", "line 3 is a Markdown code fence"),
+        ("a.jsonl", f"```json\n{LINES.decode()}```\n", "line 1 is a Markdown code fence"),
+        ("a.csv", "| prompt | level |\n|---|---|\n| a | 1 |\n", "line 2 is the rule of a Markdown table"),
+    ],
+    ids=["one column", "after a remark", "jsonl", "table"],
+)
+def test_markdown_around_the_rows_is_named(check, tmp_path, name, text, cause):
+    (tmp_path / name).write_text(text)
+    assert cause in check(tmp_path / name)
 
 
 def test_a_small_file_that_unpacks_to_gigabytes_is_refused_in_little_memory(tmp_path, llama):

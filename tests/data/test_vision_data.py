@@ -148,8 +148,10 @@ def test_pictures_in_another_column_are_not_passed_over_in_silence(tmp_path, mod
     file = write_jsonl(tmp_path / "rows.jsonl", [question(text, None) | {column: "a.png", "response": "7"}])
     settings = {"model.path": str(model), "data.train_files": str(file), "data.prompts_per_step": 1}
     outcome = command("data", "check", "--trainer", trainer, "--config", write_jsonl(tmp_path / "c.yaml", [settings]))
-    assert outcome.code == 0 and ("no training row has any" in outcome.out) == (column == "picture"), outcome
-    assert ("<|vision_end|>?" in outcome.out) == (column != "picture")
+    if column == "picture":
+        assert outcome.code == 2 and "has images in the column 'picture'" in outcome.err, outcome
+    else:
+        assert outcome.code == 0 and "<|vision_end|>?" in outcome.out and "no training row" not in outcome.out, outcome
 
 
 def test_what_cannot_see_is_refused(tmp_path, model, qwen2):
