@@ -1,5 +1,7 @@
 """A YAML file or a packaged recipe, its `defaults:` list and `key=value` overrides become one typed config."""
 
+import functools
+import operator
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -82,11 +84,16 @@ def _resolve(settings: Sequence[tuple[str, Any]]) -> Config:
         raise InputError(f"The config's ${{...}} lead more than {MOST_DEPTH} levels deep. Write them out.") from None
     for name, _, value in leaves(config):
         check_nesting(name, value)
-    written = cast(dict[str, Any], OmegaConf.to_container(typed))
-    config.reward.kwargs = marked(config.reward.kwargs, written["reward"]["kwargs"])
-    config.custom = marked(config.custom, written["custom"])
-    config.rollout.sglang.args = marked(config.rollout.sglang.args, written["rollout"]["sglang"]["args"])
+    _mark_secrets(config, cast(dict[str, Any], OmegaConf.to_container(typed)))
     return config
+
+
+def _mark_secrets(config: Config, written: dict[str, Any]) -> None:
+    for holder in HOLDERS * 2:  # twice, since a value may be built from a secret that comes after it
+        *sections, leaf = holder.split(".")
+        section = functools.reduce(getattr, sections, config)
+        unresolved = functools.reduce(operator.getitem, sections, written)[leaf]
+        setattr(section, leaf, marked(getattr(section, leaf), unresolved))
 
 
 def _find(source: str) -> Path:

@@ -1,5 +1,7 @@
 """A config as others may see it: in a run's folder, in a checkpoint and in a tracker."""
 
+import functools
+import operator
 import re
 from collections.abc import Callable
 from dataclasses import asdict
@@ -8,7 +10,7 @@ from typing import Any
 from omegaconf import OmegaConf
 
 from rlmega.config.schema import Config
-from rlmega.support.secrets import Secret, masked
+from rlmega.support.secrets import HOLDERS, Secret, masked
 
 
 def public_settings(config: Config) -> dict[str, Any]:
@@ -24,9 +26,10 @@ def config_yaml(config: Config) -> str:
 
 def _without_secrets(settings: dict[str, Any]) -> dict[str, Any]:
     del settings["loop"]
-    settings["custom"] = masked(settings["custom"])
-    settings["reward"]["kwargs"] = masked(settings["reward"]["kwargs"])
-    settings["rollout"]["sglang"]["args"] = masked(settings["rollout"]["sglang"]["args"])
+    for holder in HOLDERS:
+        *sections, leaf = holder.split(".")
+        section = functools.reduce(operator.getitem, sections, settings)
+        section[leaf] = masked(section[leaf])
     return settings
 
 

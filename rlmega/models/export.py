@@ -24,6 +24,7 @@ from rlmega.models.files import (
 )
 from rlmega.models.source import ModelSource, overlooked_settings
 from rlmega.models.tokenizer import corrected_settings
+from rlmega.support.telltales import is_sure_name
 
 SHARD_BYTES = 2 * 10**9
 Files = dict[str, bytes]  # by their names within the folder
@@ -32,7 +33,9 @@ Files = dict[str, bytes]  # by their names within the folder
 def small_files(source: ModelSource, dtype: torch.dtype | None, critic: bool) -> Files:
     """The model's own files but for its weights, with a config that fits the weights that rlmega writes."""
     files = {name: (source.folder / name).read_bytes() for name in model_files(source.folder)}
-    config = read_json(source.folder / CONFIG)
+    for name in {CONFIG, GENERATION, TOKENIZER_CONFIG, *PROCESSOR_CONFIGS} & files.keys():
+        _store(files, name, _without_credentials(read_json(source.folder / name)))
+    config = _parsed(files, CONFIG)
     config |= overlooked_settings(config)
     config.pop("transformers_weights", None)
     if dtype:
@@ -50,6 +53,15 @@ def small_files(source: ModelSource, dtype: torch.dtype | None, critic: bool) ->
         config |= {"num_labels": 1} if "num_labels" in config else {}
     _store(files, CONFIG, config)
     return files
+
+
+def _without_credentials(settings: dict[str, Any]) -> dict[str, Any]:
+    """save_pretrained writes out the arguments that loading was given, the hub's token among them."""
+    return {
+        name: _without_credentials(value) if isinstance(value, dict) else value
+        for name, value in settings.items()
+        if not (name == "proxies" or (isinstance(value, str) and is_sure_name(name)))
+    }
 
 
 def run_files(source: ModelSource, dtype: torch.dtype, *, critic: bool, lora: bool, template: str | None) -> Files:

@@ -6,6 +6,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
+import yaml
 
 from rlmega.commands.from_verl.reference import reference
 from rlmega.commands.from_verl.rules import RULES
@@ -337,7 +338,17 @@ def test_secrets_are_not_copied(convert, monkeypatch):
 def test_a_secret_of_the_reward_function_is_left_open(convert):
     function = "custom_reward_function"
     code, text = convert(f"{PPO} {function}.path=a.py +{function}.reward_kwargs={{api_key:hunter2,max_tokens:3}}")
-    assert code == 1 and "hunter2" not in text and "{api_key: ???, max_tokens: 3}" in text
+    assert code == 1 and "hunter2" not in text and "reward.kwargs.api_key" in text.splitlines()[-1]
+    assert yaml.safe_load(Path("out.yaml").read_text())["reward"]["kwargs"] == {"api_key": "???", "max_tokens": 3}
+
+
+def test_a_config_with_secrets_left_open_loads_once_they_are_given(convert):
+    given = "data.train_files=a.parquet actor_rollout_ref.model.path=m custom_reward_function.path=a.py"
+    kwargs = "+custom_reward_function.reward_kwargs.judge={api_key:hunter2,flags:[--token,hunter3],tries:3}"
+    _, text = convert(f"{PPO} {given} '{kwargs}'")
+    assert "hunter" not in text
+    config = load_config("out.yaml", ["reward.kwargs.judge.api_key=a", "reward.kwargs.judge.flags=[b]"])
+    assert config.reward.kwargs == {"judge": {"api_key": "a", "flags": ["b"], "tries": 3}}
 
 
 @pytest.mark.parametrize("word", ['"[0.8,0.95]"', "'\"[0.8,0.95]\"'", "\"'[0.8, 0.95]'\"", r"\[0.8,0.95\]"])

@@ -18,6 +18,7 @@ RELEASED = Path(__file__).parents[1] / "data/format_1_bf16"
 OWN_TEMPLATE = f"!{tiny.TEMPLATE}"
 EOS_ID = 1
 END_ID = 2
+HUB_TOKEN = "hf_of-the-hub"
 STRAYS = ["hf_token.txt", "train.py", "train_data.json", "license_key.txt", "additional_chat_templates/notes.txt"]
 CODE = {
     "modeling_own.py": "from .layers.norm import Norm\nfrom . import rope\n",
@@ -62,7 +63,8 @@ def trained(tmp_path_factory, llama):
     model = shutil.copytree(llama, folder / "model")
     write(model, CODE | dict.fromkeys(STRAYS, "private"))
     edit(model / "config.json", auto_map={"AutoModel": "modeling_own.Own", "AutoConfig": "team/other--train.Config"})
-    edit(model / "tokenizer_config.json", eos_token=tiny.END)
+    edit(model / "tokenizer_config.json", eos_token=tiny.END, use_auth_token=HUB_TOKEN, token=HUB_TOKEN)
+    edit(model / "config.json", use_auth_token=HUB_TOKEN)
     add_other_templates(model)
     (folder / "own.jinja").write_text(OWN_TEMPLATE)
     settings = replayed(folder, model, 1) | {"model.dtype": "bf16", "actor.lora.rank": 4, "actor.lr": 2e-5}
@@ -86,6 +88,7 @@ def test_generate_stops_where_training_ended_a_response(trained, export):
 def test_an_export_has_the_runs_template_and_only_the_models_files(trained, export):
     folder = trained.exports[export]
     assert not names(folder) & set(STRAYS)
+    assert not [name for name in names(folder) if HUB_TOKEN.encode() in (folder / name).read_bytes()]
     assert names(folder) >= CODE.keys() - ({*CODE} - {"LICENSE"} if export == "adapter" else set())
     assert_every_loader_gets(OWN_TEMPLATE, folder)
     assert GenerationConfig.from_pretrained(folder).eos_token_id == [EOS_ID, END_ID]

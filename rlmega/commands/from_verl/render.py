@@ -81,7 +81,8 @@ def _body(tree: Mapping[str, Any], indent: str) -> Iterator[str]:
             origin = " ".join(map(_shown, node.sources)) or "from verl's defaults"
             copied = any(node.value in (source.value, [source.value]) for source in node.sources)
             note = f" ({node.note})" if node.note and not copied else ""
-            yield f"{indent}{name}: {_yaml(node.value)}  {_comment(origin + note)}"
+            value = MISSING if node.value == MISSING else _yaml(node.value)  # within brackets, YAML wants it quoted
+            yield f"{indent}{name}: {value}  {_comment(origin + note)}"
         else:
             yield f"{indent}{name}:"
             yield from _body(node, f"{indent}  ")
@@ -99,7 +100,7 @@ def _yaml(value: Any) -> str:
         return "{" + ", ".join(f"{_yaml(key)}: {_yaml(item)}" for key, item in tree.items()) + "}"
     if not isinstance(value, str):
         return yaml.safe_dump(value).partition("\n")[0]
-    if value == MISSING or (re.fullmatch(r"(~?/|[A-Za-z])[\w./+-]*", value) and yaml.safe_load(value) == value):
+    if re.fullmatch(r"(~?/|[A-Za-z])[\w./+-]*", value) and yaml.safe_load(value) == value:
         return value
     escaped = re.sub(r"(\\*)\$\{", r"\1\1\\${", value)
     return yaml.safe_dump(escaped, default_style='"', width=sys.maxsize, allow_unicode=True).rstrip("\n")

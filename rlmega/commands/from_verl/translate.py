@@ -16,7 +16,7 @@ from rlmega.config.rl import GROUP_BASELINES, GROUP_SIZE
 from rlmega.config.schema import Config, leaves
 from rlmega.config.sft import SFT_DEFAULTS
 from rlmega.errors import InputError
-from rlmega.support.secrets import HOLDERS, comparable
+from rlmega.support.secrets import HOLDERS, masked
 
 _INTERPOLATION = re.compile(r"(\\*)\$\{([^{}]*)\}?")
 _READ = {key for rule in RULES for key in rule.theirs.split()}
@@ -159,7 +159,7 @@ def translate(script: Script) -> Translation:
             result.doubts.append(f"{rule.ours} cannot be worked out: check the type of {rule.theirs} {rule.also}")
 
         if rule.ours in HOLDERS and isinstance(value, dict):
-            value = comparable(value)  # with ??? for each secret
+            value = masked(value)  # with ??? for each secret
         if value is None or value == {}:
             idle |= {key: "it leaves our default as it is" for key in given if key not in idle}
         elif given or value != ours.get(rule.ours):
