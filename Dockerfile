@@ -32,7 +32,7 @@ RUN APEX_CPP_EXT=1 APEX_CUDA_EXT=1 \
     pip install --no-deps --no-build-isolation "git+https://github.com/NVIDIA/apex.git@$APEX_COMMIT"
 
 COPY . .
-RUN pip install --constraint requirements-gpu.txt '.[sglang,ray,wandb]' && rlmega --version
+RUN pip install --constraint requirements-gpu.txt '.[sglang,fla,ray,wandb]' && rlmega --version
 
 WORKDIR /workspace
 CMD ["bash"]

@@ -6,7 +6,7 @@ cd "$(dirname "$0")/.."
 
 # onnx and onnxscript are for Transformer Engine's torch bindings. Those and apex need torch and nvcc even to be
 # resolved, so the Dockerfile pins them.
-uv pip compile pyproject.toml - --extra sglang --extra ray --extra wandb \
+uv pip compile pyproject.toml - --extra sglang --extra fla --extra ray --extra wandb \
   --python-version 3.12 --python-platform x86_64-manylinux_2_39 \
   --only-binary :all: --no-binary antlr4-python3-runtime \
   --no-annotate --custom-compile-command scripts/lock_gpu.sh --output-file requirements-gpu.txt --quiet <<'END'

@@ -43,6 +43,8 @@ class Pack:
     pairs: int  # attended query-key pairs in the whole micro-batch
     images: list[Image]  # of every prompt in the whole micro-batch
     image_rows: np.ndarray  # [their tokens] each one's row, or -1 if another CP rank has it
+    segments: list[Segment]  # of the whole micro-batch, each after its parent
+    home: np.ndarray  # [tokens] where each lies among the rows of all CP ranks, concatenated
 
 
 def pack(
@@ -62,7 +64,7 @@ def pack(
     shares = _split_for_cp(segments, cp)
     held = [_join([_places(piece) for _, piece in share]) for share in shares]
     size = -(-max(1, *map(len, held)) // align) * align
-    home = np.empty(len(ids), np.int64)  # where each token lies once all ranks' rows are concatenated
+    home = np.empty(len(ids), np.int64)
     for rank, tokens in enumerate(held):
         home[tokens] = rank * size + np.arange(len(tokens))
 
@@ -92,6 +94,8 @@ def pack(
         pairs=pairs,
         images=images,
         image_rows=np.where(home[image_places] // size == cp_rank, home[image_places] - first, -1),
+        segments=segments,
+        home=home,
     )
 
 

@@ -115,7 +115,7 @@ def _convert(options: argparse.Namespace) -> int:
         from rlmega.megatron.conversion import convert
 
         convert(source, options.output_path, options.test)
-    unused = sorted(source.tensors.keys() - source.policy_tensors())
+    unused = sorted(source.tensors.keys() - source.exported_tensors())
     if unused:
         print(
             printable(f"left out {len(unused)} tied, derived or multi-token prediction tensor(s), such as {unused[0]}")

@@ -34,7 +34,7 @@ def chosen_projections(
             raise InputError(
                 f"{role}.lora.{setting} lists {pattern!r}, which names no projection that LoRA adapts."
                 f"{did_you_mean(pattern, [ALL, *kinds])} This model has: {', '.join(kinds)}. "
-                "Embeddings, the head, routers and routed experts stay frozen."
+                "Embeddings, the head and routers stay frozen, and a layer's experts go together, as `experts.*`."
             )
         return found
 

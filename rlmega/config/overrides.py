@@ -48,7 +48,9 @@ def megatron_settings(role: RoleConfig, parallel: ParallelConfig, model: Divisib
     settings["pipeline_model_parallel_layout"] = f"E{'|'.join('t' * count for count in stages)}L"
     settings["sequence_parallel"] = settings.get("sequence_parallel", True) and parallel.tp > 1
     if parallel.tp > 1 and not settings["sequence_parallel"] and model.needs_sequence_parallel:
-        raise InputError(f"{prefix}.sequence_parallel is false, but experts and latent attention need it. Drop that.")
+        raise InputError(
+            f"{prefix}.sequence_parallel is false, but experts, latent attention and delta nets need it. Drop that."
+        )
     if parallel.tp > 1 and not settings["sequence_parallel"] and model.tower and not role.freeze_vision_tower:
         raise InputError(
             f"{prefix}.sequence_parallel is false, but a vision tower that trains needs it. Drop that, or set "

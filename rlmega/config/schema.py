@@ -68,6 +68,7 @@ class RoleConfig:
         AUTO, "Token budget of a micro-batch on each CP rank. `auto` is the most that fits; see planning.md."
     )
     recompute: bool = key(False, "Recompute each layer's activations in the backward pass.")
+    offload_optimizer: bool = key(False, "Keep the master weights and Adam's state in host memory; see parallelism.md.")
     share_prompts: bool = key(True, "Compute a group's prompt once for all its responses.")
     freeze_vision_tower: bool = key(False, "Leave a vision-language model's tower as it is.")
     layers: str = key(

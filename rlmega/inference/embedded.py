@@ -19,7 +19,7 @@ from rlmega.errors import RolloutError
 from rlmega.inference.engine import Completion, Sampling
 from rlmega.inference.sampling import draw
 from rlmega.inference.views import checkpoint_views
-from rlmega.models.pixels import decode, patches
+from rlmega.models.pixels import decode, encode, patches
 from rlmega.models.source import ModelSource
 
 
@@ -55,11 +55,10 @@ class EmbeddedEngine:
         self._processor = source.image_processor if family.tower else None
         with world.device, no_init_weights():
             kind = AutoModelForImageTextToText if family.tower else AutoModelForCausalLM
-            self._model = kind.from_config(copy.deepcopy(source.hf), dtype=dtype).eval()
+            self._model = kind.from_config(copy.deepcopy(source.hf if family.tower else family.hf), dtype=dtype).eval()
         self._model.tie_weights()
         self._parameters = dict(self._model.requires_grad_(False).named_parameters())
-        views = checkpoint_views(self._model)
-        self.views = {family.published_name(name): view for name, view in views.items()}
+        self.views = checkpoint_views(self._model, family)
         self.sleep()
 
     def wake_weights(self) -> None:
@@ -74,7 +73,7 @@ class EmbeddedEngine:
 
     def logprobs(self, ids: list[int]) -> list[float]:
         tokens = torch.tensor(ids, device=self._device)
-        logits = self._model(tokens[None, :-1], use_cache=False).logits[0]
+        logits = self._model(input_ids=tokens[None, :-1], use_cache=False).logits[0]
         return logits.float().log_softmax(-1).gather(1, tokens[1:, None])[:, 0].tolist()
 
     def sleep(self) -> None:
@@ -136,8 +135,8 @@ class EmbeddedEngine:
         output, mask, positions = self._read(list(prompts))
         cache = output.past_key_values
         rows = self._tensor([prompts[request.prompt] for request in batch])
-        cache.batch_select_indices(rows)
-        logits = output.logits[rows, -1]
+        cache.reorder_cache(rows)
+        logits = self._model.lm_head(output.last_hidden_state[:, -1])[rows]
         mask = mask[rows]
         positions = positions[rows]
 
@@ -163,7 +162,7 @@ class EmbeddedEngine:
             if len(alive) < len(batch):
                 batch = [batch[row] for row in alive]
                 rows = self._tensor(alive)
-                cache.batch_select_indices(rows)
+                cache.reorder_cache(rows)
                 tokens = tokens[rows]
                 mask = mask[rows]
                 positions = positions[rows]
@@ -172,7 +171,7 @@ class EmbeddedEngine:
             logits = self._model(tokens[:, None], mask, positions, past_key_values=cache, use_cache=True).logits[:, -1]
 
     def _read(self, prompts: list[_Prompt]) -> tuple[Any, Tensor, Tensor]:
-        """The model's output, the mask, and the [prompts, 1] positions of the last tokens. Padding is on the left."""
+        """The decoder's output, the mask, and the [prompts, 1] positions of the last tokens. Padding is on the left."""
         width = max(len(prompt.ids) for prompt in prompts)
         gaps = [width - len(prompt.ids) for prompt in prompts]
         ids = self._tensor([(0,) * gap + prompt.ids for gap, prompt in zip(gaps, prompts, strict=True)])
@@ -180,17 +179,27 @@ class EmbeddedEngine:
         mask = self._tensor(counted >= 0)
         positions = counted.clip(min=0)
         embeddings = self._model.get_input_embeddings()(ids)
+        inputs = {"inputs_embeds": embeddings, "attention_mask": mask}
         if any(prompt.images for prompt in prompts):
             positions = np.tile(positions, (3, 1, 1))
             for row, (gap, prompt) in enumerate(zip(gaps, prompts, strict=True)):
                 place_images(positions[:, row, gap:], prompt.images)
-                for image in prompt.images:
-                    pixels, grid = patches([decode(image)], self._processor, self._device)
-                    features = self._model.model.visual(pixels, grid_thw=grid).pooler_output
-                    embeddings[row, gap + image.start :][: image.tokens] = features
-        inputs = {"inputs_embeds": embeddings, "attention_mask": mask, "position_ids": self._tensor(positions)}
+            inputs |= self._show_images(embeddings, prompts, gaps)
         last = positions[..., -1].reshape(-1, len(prompts), 1)[0]  # a prompt ends in text, where the axes agree
-        return self._model(**inputs, use_cache=True, logits_to_keep=1), mask, self._tensor(last)
+        output = self._model.get_decoder()(**inputs, position_ids=self._tensor(positions), use_cache=True)
+        return output, mask, self._tensor(last)
+
+    def _show_images(self, embeddings: Tensor, prompts: list[_Prompt], gaps: list[int]) -> dict[str, Any]:
+        """Writes them into the embeddings, and returns the decoder's arguments for what the tower feeds its layers."""
+        shown = torch.zeros(embeddings.shape[:2], dtype=torch.bool, device=self._device)
+        features = []
+        for row, (gap, prompt) in enumerate(zip(gaps, prompts, strict=True)):
+            for image in prompt.images:
+                shown[row, gap + image.start :][: image.tokens] = True
+                pixels, grid = patches([decode(image)], self._processor, self._device)
+                features.append(encode(self._model.model.visual, pixels, grid))
+        embeddings[shown], *fed = torch.cat(features).unbind(1)
+        return {"visual_pos_masks": shown, "deepstack_visual_embeds": fed} if fed else {}
 
     def _tensor(self, values: list[Any] | np.ndarray, dtype: torch.dtype = torch.long) -> Tensor:
         return torch.tensor(values, dtype=dtype, device=self._device)

@@ -18,7 +18,8 @@ def check(family: Family, backend: str, dtype: str) -> None:
     """Raises InputError."""
     require(
         not family.tower and all(block.runs_in_fp8 for block in family.kinds),
-        "rollout.quantization=fp8 does not support vision towers or latent attention. Remove it.",
+        "rollout.quantization=fp8 does not support vision towers, latent attention, delta nets or experts' biases. "
+        "Remove it.",
     )
     if backend == "sglang":
         require(
@@ -33,7 +34,7 @@ def matrices(family: Family) -> dict[str, int]:
     return {
         name.format(expert): weight.size // weight.copies
         for name, weight in family.weights().items()
-        if weight.adaptable or weight.split == "experts"
+        if weight.adaptable
         for expert in range(weight.copies)
     }
 

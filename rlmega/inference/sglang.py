@@ -56,7 +56,8 @@ class SGLangEngine:
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 4 * MOST_REQUESTS)), hard))
         log = config.run_folder / f"logs/sglang_{self.index}.log"
-        self._launch = functools.partial(Server, config.rollout.sglang, flags, env, log, self.index)
+        window = model.family.narrowest_window(config.context)
+        self._launch = functools.partial(Server, config.rollout.sglang, flags, env, log, self.index, window)
         self._server = self._launch()
 
     def wake_weights(self) -> None:

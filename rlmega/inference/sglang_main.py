@@ -84,6 +84,22 @@ def keep_files_in(scratch: str) -> None:
     ports.init_new = staticmethod(name_sockets_in_scratch)
 
 
+def override_within_configs() -> None:
+    """SGLang's overrides would put a dict in the place of a text_config, and cannot remove a key."""
+    base: Any = importlib.import_module("transformers").PreTrainedConfig
+
+    def update(config: Any, settings: dict[str, Any]) -> None:
+        for name, value in settings.items():
+            if isinstance(value, dict) and isinstance(getattr(config, name, None), base):
+                update(getattr(config, name), value)
+            elif value is None and name == "quantization_config":
+                vars(config).pop(name, None)
+            else:
+                setattr(config, name, value)
+
+    base.update = update
+
+
 def finish_work_before_releasing() -> None:
     """SGLang queues copies of the model's buffers and unmaps the weights at once. On a busy GPU the copies then read
     memory that has gone, and the server dies of an illegal address."""
@@ -136,12 +152,14 @@ if __name__ == "__main__":
     request = json.loads(sys.stdin.readline())
     sys.argv[1:] = request["arguments"]
     end_with_trainer()
+    override_within_configs()
     require_key(request["key"])
     keep_files_in(os.environ["RLMEGA_SCRATCH"])
     neighbour("sglang_versions").patch_front_end()
     runpy.run_module("sglang.launch_server", run_name="__main__")
 elif __name__ == "__mp_main__":
     measure_memory_after_the_trainer()
+    override_within_configs()
     if importlib.util.find_spec("torch_memory_saver"):
         finish_work_before_releasing()
     if "RLMEGA_SCRATCH" in os.environ:

@@ -42,8 +42,15 @@ class Server:
     """Construction returns at once. The server puts no model on the GPU before `wait_until_ready`, which blocks."""
 
     def __init__(
-        self, config: SGLangConfig, flags: Mapping[str, Any], env: Mapping[str, str], log: Path, engine: int
+        self,
+        config: SGLangConfig,
+        flags: Mapping[str, Any],
+        env: Mapping[str, str],
+        log: Path,
+        engine: int,
+        window: int | None,
     ) -> None:
+        """`window` is the model's narrowest, if a sample can outgrow it."""
         self.timeout_s = config.timeout_s
         self.log = log
         self.port = _free_port(engine)
@@ -51,6 +58,7 @@ class Server:
         self.headers = {"Authorization": f"Bearer {key}", "Content-Type": "application/json"}
         self._failure: RolloutError | None = None
         self._context = flags["context_length"]
+        self._window = window
         self._scratch = Scratch("sglang", SHARED_MEMORY)
         self._gate = self._scratch.path / "go"
         inherited = {k: v for k, v in os.environ.items() if not k.startswith(_LAUNCHER_PREFIXES + ALLOCATOR_SETTINGS)}
@@ -91,7 +99,9 @@ class Server:
                 if self._request("GET", "health", None, timeout=5)[0] == 200:
                     self._quote_from = self.log.stat().st_size
                     self.call("freeze_gc")  # or a collection walks all that it has imported, while the GPU waits
-                    return self._check_cache()
+                    info = self.call("server_info", "GET")
+                    check_window(info, self._window)  # by now it has chosen its backend
+                    return self._check_cache(info)
             time.sleep(0.2)
         raise self.failure(
             f"did not start in {self.timeout_s:g} s (rollout.sglang.timeout_s)" if self.running else "did not start"
@@ -129,9 +139,8 @@ class Server:
             self._process.stdin.close()
             self._scratch.cleanup()
 
-    def _check_cache(self) -> None:
+    def _check_cache(self, info: dict[str, Any]) -> None:
         """SGLang shortens, without a word, a response that its KV cache could not hold."""
-        info = self.call("server_info", "GET")
         needed = self._context + 2 * (info["page_size"] - 1)  # it rounds a prompt up to a page, and keeps one spare
         if info["max_total_num_tokens"] < needed:
             capped = info["max_total_tokens"] is not None and info["max_total_tokens"] < needed
@@ -151,6 +160,16 @@ class Server:
 def own_flags(config: SGLangConfig) -> dict[str, Any]:
     """The user's."""
     return {name.replace("-", "_"): value for name, value in config.args.items()}
+
+
+def check_window(flags: Mapping[str, Any], window: int | None) -> None:
+    """While it decodes, SGLang's Triton backend reads one key less than the window. A prefill does not show that."""
+    backend = flags.get("decode_attention_backend") or flags.get("attention_backend")
+    require(
+        not (window and backend == "triton"),
+        f"SGLang's Triton attention decodes with one key less than sliding_window={window}. "
+        "Choose another rollout.sglang.args.attention_backend, such as fa3, or set rollout.backend=embedded.",
+    )
 
 
 def interpreter(config: SGLangConfig) -> str | None:

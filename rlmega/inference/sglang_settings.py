@@ -32,9 +32,12 @@ def server_settings(
     config: Config, model: ModelSource, dtype: torch.dtype, seed: int, engines: int, gpus: list[str] | None
 ) -> tuple[Flags, Environment]:
     """`gpus` are the server's, or None for a CPU."""
+    overrides = model.family.sglang_config()
+    if getattr(model.hf, "quantization_config", None):  # the trainer has read the weights into bf16
+        overrides["quantization_config"] = None
     flags: Flags = {
         "model_path": str(model.folder),
-        "json_model_override_args": model.family.sglang_config() or None,
+        "json_model_override_args": overrides or None,
         "dtype": str(dtype).removeprefix("torch."),
         "tp_size": config.rollout.tp,
         "context_length": config.context + 8,  # its scheduler keeps a few places for itself
@@ -44,12 +47,13 @@ def server_settings(
         "skip_tokenizer_init": True,
         "skip_server_warmup": True,
         "grammar_backend": "none",
+        **model.family.sglang_flags,
     }
     env = {"SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN": "1"}
     if config.rollout.quantization:  # as if the files held the quantized weights
         flags["quantization"] = "w8a8_fp8"
         saved_so = {"quantization_config": {"quant_method": "w8a8_fp8"}}
-        flags["json_model_override_args"] = model.family.sglang_config() | saved_so
+        flags["json_model_override_args"] = overrides | saved_so
     if model.family.tower:
         flags["mm_process_config"] = {"image": {"do_resize": False}}  # they come at the trainer's size
         # No flush empties its cache of encoded images, which would go on giving the old tower's output.

@@ -8,6 +8,8 @@ from torch import Tensor
 
 from rlmega.errors import RunError
 from rlmega.inference.buckets import in_buckets, share
+from rlmega.models.families import Family
+from rlmega.models.fused import published
 
 if TYPE_CHECKING:
     from rlmega.inference.embedded import EmbeddedEngine
@@ -42,13 +44,15 @@ class InProcessSync(WeightSync):
 class IpcSync(WeightSync):
     """To a server on the same GPUs, by handle."""
 
-    def __init__(self, engine: "SGLangEngine", bucket_mib: int) -> None:
+    def __init__(self, engine: "SGLangEngine", family: Family, bucket_mib: int) -> None:
         self._engine = engine
+        self._family = family
         self._bucket_bytes = bucket_mib * 2**20
 
     def _send(self, tensors: NamedTensors) -> None:
         team = self._engine.team
-        for bucket in in_buckets(tensors, self._bucket_bytes):
+        form = "interleaved" if self._family.fused_experts == "interleaved" else None  # it takes the others one by one
+        for bucket in in_buckets(published(tensors, self._family, form), self._bucket_bytes):
             if any(team.gather(self._engine.failure)):  # torch would hold a bucket that nobody opens for ever
                 continue
             flat, handle = share(bucket, team.rank)

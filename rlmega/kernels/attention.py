@@ -2,7 +2,8 @@
 
 Queries come in runs. Each run has its own list of keys, and its last query is its last key, so the causal mask is
 aligned to the lower right. That one rule covers whole sequences, responses that continue a shared prompt, and the
-pieces of either that a context-parallel rank holds. No tokens x tokens mask is built on a GPU.
+pieces of either that a context-parallel rank holds. In bf16 on a GPU no tokens x tokens mask is built,
+unless there are sinks and no flash-attn-4.
 """
 
 import functools
@@ -39,48 +40,74 @@ class Runs:
         return cls(queries, keys, None if key_index is None else key_index.to(device), offsets[0], offsets[1])
 
 
-def packed_attention(query: Tensor, key: Tensor, value: Tensor, runs: Runs, scale: float | None = None) -> Tensor:
+def packed_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    runs: Runs,
+    scale: float | None = None,
+    window: int | None = None,
+    sinks: Tensor | None = None,
+) -> Tensor:
     """query: [tokens, heads, dim]; key and value: [keys, kv heads, dim]. Returns [tokens, heads, dim].
 
-    A value's dim may differ from the others', and is then the result's.
+    A value's dim may differ from the others', and is then the result's. A query sees at most `window` keys, its own
+    among them. `sinks` holds a further score for each head, whose value is zero.
     """
     if runs.key_index is not None:
         key, value = (repeat_rows(tensor, runs.key_index) for tensor in (key, value))
+    size = query.shape[-1]
+    scale = scale or size**-0.5
+    window = window if window and window < max(runs.key_lengths) else None
     if query.is_cuda and query.dtype != torch.float32:
-        size = query.shape[-1]
-        value_size = value.shape[-1]
-        flash = _flash_attention_4(query.device) if size == value_size and size in _FLASH_HEADS else None
-        if flash:
-            attended, _ = flash(
-                query,
-                key,
-                value,
-                cu_seqlens_q=runs.query_offsets,
-                cu_seqlens_k=runs.key_offsets,
-                max_seqlen_q=max(runs.query_lengths),
-                max_seqlen_k=max(runs.key_lengths),
-                softmax_scale=scale,
-                causal=True,
-            )
-            return attended
-        if size != value_size:  # the kernel wants one head size, and zeros add nothing to either product
-            query, key, value = (F.pad(x, (0, max(size, value_size) - x.shape[-1])) for x in (query, key, value))
-        longest = max(runs.query_lengths), max(runs.key_lengths)
-        out = varlen_attn(
-            query,
-            key,
-            value,
-            runs.query_offsets,
-            runs.key_offsets,
-            *longest,
-            scale=scale or size**-0.5,
-            window_size=(-1, 0),
-            **_GROUPED,
-        )
-        assert isinstance(out, Tensor)
-        return out if size == value_size else out[..., :value_size]
+        if size == value.shape[-1] and size in _FLASH_HEADS and _flash_attention_4(query.device):
+            return _with_flash(query, key, value, runs, scale, window, sinks)
+        if sinks is None:
+            return _with_varlen(query, key, value, runs, scale, window)
+    return _run_by_run(query, key, value, runs, scale, window, sinks)
 
-    if query.is_cuda:  # the one fused kernel that takes fp32 does not group heads
+
+def _with_flash(
+    query: Tensor, key: Tensor, value: Tensor, runs: Runs, scale: float, window: int | None, sinks: Tensor | None
+) -> Tensor:
+    flash = _flash_attention_4(query.device)
+    assert flash
+    attended, log_mass = flash(
+        query,
+        key,
+        value,
+        cu_seqlens_q=runs.query_offsets,
+        cu_seqlens_k=runs.key_offsets,
+        max_seqlen_q=max(runs.query_lengths),
+        max_seqlen_k=max(runs.key_lengths),
+        softmax_scale=scale,
+        causal=True,
+        window_size=(window - 1, 0) if window else (None, None),
+        return_lse=sinks is not None,
+    )
+    if sinks is None:
+        return attended
+    share = (log_mass.T - sinks.float()).sigmoid()  # the kernel takes sinks itself, and gives them no gradient
+    return (attended * share[..., None]).to(attended.dtype)
+
+
+def _with_varlen(query: Tensor, key: Tensor, value: Tensor, runs: Runs, scale: float, window: int | None) -> Tensor:
+    size = query.shape[-1]
+    value_size = value.shape[-1]
+    if size != value_size:  # the kernel wants one head size, and zeros add nothing to either product
+        query, key, value = (F.pad(x, (0, max(size, value_size) - x.shape[-1])) for x in (query, key, value))
+    longest = max(runs.query_lengths), max(runs.key_lengths)
+    offsets = runs.query_offsets, runs.key_offsets
+    reach = window - 1 if window else -1
+    out = varlen_attn(query, key, value, *offsets, *longest, scale=scale, window_size=(reach, 0), **_GROUPED)
+    assert isinstance(out, Tensor)
+    return out if size == value_size else out[..., :value_size]
+
+
+def _run_by_run(
+    query: Tensor, key: Tensor, value: Tensor, runs: Runs, scale: float, window: int | None, sinks: Tensor | None
+) -> Tensor:
+    if query.is_cuda:  # the one fused kernel that takes fp32 or a mask does not group heads
         key, value = (tensor.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for tensor in (key, value))
     queries, keys, values = (
         tensor.transpose(0, 1)[None].split(lengths, dim=2)
@@ -90,13 +117,25 @@ def packed_attention(query: Tensor, key: Tensor, value: Tensor, runs: Runs, scal
     for q, k, v in zip(queries, keys, values, strict=True):
         rows = q.shape[2]
         columns = k.shape[2]
-        if q.is_cuda:
+        if q.is_cuda and not window and sinks is None:
             mask: Tensor = causal_lower_right(rows, columns)
         else:
-            mask = torch.ones(rows, columns, dtype=torch.bool).tril(columns - rows)
+            mask = torch.ones(rows, columns, dtype=torch.bool, device=q.device).tril(columns - rows)
+            mask = mask.triu(columns - rows - window + 1) if window else mask
+        if sinks is not None:
+            q, k, v, mask = _with_sink_key(q, k, v, mask, sinks / scale)
         out = F.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=not q.is_cuda)
-        outs.append(out[0].transpose(0, 1))
+        outs.append(out[0, ..., : value.shape[-1]].transpose(0, 1))
     return torch.cat(outs)
+
+
+def _with_sink_key(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scores: Tensor) -> tuple[Tensor, ...]:
+    """One more key, which every query sees. It meets them in a further dimension, where a query holds its score."""
+    more = 8  # dimensions, as the kernels align them
+    q = torch.cat([q, F.pad(scores[None, :, None, None].expand(1, -1, q.shape[2], 1), (0, more - 1))], dim=-1)
+    k, v = (F.pad(tensor, (0, more, 0, 1)) for tensor in (k, v))
+    k[..., -1, -more] = 1
+    return q, k, v, F.pad(mask, (0, 1), value=True)
 
 
 @functools.cache

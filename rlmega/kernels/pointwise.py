@@ -1,4 +1,4 @@
-"""RoPE and SwiGLU: one Triton kernel each way on a GPU, plain torch elsewhere. Both compute in fp32."""
+"""RoPE and gated activations. RoPE and SwiGLU are one Triton kernel each way on a GPU, and compute in fp32."""
 
 import torch
 import torch.nn.functional as F
@@ -6,7 +6,13 @@ from torch import Tensor
 
 
 def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """heads: [tokens, heads, size], whose two halves pair up. cos and sin: [tokens, size / 2]."""
+    """heads: [tokens, heads, size], whose two halves pair up. cos and sin: [tokens, size / 2].
+
+    With fewer frequencies than that, only the start of each head turns.
+    """
+    turning = 2 * cos.shape[-1]
+    if turning < heads.shape[-1]:
+        return torch.cat([rotate(heads[..., :turning], cos, sin), heads[..., turning:]], dim=-1)
     if heads.is_cuda:
         from rlmega.kernels.pointwise_triton import Rotate
 
@@ -25,3 +31,14 @@ def swiglu(both: Tensor) -> Tensor:
         return SwiGLU.apply(both)
     gate, value = both.float().chunk(2, dim=-1)
     return (F.silu(gate) * value).to(both.dtype)
+
+
+def geglu(both: Tensor) -> Tensor:
+    gate, value = both.chunk(2, dim=-1)
+    return F.gelu(gate, approximate="tanh") * value
+
+
+def clamped_swiglu(both: Tensor, limit: float) -> Tensor:
+    """gpt-oss's. With a slope of 1.702, its gate is close to GELU."""
+    gate, value = both.chunk(2, dim=-1)
+    return F.silu(1.702 * gate.clamp(max=limit)) * ((value.clamp(-limit, limit) + 1) / 1.702)

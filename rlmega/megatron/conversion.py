@@ -16,10 +16,12 @@ from safetensors.torch import save
 
 from rlmega.config.checks import require
 from rlmega.errors import InputError, RunError, first_line
+from rlmega.megatron.loading import carried_pieces
 from rlmega.megatron.outline import outline
 from rlmega.models.bridge import Bridge
 from rlmega.models.checkpoint.adapted import AdaptedWeights, SavedAdapters
 from rlmega.models.checkpoint.manifest import HF_FILES, MANIFEST, SHARDS, write_manifest
+from rlmega.models.checkpoint.peft import peft_adapter
 from rlmega.models.checkpoint.saved import SavedWeights, parameters_of
 from rlmega.models.checkpoint.shards import Piece, Reader, write_index, write_shard
 from rlmega.models.export import (
@@ -31,7 +33,9 @@ from rlmega.models.export import (
     write_files,
     write_weights,
 )
+from rlmega.models.families import CARRIED
 from rlmega.models.files import ADAPTER_CONFIG, CONFIG, TEMPLATE, read_json
+from rlmega.models.fused import published
 from rlmega.models.source import ModelSource
 from rlmega.support.disk import sync
 
@@ -39,7 +43,10 @@ T = TypeVar("T")
 
 
 def convert(source: ModelSource, output: Path, test: bool = False) -> None:
-    """Every tensor keeps its dtype. With `test`, the output appears only if it reads back as the source."""
+    """Every tensor keeps its dtype, and a quantized one becomes bf16.
+
+    With `test`, the output appears only if it reads back as the source.
+    """
     require(not source.saved, f"{source.key}: {source.name} is a Megatron checkpoint already.")
     source.check_supported(longest=1)
     critic = "score.weight" in source.tensors
@@ -67,11 +74,12 @@ def convert(source: ModelSource, output: Path, test: bool = False) -> None:
                     "which does not fit its config.json. Use the config that was saved with these weights."
                 )
             yield Piece.whole(piece.key, shape, index, tensor)
+        yield from carried_pieces(source)
 
     with _new_folder(output) as folder:
         write_index(folder / SHARDS, write_shard(folder / SHARDS, 0, pieces()))
         write_files(folder / HF_FILES, small_files(source, None, critic))
-        write_manifest(folder)
+        write_manifest(folder, **source.manifest_entries())
         if test:
             compare(SavedWeights(folder, source.family), source)
 
@@ -88,7 +96,7 @@ def open_saved(source: ModelSource) -> SavedWeights | AdaptedWeights:
     expected = outline(source.family, saved.is_critic)
     for piece in expected:
         saved.reader.check_shape(piece.key, piece.shape, piece.padded)
-    extra = sorted(set(saved.keys) - {piece.key for piece in expected})
+    extra = sorted({key for key in saved.keys if not key.startswith(CARRIED)} - {piece.key for piece in expected})
     if extra:
         raise InputError(f"{source.key}: {saved.reader.index} lists {extra[0]}, for which config.json has no place.")
     return saved
@@ -98,7 +106,8 @@ def merge(source: ModelSource, target: Path, shard_bytes: int = SHARD_BYTES) -> 
     saved = open_saved(source)
     with _new_folder(target) as folder:
         write_files(folder, _files(source, saved.reader, saved.dtype, saved.is_critic))
-        write_weights(folder, _progress(saved.tensors(), len(saved.names()), "merging"), shard_bytes)
+        tensors = _progress(saved.tensors(), len(saved.names()), "merging")
+        write_weights(folder, published(tensors, source.family, source.expert_form), shard_bytes)
 
 
 def export_adapter(source: ModelSource, target: Path) -> None:
@@ -106,19 +115,7 @@ def export_adapter(source: ModelSource, target: Path) -> None:
     if not (source.saved and source.lora):
         raise InputError(f"{source.key}: {source.name} is not a checkpoint of a LoRA run. Drop --lora_adapter.")
     saved = SavedAdapters(source.saved, source.lora)
-    record = source.lora
-    settings = {
-        "peft_type": "LORA",
-        "task_type": "TOKEN_CLS" if saved.is_critic else "CAUSAL_LM",
-        "base_model_name_or_path": record.base_model,
-        "revision": record.base_revision,
-        "r": record.rank,
-        "lora_alpha": record.alpha,
-        # In full, or peft would take in routed experts of the same name.
-        "target_modules": sorted(map(source.family.module_name, saved.projections)),
-        "modules_to_save": ["score"] if saved.is_critic else None,
-    }
-    tensors = {f"base_model.model.{source.family.module_name(name)}": tensor for name, tensor in saved.trained()}
+    settings, tensors = peft_adapter(saved, source.family)
     files = _files(source, saved.reader, None, critic=False)
     del files[CONFIG]  # with one, transformers takes the folder for a whole model
     files[ADAPTER_CONFIG] = json.dumps(settings, indent=2).encode() + b"\n"
@@ -132,7 +129,7 @@ def compare(saved: SavedWeights | AdaptedWeights, reference: ModelSource) -> int
     require(not reference.saved, f"{reference.key}: {reference.name} is not a Hugging Face model.")
     names = set(saved.names())
     problems = []
-    problems += [f"the checkpoint lacks {name}" for name in sorted(reference.policy_tensors() - names)]
+    problems += [f"the checkpoint lacks {name}" for name in sorted(reference.exported_tensors() - names)]
     for name, ours in _progress(saved.tensors(), len(names), "comparing"):
         if name not in reference.tensors:
             problems.append(f"{reference.name} lacks {name}")

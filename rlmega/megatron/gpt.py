@@ -84,10 +84,13 @@ class Chunk(GPTModel):
             pre_process=parallel_state.is_pipeline_first_stage(ignore_virtual=False, vp_stage=vp_stage),
             post_process=parallel_state.is_pipeline_last_stage(ignore_virtual=False, vp_stage=vp_stage),
             share_embeddings_and_output_weights=family.hf.tie_word_embeddings and not critic,
-            position_embedding_type="none",  # PackedAttention applies RoPE
+            position_embedding_type="none",  # our attention applies RoPE
             vp_stage=vp_stage,
         )
         self.true_vocab_size = family.hf.vocab_size
+        if self.pre_process and family.embedding_scale != 1:
+            scale = float(torch.tensor(family.embedding_scale, dtype=config.params_dtype))  # as transformers rounds
+            self.embedding.register_forward_hook(lambda _module, _ids, embedded: embedded * scale)
         self.adapters: torch.nn.Module | None = None  # LoRA's, which freeze the rest
         self.visual = build_tower(family.tower, config) if family.tower and self.pre_process else None
         if critic and self.post_process:

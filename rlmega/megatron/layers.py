@@ -1,5 +1,6 @@
 """The parts of a transformer layer in plain torch, under Transformer Engine's parameter names."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -7,24 +8,20 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from megatron.core.extensions import transformer_engine as te
-from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear, gather_from_sequence_parallel_region
-from megatron.core.transformer import TransformerConfig
-from megatron.core.transformer.mlp import MLP, MLPSubmodules
+from megatron.core.tensor_parallel import (
+    ColumnParallelLinear,
+    RowParallelLinear,
+    checkpoint,
+    set_tensor_model_parallel_attributes,
+)
+from megatron.core.transformer import MegatronModule, TransformerConfig
+from megatron.core.transformer.mlp import MLP, MLPSubmodules, apply_swiglu_sharded_factory
 from megatron.core.transformer.moe.shared_experts import SharedExpertMLP
+from megatron.core.transformer.utils import make_sharded_tensors_for_checkpoint
 from torch import Tensor
 
-from rlmega.kernels.attention import Runs, packed_attention
-from rlmega.kernels.pointwise import rotate, swiglu
-
-
-@dataclass
-class TokenLayout:
-    """Travels to every layer in the place of Megatron's PackedSeqParams, which cannot describe a shared prompt."""
-
-    runs: Runs
-    cos: Tensor
-    sin: Tensor
-    qkv_format: str = "thd"  # the one field that Megatron's attention reads: there is no batch axis
+from rlmega.kernels.pointwise import geglu, swiglu
+from rlmega.models import blocks
 
 
 def replicated(config: TransformerConfig, *shape: int) -> torch.nn.Parameter:
@@ -35,14 +32,40 @@ def replicated(config: TransformerConfig, *shape: int) -> torch.nn.Parameter:
     return weight
 
 
+def sharded(config: TransformerConfig, rows: int, *rest: int) -> torch.nn.Parameter:
+    """This TP rank's share of a weight's rows."""
+    shape = rows // config.tensor_model_parallel_size, *rest
+    weight = torch.nn.Parameter(torch.ones(shape, dtype=config.params_dtype, device=torch.cuda.current_device()))
+    set_tensor_model_parallel_attributes(weight, True, 0, 1)
+    return weight
+
+
+class WithShardedWeights(MegatronModule):
+    """Megatron would save a module's own weights as if every TP rank held them whole."""
+
+    def sharded_state_dict(self, prefix: str = "", sharded_offsets: Any = (), metadata: Any = None) -> dict[str, Any]:
+        own = dict(self.named_parameters(recurse=False))
+        axes = {name: 0 for name, weight in own.items() if getattr(weight, "tensor_model_parallel", False)}
+        state = super().sharded_state_dict(prefix, sharded_offsets, metadata)
+        return state | make_sharded_tensors_for_checkpoint(own, prefix, axes, sharded_offsets)
+
+
+def rms_norm(hidden: Tensor, weight: Tensor, config: TransformerConfig) -> Tensor:
+    if not config.layernorm_zero_centered_gamma:
+        return F.rms_norm(hidden, weight.shape, weight, config.layernorm_epsilon)
+    normed = F.rms_norm(hidden, weight.shape, None, config.layernorm_epsilon)
+    return torch.addcmul(normed, normed, weight)  # in bf16, 1 + weight would lose the weight's last bits
+
+
 class RMSNorm(torch.nn.Module):
     def __init__(self, config: TransformerConfig, hidden_size: int, eps: float) -> None:
+        """`eps` is the config's, which Megatron passes as well."""
         super().__init__()
+        self.config = config
         self.weight = replicated(config, hidden_size)
-        self.eps = eps
 
     def forward(self, hidden: Tensor) -> Tensor:
-        return F.rms_norm(hidden, self.weight.shape, self.weight, self.eps)
+        return rms_norm(hidden, self.weight, self.config)
 
 
 class Adaptable:
@@ -71,8 +94,7 @@ class NormedColumnLinear(ColumnLinear):
         self.layer_norm_weight = replicated(config, input_size)
 
     def forward(self, hidden: Tensor) -> tuple[Tensor, Tensor | None]:
-        weight = self.layer_norm_weight
-        return super().forward(F.rms_norm(hidden, weight.shape, weight, self.config.layernorm_epsilon))
+        return super().forward(rms_norm(hidden, self.layer_norm_weight, self.config))
 
 
 class _WithFusedSwiglu(MLP):
@@ -82,10 +104,22 @@ class _WithFusedSwiglu(MLP):
         return self.linear_fc2(swiglu(self.linear_fc1(hidden)[0]))
 
 
-class FusedMLP(_WithFusedSwiglu):
-    def __init__(self, config: TransformerConfig) -> None:
+class FusedMLP(MLP):
+    def __init__(self, block: blocks.MLP, config: TransformerConfig) -> None:
         modules = Modules.of(config)
-        super().__init__(config, MLPSubmodules(linear_fc1=modules.normed_column, linear_fc2=modules.row))
+        super().__init__(config, MLPSubmodules(linear_fc1=modules.first_linear(block.norms), linear_fc2=modules.row))
+        self.post_norm = modules.post_norm(block.norms, config)
+        self._activation = geglu if block.gelu else swiglu
+
+    def forward(self, hidden: Tensor, **_: Any) -> tuple[Tensor, None]:
+        units = self._activation(self.linear_fc1(hidden)[0])
+        return self.post_norm(self.linear_fc2(units)[0]), None
+
+    def sharded_state_dict(self, prefix: str = "", sharded_offsets: Any = (), metadata: Any = None) -> dict[str, Any]:
+        """Megatron's MLP takes each of its modules for a linear."""
+        state = MegatronModule.sharded_state_dict(self, prefix, sharded_offsets, metadata)
+        gate_and_up = f"{prefix}linear_fc1.weight"
+        return state | {gate_and_up: apply_swiglu_sharded_factory(state[gate_and_up], sharded_offsets)}
 
 
 class FusedSharedExpert(SharedExpertMLP, _WithFusedSwiglu):
@@ -107,25 +141,22 @@ class Modules:
             return cls()
         return cls(te.TENorm, te.TEColumnParallelLinear, te.TELayerNormColumnParallelLinear, te.TERowParallelLinear)
 
+    def first_linear(self, norms: blocks.Norms) -> type:
+        """A block's, which holds the norm before it."""
+        return self.normed_column if norms.before else self.column
 
-class PackedAttention(torch.nn.Module):
-    """RoPE and attention. Under CP each rank keeps its queries and gathers all keys, so any head count works."""
+    def post_norm(self, norms: blocks.Norms, config: TransformerConfig) -> torch.nn.Module:
+        return self.norm(config, config.hidden_size, config.layernorm_epsilon) if norms.after else torch.nn.Identity()
 
-    def __init__(self, *, pg_collection: Any, softmax_scale: float | None = None, **_: Any) -> None:
-        super().__init__()
-        self.cp_group = pg_collection.cp
-        self.scale = softmax_scale
 
-    def forward(
-        self, query: Tensor, key: Tensor, value: Tensor, _mask: None, *, packed_seq_params: TokenLayout, **_: Any
-    ) -> Tensor:
-        layout = packed_seq_params
-        query = rotate(query, layout.cos, layout.sin)
-        key = rotate(key, layout.cos, layout.sin)
-        return self.attend(query, key, value, layout.runs)
+def linear_options(config: TransformerConfig, tp_group: Any, bias: bool) -> dict[str, Any]:
+    """What both layer specs' linears take."""
+    common = {"config": config, "init_method": config.init_method, "tp_group": tp_group}
+    return common | {"bias": bias, "skip_bias_add": False, "is_expert": False}
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, runs: Runs) -> Tensor:
-        if self.cp_group.size() > 1:  # its backward is a reduce-scatter, which returns each key's gradient to its owner
-            both = gather_from_sequence_parallel_region(torch.cat([key, value], dim=-1), group=self.cp_group)
-            key, value = both.split([key.shape[-1], value.shape[-1]], dim=-1)
-        return packed_attention(query, key, value, runs, self.scale)
+
+def recomputed(config: TransformerConfig, core: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """The part of a block that Megatron calls `core_attn`. Its arguments must be tensors."""
+    if config.recompute_granularity == "selective" and "core_attn" in config.recompute_modules:
+        return functools.partial(checkpoint, core, False)
+    return core

@@ -9,14 +9,15 @@ from rlmega.config.checks import require
 from rlmega.config.schema import RoleConfig
 from rlmega.megatron import state
 from rlmega.megatron.gpt import Chunk, build_chunks, transformer_config
+from rlmega.megatron.host_optimizer import HostOptimizer
 from rlmega.megatron.lora import Adapters
 from rlmega.megatron.mesh import Mesh
 from rlmega.megatron.optimizer import Optimizer
 from rlmega.megatron.weights import Weights
 from rlmega.models.bridge import TOWER
-from rlmega.models.checkpoint.adapted import saved_projections
+from rlmega.models.checkpoint.adapted import is_routed, saved_projections
 from rlmega.models.checkpoint.manifest import SHARDS, read_lora
-from rlmega.models.checkpoint.shards import Reader
+from rlmega.models.checkpoint.shards import Piece, Reader
 from rlmega.models.source import ModelSource
 
 
@@ -48,14 +49,18 @@ def load(
     saved: Saved | None,
 ) -> Loaded:
     projections = source.lora_projections(name, role) if trains else set()
-    reader = _open_saved(name, saved, role, projections) if saved else None
+    reader = Reader(saved.folder / SHARDS) if saved else None
+    if saved and reader:
+        projections = _resumed_projections(name, saved, reader, role, projections)
     config = transformer_config(source.family, mesh.parallel, role, dtype)
     chunks = build_chunks(config, source.family, critic=value_head)
     weights = Weights(chunks, source, critic=value_head)
     if projections or not reader:  # a checkpoint of adapters holds no base
         _load_source(chunks, weights, source, value_head)
 
-    adapters = Adapters(chunks, weights.bridge, projections, role.lora, mesh.seed) if projections else None
+    adapters = (
+        Adapters(chunks, source.family, weights.bridge, projections, role.lora, mesh.seed) if projections else None
+    )
     tower_trains = trains and not role.freeze_vision_tower
     if projections:
         tower_trains = any(projection.startswith(TOWER) for projection in projections)
@@ -64,22 +69,29 @@ def load(
 
     if reader:
         state.load_weights(chunks, reader)
-    optimizer = Optimizer(chunks, role) if trains else None
+    optimizer = (HostOptimizer if role.offload_optimizer else Optimizer)(chunks, role) if trains else None
     if optimizer and reader and saved:
-        state.load_optimizer(chunks, optimizer.megatron, reader, saved.updates)
+        state.load_optimizer(chunks, optimizer, reader, saved.updates)
     return Loaded(chunks, weights, adapters, optimizer, tower_trains)
 
 
-def _open_saved(name: str, saved: Saved, role: RoleConfig, projections: set[str]) -> Reader:
-    reader = Reader(saved.folder / SHARDS)
+def carried_pieces(source: ModelSource) -> list[Piece]:
+    """The tensors that do not train, for a checkpoint."""
+    tensors = {name: source.read(name) for name in sorted(source.carried_tensors())}
+    return [Piece.whole(name, tuple(tensor.shape), (), tensor) for name, tensor in tensors.items()]
+
+
+def _resumed_projections(name: str, saved: Saved, reader: Reader, role: RoleConfig, chosen: set[str]) -> set[str]:
+    """Those of the checkpoint. In one from rlmega 0.1.0, the same settings left the routed experts frozen."""
     record = read_lora(saved.folder)
     rank = record.rank if record else 0
+    found = saved_projections(reader)
     require(
-        (rank, saved_projections(reader)) == (role.lora.rank, projections),
+        rank == role.lora.rank and found in (chosen, {each for each in chosen if not is_routed(each)}),
         f"{saved.folder} was trained with {name}.lora.rank={rank}, and a run cannot change its rank or its "
         "targets. Give that checkpoint as model.path, with another trainer.output_dir.",
     )
-    return reader
+    return found
 
 
 def _load_source(chunks: list[Chunk], weights: Weights, source: ModelSource, value_head: bool) -> None:

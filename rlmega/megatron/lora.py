@@ -1,9 +1,11 @@
 """LoRA as PEFT has it: a pair of matrices for each Hugging Face projection, also where Megatron fuses several.
 
 Every TP rank holds the pairs whole and uses the part that meets its shard, so their gradients are summed over TP.
+Each routed expert has pairs of its own, which lie in stacks with the expert and are likewise whole under expert TP.
 """
 
 import contextlib
+import functools
 import zlib
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -15,11 +17,15 @@ from megatron.core.transformer.utils import make_sharded_tensors_for_checkpoint
 from torch import Tensor
 
 from rlmega.config.lora import LoraConfig
+from rlmega.megatron.experts import GroupedLinear, expert_stack, grouped_product, sharded_stack
 from rlmega.megatron.gpt import Chunk, ValueHead
 from rlmega.megatron.layers import Adaptable, ColumnLinear, RowLinear, replicated
-from rlmega.megatron.weights import global_name
-from rlmega.models.bridge import Bridge
-from rlmega.models.checkpoint.adapted import DOWN, UP, merged
+from rlmega.megatron.weights import global_name, halves
+from rlmega.models.bridge import Bridge, expert_name, is_expert_stack
+from rlmega.models.checkpoint.adapted import DOWN, UP, as_one_pair, merged, no_pair
+from rlmega.models.families import Family
+
+_GROUPED_ALIGNMENT = 8  # a grouped matrix product wants rows of a multiple of 16 bytes
 
 
 def initial_down(seed: int, projection: str, rank: int, inputs: int) -> Tensor:
@@ -29,44 +35,39 @@ def initial_down(seed: int, projection: str, rank: int, inputs: int) -> Tensor:
 
 
 class _Adapter(torch.nn.Module):
-    """The pairs of one Megatron linear. `fused` names all the projections that the linear holds."""
+    """The pairs of one Megatron linear. `shapes` has all the projections that it holds, and `rows` its `_own_rows`."""
 
     def __init__(
-        self, chunk: Chunk, linear: Any, fused: list[str], chosen: set[str], lora: LoraConfig, seed: int
+        self,
+        chunk: Chunk,
+        linear: Any,
+        shapes: dict[str, tuple[int, ...]],
+        rows: Tensor,
+        chosen: set[str],
+        lora: LoraConfig,
+        seed: int,
     ) -> None:
         super().__init__()
         config = chunk.config
         self._tp = chunk.pg_collection.tp
         self._scale = lora.alpha / lora.rank
         self._sequence_parallel = config.sequence_parallel
-        ranks = self._tp.size()
-        rank = self._tp.rank()
         self._column = isinstance(linear, ColumnLinear)
-        outputs, inputs = linear.weight.shape
         self._columns = slice(None)  # of A, that meet this rank's inputs
         if isinstance(linear, RowLinear):
-            self._columns = slice(rank * inputs, (rank + 1) * inputs)
-            inputs = inputs * ranks
-        # For each row of this rank's shard, its place among the rows of all the projections, one below the other.
-        rows = torch.arange(outputs * ranks if self._column else outputs)
-        if len(fused) == 3:  # each key head follows its queries, and its value head follows it
-            keys = config.num_query_groups * config.kv_channels
-            parts = rows.split([len(rows) - 2 * keys, keys, keys])
-            rows = torch.cat([part.view(config.num_query_groups, -1) for part in parts], 1).flatten().chunk(ranks)[rank]
-        else:
-            parts = rows.chunk(len(fused))
-            rows = torch.cat([part.chunk(ranks)[rank] for part in parts]) if self._column else rows
+            width = linear.weight.shape[1]
+            self._columns = slice(self._tp.rank() * width, (self._tp.rank() + 1) * width)
         self._rows = rows.to(linear.weight.device)
-        self._sizes = {name: len(part) for name, part in zip(fused, parts, strict=True)}
+        self._sizes = {name: outputs for name, (outputs, _) in shapes.items()}
 
         self.pairs = {
-            name: (replicated(config, lora.rank, inputs), replicated(config, size, lora.rank))
-            for name, size in self._sizes.items()
+            name: (replicated(config, lora.rank, inputs), replicated(config, outputs, lora.rank))
+            for name, (outputs, inputs) in shapes.items()
             if name in chosen
         }
         self.matrices = torch.nn.ParameterList(matrix for pair in self.pairs.values() for matrix in pair)
         for name, (down, up) in self.pairs.items():
-            down.detach().copy_(initial_down(seed, name, lora.rank, inputs))
+            down.detach().copy_(initial_down(seed, name, *down.shape))
             up.detach().zero_()
 
     def product(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -88,40 +89,113 @@ class _Adapter(torch.nn.Module):
         return merged(weight, *self.shard(*self.factors()), self._scale)
 
     def factors(self) -> tuple[Tensor, Tensor]:
-        """All pairs as one, of a higher rank: the As below each other, and the Bs along a diagonal."""
-        down = torch.cat([down for down, _ in self.pairs.values()])
-        ups = [self.pairs[n][1] if n in self.pairs else down.new_zeros(size, 0) for n, size in self._sizes.items()]
-        return down, torch.block_diag(*ups)
+        some, _ = next(iter(self.pairs.values()))
+        return as_one_pair([self.pairs.get(name) or no_pair(some, size) for name, size in self._sizes.items()])
 
     def shard(self, down: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
         return down[:, self._columns], up.index_select(0, self._rows)
 
 
+class _ExpertAdapter(torch.nn.Module):
+    """The pairs of one stack of experts."""
+
+    def __init__(
+        self,
+        chunk: Chunk,
+        linear: GroupedLinear,
+        shapes: dict[str, tuple[int, ...]],
+        chosen: set[str],
+        lora: LoraConfig,
+        seed: int,
+    ) -> None:
+        super().__init__()
+        self.groups = chunk.pg_collection
+        self._scale = lora.alpha / lora.rank
+        self._names = list(shapes)
+        count = len(linear.weight)
+        stack = functools.partial(expert_stack, chunk.config, axis=None)
+        self.pairs = {
+            name: (stack((count, lora.rank, inputs)), stack((count, outputs, lora.rank)))
+            for name, (outputs, inputs) in shapes.items()
+            if name in chosen
+        }
+        self.matrices = torch.nn.ParameterList(matrix for pair in self.pairs.values() for matrix in pair)
+        for name, (downs, _) in self.pairs.items():
+            for expert, down in enumerate(downs.detach(), self.groups.ep.rank() * count):
+                down.copy_(initial_down(seed, name.format(expert), *down.shape))
+
+    def product(self, rows: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
+        outputs = list(grouped_product(rows, weight, ends).chunk(len(self._names), dim=1))
+        for name, pair in self.pairs.items():
+            down, up = self._shard(*(copy_to_tensor_model_parallel_region(each, self.groups.expt_tp) for each in pair))
+            padding = -down.shape[1] % _GROUPED_ALIGNMENT
+            if padding:
+                down = F.pad(down, (0, 0, 0, padding))
+                up = F.pad(up, (0, padding))
+            change = grouped_product(grouped_product(rows, down.contiguous(), ends), up.contiguous(), ends)
+            place = self._names.index(name)
+            outputs[place] = torch.add(outputs[place], change, alpha=self._scale)
+        return torch.cat(outputs, dim=1)
+
+    def merge(self, weight: Tensor) -> Tensor:
+        result = weight.clone()
+        parts = dict(zip(self._names, result.chunk(len(self._names), dim=1), strict=True))
+        for name, pair in self.pairs.items():
+            for matrix, down, up in zip(parts[name], *self._shard(*pair), strict=True):
+                matrix.copy_(merged(matrix, down, up, self._scale))
+        return result
+
+    def _shard(self, down: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
+        """Expert TP cuts the outputs of gate and up, and the inputs of the matrix that follows them."""
+        tp = self.groups.expt_tp
+        if len(self._names) == 1:
+            return down.chunk(tp.size(), dim=2)[tp.rank()], up
+        return down, up.chunk(tp.size(), dim=1)[tp.rank()]
+
+
 class _ChunkAdapters(torch.nn.ModuleList):
     def sharded_state_dict(self, prefix: str, sharded_offsets: Any, metadata: Any) -> dict[str, Any]:
-        """Under PEFT's names."""
-        pairs = (item for adapter in self if isinstance(adapter, _Adapter) for item in adapter.pairs.items())
-        state = {name + end: matrix for name, pair in pairs for end, matrix in zip((DOWN, UP), pair, strict=True)}
-        return make_sharded_tensors_for_checkpoint(state, "")
+        """Under PEFT's names. A layer's experts are stacked, under a name with {} for their number."""
+        state: dict[str, Any] = {}
+        for adapter in self:
+            assert isinstance(adapter, _Adapter | _ExpertAdapter)
+            pairs = adapter.pairs.items()
+            own = {name + end: matrix for name, pair in pairs for end, matrix in zip((DOWN, UP), pair, strict=True)}
+            if isinstance(adapter, _ExpertAdapter):
+                state |= {key: sharded_stack(key, stack, adapter.groups) for key, stack in own.items()}
+            else:
+                state |= make_sharded_tensors_for_checkpoint(own, "")
+        return state
 
 
 class Adapters:
     """Freezes the chunks, but for a value head, and gives the `chosen` projections their pairs."""
 
-    def __init__(self, chunks: Sequence[Chunk], bridge: Bridge, chosen: set[str], lora: LoraConfig, seed: int) -> None:
-        self._linears: dict[Tensor, tuple[Adaptable, _Adapter]] = {}
+    def __init__(
+        self, chunks: Sequence[Chunk], family: Family, bridge: Bridge, chosen: set[str], lora: LoraConfig, seed: int
+    ) -> None:
+        self._linears: dict[Tensor, tuple[Any, _Adapter | _ExpertAdapter]] = {}
         for chunk in chunks:
             chunk.requires_grad_(False)
             adapters = _ChunkAdapters()
             for name, module in chunk.named_modules():
                 if isinstance(module, ValueHead):
                     module.requires_grad_(True)
-                elif isinstance(module, Adaptable):
-                    fused = [n.removesuffix(".weight") for n in bridge.hf_names(global_name(chunk, f"{name}.weight"))]
-                    if chosen.intersection(fused):
-                        adapter = _Adapter(chunk, module, fused, chosen, lora, seed)
-                        adapters.append(adapter)
-                        self._linears[module.weight] = module, adapter
+                elif isinstance(module, Adaptable | GroupedLinear):
+                    weight = global_name(chunk, f"{name}.weight")
+                    shapes = _projections(family, bridge, weight)
+                    if not chosen.intersection(shapes):
+                        continue
+                    adapter: _Adapter | _ExpertAdapter
+                    if isinstance(module, GroupedLinear):
+                        adapter = _ExpertAdapter(chunk, module, shapes, chosen, lora, seed)
+                    else:
+                        tp = chunk.pg_collection.tp if isinstance(module, ColumnLinear) else None
+                        adapter = _Adapter(
+                            chunk, module, shapes, _own_rows(bridge, weight, shapes, tp), chosen, lora, seed
+                        )
+                    adapters.append(adapter)
+                    self._linears[module.weight] = module, adapter
             chunk.adapters = adapters
             if chunk.pre_process:  # a recomputed layer whose input needs no gradient gets no backward pass
                 chunk.embedding.register_forward_hook(lambda _, __, out: out.requires_grad_(torch.is_grad_enabled()))
@@ -143,3 +217,17 @@ class Adapters:
     def _switch(self, on: bool) -> None:
         for linear, adapter in self._linears.values():
             linear.adapted_product = adapter.product if on else None
+
+
+def _projections(family: Family, bridge: Bridge, weight: str) -> dict[str, tuple[int, ...]]:
+    """Those that a parameter holds, with their shapes."""
+    names = bridge.hf_names(expert_name(weight, 0) if is_expert_stack(weight) else weight)
+    names = [name.replace(".experts.0.", ".experts.{}.") for name in names]
+    return {name.removesuffix(".weight"): family.weights()[name].shape for name in names}
+
+
+def _own_rows(bridge: Bridge, weight: str, shapes: dict[str, tuple[int, ...]], tp: Any) -> Tensor:
+    """For each row of this rank's shard, its place among the rows of all the projections, one below the other."""
+    sizes = [outputs for outputs, _ in shapes.values()]
+    rows = bridge.to_megatron(weight, list(torch.arange(sum(sizes)).split(sizes)))
+    return torch.cat([half.chunk(tp.size())[tp.rank()] for half in rows.chunk(halves(weight))]) if tp else rows

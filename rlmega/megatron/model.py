@@ -16,14 +16,12 @@ from rlmega.batch.outputs import HEADS, Outputs
 from rlmega.batch.pack import Pack, pack
 from rlmega.config.checks import microbatch_capacity
 from rlmega.config.schema import RoleConfig
-from rlmega.kernels.attention import Runs
 from rlmega.megatron import state
 from rlmega.megatron.flops import update_flops
-from rlmega.megatron.layers import TokenLayout
-from rlmega.megatron.loading import Saved, load
+from rlmega.megatron.layout import Layouts, TokenLayout
+from rlmega.megatron.loading import Saved, carried_pieces, load
 from rlmega.megatron.mesh import Mesh
 from rlmega.megatron.offload import Residency
-from rlmega.megatron.rope import Rotary
 from rlmega.megatron.tower import ImageBatch, ImageEncoder
 from rlmega.models.checkpoint.manifest import LoraRecord
 from rlmega.models.checkpoint.shards import Piece
@@ -96,9 +94,12 @@ class Model:
         self.optimizer = self._loaded.optimizer
         self.residency = Residency(self.chunks, self.optimizer)
         self._lora = source.as_base(role.lora.rank, role.lora.alpha) if self._loaded.adapters else None
-        self._rotary = Rotary(source.family, mesh.device)
-        has_tower = self.chunks[0].visual is not None
-        self._encoder = ImageEncoder(self.chunks[0], source.image_processor, mesh.device) if has_tower else None
+        self._layouts = Layouts(source.family, mesh)
+        self._encoder = None
+        if source.family.tower and self.chunks[0].pre_process:
+            self._encoder = ImageEncoder(self.chunks[0], source.family.tower, source.image_processor, mesh.device)
+        # Read now, since the model's folder need not last as long as the run.
+        self._carried = carried_pieces(source) if trains and not self._lora and mesh.world.rank == 0 else []
 
     @property
     def capacity(self) -> int:
@@ -160,7 +161,9 @@ class Model:
         assert self.optimizer
         self.residency.trained.restore()
         self.residency.optimizer_state.restore()
-        return Snapshot(state.snapshot(self.chunks, self.optimizer.megatron, self.updates), self.source, self._lora)
+        return Snapshot(
+            state.snapshot(self.chunks, self.optimizer, self.updates) + self._carried, self.source, self._lora
+        )
 
     def hf_weights(self) -> Iterator[tuple[str, Tensor]]:
         """The whole model under its checkpoint names, a tensor at a time, with any adapters merged in."""
@@ -197,11 +200,9 @@ class Model:
         def uploaded(array: Any) -> Tensor:
             return torch.from_numpy(array).to(device)
 
-        key_index = None if item.key_index is None else torch.from_numpy(item.key_index)
-        runs = Runs.on(device, item.query_lengths, item.key_lengths, key_index)
         return _MicroBatch(
             ids=uploaded(item.ids)[None],
-            layout=TokenLayout(runs, *self._rotary(uploaded(item.positions))),
+            layout=self._layouts.of(item),
             rows=uploaded(item.rows),
             labels=uploaded(item.labels),
             slots=uploaded(item.slots),

@@ -3,14 +3,13 @@
 Only the storage under a tensor is freed and allocated again, so every view of it that Megatron holds stays valid.
 """
 
-import mmap
-import weakref
 from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor
 
 from rlmega.megatron.optimizer import Optimizer
+from rlmega.megatron.pinned import host_buffer
 
 
 class OffloadBuffer:
@@ -34,7 +33,7 @@ class OffloadBuffer:
             # Adam's moments appear with its first step, and then get a buffer of their own.
             new = {storage: size for storage, size in self._away.items() if storage not in self._host}
             if new:
-                buffer = _host_buffer(sum(new.values()), pinned=next(iter(new)).device.type == "cuda")
+                buffer = host_buffer(sum(new.values()), pinned=next(iter(new)).device.type == "cuda")
                 self._host |= dict(zip(new, buffer.split(list(new.values())), strict=True))
             for storage in self._away:
                 self._host[storage].copy_(_bytes(storage), non_blocking=True)
@@ -52,23 +51,6 @@ class OffloadBuffer:
 
 def _bytes(storage: torch.UntypedStorage) -> Tensor:
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
-
-
-def _host_buffer(size: int, pinned: bool) -> Tensor:
-    """Pinned by hand, because torch's own pinned allocator rounds every size up to a power of two."""
-    pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)  # pinning takes whole pages, which no other buffer may share
-    buffer = torch.frombuffer(pages, dtype=torch.uint8)
-    if pinned:
-        pages.madvise(mmap.MADV_HUGEPAGE)  # most of the time of pinning goes to page faults
-        torch.cuda.check_error(int(torch.cuda.cudart().cudaHostRegister(buffer.data_ptr(), size, 0)))
-        weakref.finalize(buffer, _unpin, buffer.data_ptr(), pages).atexit = False
-    return buffer
-
-
-def _unpin(address: int, _pages: mmap.mmap) -> None:
-    """Holds the pages until no copy is in flight."""
-    torch.cuda.synchronize()
-    torch.cuda.cudart().cudaHostUnregister(address)
 
 
 class Residency:

@@ -1,6 +1,6 @@
 """From a family's blocks to Megatron's settings and layers. A new kind of block adds a case to each function here.
 
-Linears and norms are torch's or Transformer Engine's. Attention and experts are always ours.
+Linears and norms are torch's or Transformer Engine's. Attention, delta nets and experts are always ours.
 """
 
 import functools
@@ -10,8 +10,6 @@ import torch
 from megatron.core.extensions import transformer_engine as te
 from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
 from megatron.core.transformer import TransformerConfig
-from megatron.core.transformer.attention import SelfAttention, SelfAttentionSubmodules
-from megatron.core.transformer.enums import AttnMaskType
 from megatron.core.transformer.mlp import MLPSubmodules
 from megatron.core.transformer.moe.moe_layer import MoELayer, MoESubmodules
 from megatron.core.transformer.spec_utils import ModuleSpec
@@ -24,10 +22,13 @@ from megatron.core.transformer.transformer_layer import (
 
 from rlmega.config.schema import ParallelConfig
 from rlmega.errors import InputError
+from rlmega.megatron.attention import GroupedSelfAttention
+from rlmega.megatron.delta import GatedDeltaNet
 from rlmega.megatron.experts import GroupedExperts, Router
 from rlmega.megatron.latent import LatentSelfAttention
-from rlmega.megatron.layers import FusedMLP, FusedSharedExpert, Modules, PackedAttention
-from rlmega.models.blocks import MLP, Attention, Block, Experts, LatentAttention
+from rlmega.megatron.layers import FusedMLP, FusedSharedExpert, Modules
+from rlmega.megatron.tower import FedLayer
+from rlmega.models.blocks import MLP, Attention, Block, DeltaNet, Experts, LatentAttention
 from rlmega.models.families import Family, Layer
 
 
@@ -45,6 +46,8 @@ def architecture(family: Family, parallel: ParallelConfig) -> dict[str, Any]:
     """The model's shape, as arguments of Megatron's TransformerConfig."""
     hf = family.hf
     settings = {"num_layers": len(family.layers), "hidden_size": hf.hidden_size, "layernorm_epsilon": hf.rms_norm_eps}
+    settings |= {"layernorm_zero_centered_gamma": family.centred_norms}
+    settings |= {"num_attention_heads": parallel.tp}  # for a model without attention, since Megatron wants some
     for block in family.kinds:
         settings |= _settings(block, family, parallel)
     return settings
@@ -55,7 +58,9 @@ def block_spec(config: TransformerConfig, family: Family, vp_stage: int | None) 
     modules = Modules.of(config)
     first = get_transformer_layer_offset(config, vp_stage=vp_stage)
     layers = family.layers[first : first + get_num_layers_to_build(config, vp_stage=vp_stage)]
-    return TransformerBlockSubmodules([_layer_spec(layer, modules) for layer in layers], layer_norm=modules.norm)
+    kind = FedLayer if family.tower and family.tower.feeds else TransformerLayer
+    specs = [ModuleSpec(kind, submodules=_submodules(layer, modules)) for layer in layers]
+    return TransformerBlockSubmodules(specs, layer_norm=modules.norm)
 
 
 def _settings(block: Block, family: Family, parallel: ParallelConfig) -> dict[str, Any]:
@@ -66,8 +71,10 @@ def _settings(block: Block, family: Family, parallel: ParallelConfig) -> dict[st
                 "num_query_groups": block.kv_heads,
                 "kv_channels": block.head_dim,
                 "add_qkv_bias": block.qkv_bias,
-                "qk_layernorm": block.head_norms,
+                "qk_layernorm": block.qk_norms == "head",  # with it, Megatron sums their gradients over TP
             }
+        case DeltaNet():
+            return {"hetereogenous_dist_checkpoint": True}  # or a checkpoint stacks the layers. Megatron spells it so.
         case LatentAttention():
             return {"num_attention_heads": block.heads, "num_query_groups": block.heads, "kv_channels": block.rope_dim}
         case MLP():
@@ -87,36 +94,36 @@ def _settings(block: Block, family: Family, parallel: ParallelConfig) -> dict[st
     raise NotImplementedError(f"Megatron has no settings for {type(block).__name__}")
 
 
-def _layer_spec(blocks: Layer, modules: Modules) -> ModuleSpec:
+def _submodules(blocks: Layer, modules: Modules) -> TransformerLayerSubmodules:
     layer = TransformerLayerSubmodules(self_attn_bda=get_bias_dropout_add, mlp_bda=get_bias_dropout_add)
     for block in blocks:
         _add(layer, block, modules)
-    return ModuleSpec(TransformerLayer, submodules=layer)
+    return layer
 
 
 def _add(layer: TransformerLayerSubmodules, block: Block, modules: Modules) -> None:
     """A norm lives inside the linear that follows it, unless several linears read it."""
     match block:
         case Attention():
-            head_norm = modules.norm if block.head_norms else None
-            attention = SelfAttentionSubmodules(
-                linear_qkv=modules.normed_column,
-                core_attention=PackedAttention,
-                linear_proj=modules.row,
-                q_layernorm=head_norm,
-                k_layernorm=head_norm,
-            )
-            layer.self_attention = ModuleSpec(SelfAttention, {"attn_mask_type": AttnMaskType.causal}, attention)
+            layer.self_attention = ModuleSpec(GroupedSelfAttention, params={"block": block, "modules": modules})
+        case DeltaNet():
+            layer.self_attention = ModuleSpec(GatedDeltaNet, params={"block": block, "modules": modules})
         case LatentAttention():
             layer.input_layernorm = modules.norm
             layer.self_attention = ModuleSpec(LatentSelfAttention, params={"latent": block, "modules": modules})
         case MLP():
-            layer.mlp = FusedMLP  # in a ModuleSpec, Megatron would warn in every layer that it does not know the class
+            # In a ModuleSpec, Megatron would warn in every layer that it does not know the class.
+            layer.mlp = _given(FusedMLP, block)
         case Experts():
             linears = MLPSubmodules(linear_fc1=modules.column, linear_fc2=modules.row)
             shared = ModuleSpec(FusedSharedExpert, submodules=linears)
-            mixture = MoESubmodules(GroupedExperts, shared, functools.partial(Router, block))
+            mixture = MoESubmodules(_given(GroupedExperts, block), shared, functools.partial(Router, block))
             layer.pre_mlp_layernorm = modules.norm
             layer.mlp = ModuleSpec(MoELayer, submodules=mixture)
         case _:
             raise NotImplementedError(f"Megatron has no layer for {type(block).__name__}")
+
+
+def _given(kind: type, block: Block) -> type:
+    """The class, with `block` as its first argument. Megatron builds a class, and takes any other callable as built."""
+    return type(kind.__name__, (kind,), {"__init__": functools.partialmethod(kind.__init__, block)})  # type: ignore[misc]

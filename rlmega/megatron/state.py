@@ -9,7 +9,6 @@ count of torch's AdamW, and its parameter groups differ with expert parallelism.
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
 
 import torch
 from megatron.core.dist_checkpointing.dict_utils import nested_values
@@ -17,10 +16,10 @@ from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTenso
 from torch import Tensor
 
 from rlmega.megatron.gpt import Chunk
+from rlmega.megatron.optimizer import MASTER, Optimizer
 from rlmega.models.checkpoint.shards import Piece, Reader
 
-_MOMENTS = ("exp_avg", "exp_avg_sq")
-_MASTER = "optimizer.state.param."
+_MASTER = f"optimizer.state.{MASTER}."
 
 
 def boxes(shape: Sequence[int], start: int, stop: int) -> Iterator[tuple[tuple[int, ...], tuple[int, ...]]]:
@@ -48,22 +47,27 @@ def model_pieces(chunks: Sequence[Chunk]) -> Iterator[tuple[Tensor, Piece, tuple
                     yield entry.data, Piece(part.key, shape, offset, data, part.allow_shape_mismatch), part.replica_id
 
 
-def snapshot(chunks: Sequence[Chunk], optimizer: Any, updates: int) -> list[Piece]:
-    """Copies to the host what this rank has to write. Before the first update the optimizer holds nothing new."""
-    pieces = []
-    owned = _owned(optimizer) if updates else {}
-    unseen = set(owned)
+def snapshot(chunks: Sequence[Chunk], optimizer: Optimizer, updates: int) -> list[Piece]:
+    """What this rank has to write, on the host. Before the first update the optimizer holds nothing new.
+
+    All is copied but for state that lives there, which must be written before the next step.
+    """
+    weights = []
+    state: list[Piece] = []
+    shares = optimizer.shares if updates else {}
+    unseen = set(shares)
     for parameter, piece, replica in model_pieces(chunks):
         unseen.discard(parameter)
         if not any(replica):
-            pieces.append(piece)
-        if parameter in owned and not any(replica[:-1]):
-            adam, master, first = owned[parameter]
-            state = {name: adam.state[master][name] for name in _MOMENTS}
-            state |= {"param": master} if parameter.dtype != master.dtype else {}
-            for name, flat in state.items():
-                pieces += _share(parameter, piece, f"optimizer.state.{name}.{piece.key}", flat, first)
+            weights.append(piece)
+        if parameter in shares and not any(replica[:-1]):
+            for name, flat in optimizer.state_of(parameter).items():
+                state += _share(parameter, piece, f"optimizer.state.{name}.{piece.key}", flat, shares[parameter].first)
     assert not unseen, "the model's sharded state must hold the very parameters that are trained, not copies"
+    return _copied(weights) + (state if optimizer.on_host else _copied(state))
+
+
+def _copied(pieces: list[Piece]) -> list[Piece]:
     return [replace(piece, data=piece.data.to("cpu", copy=True)) for piece in pieces]
 
 
@@ -79,42 +83,22 @@ def load_weights(chunks: Sequence[Chunk], reader: Reader, skip: str | None = Non
 
 
 @torch.no_grad()
-def load_optimizer(chunks: Sequence[Chunk], optimizer: Any, reader: Reader, updates: int) -> None:
+def load_optimizer(chunks: Sequence[Chunk], optimizer: Optimizer, reader: Reader, updates: int) -> None:
     if not updates:
         return
-    owned = _owned(optimizer)
-    for adam, master, _ in owned.values():
-        adam.state[master] = {name: torch.zeros_like(master) for name in _MOMENTS}
-        if isinstance(adam, torch.optim.AdamW):  # a counter each: a shared one would advance once for every parameter
-            adam.state[master]["step"] = torch.tensor(updates, dtype=torch.float32, device=master.device)
-    for adam in {adam for adam, _, _ in owned.values() if not isinstance(adam, torch.optim.AdamW)}:
-        for group in adam.param_groups:  # where Transformer Engine's and apex's FusedAdam count
-            group["step"] = updates
+    optimizer.resume(updates)
     parts: list[Piece] = []
     for parameter, piece, _ in model_pieces(chunks):
-        if parameter in owned:
-            adam, master, first = owned[parameter]
-            state = {f"optimizer.state.{name}.{piece.key}": adam.state[master][name] for name in _MOMENTS}
-            state |= {_most_precise(piece.key, reader): master} if parameter.dtype != master.dtype else {}
-            for key, flat in state.items():
-                parts += _share(parameter, piece, key, flat, first)
+        if parameter in optimizer.shares:
+            for name, flat in optimizer.state_of(parameter).items():
+                key = _most_precise(piece.key, reader) if name == MASTER else f"optimizer.state.{name}.{piece.key}"
+                parts += _share(parameter, piece, key, flat, optimizer.shares[parameter].first)
     reader.fill(*parts)
 
 
 def _most_precise(key: str, reader: Reader) -> str:
     """A run in fp32 saves no master weights, since they are the model's own."""
     return _MASTER + key if _MASTER + key in reader.shapes else key
-
-
-def _owned(optimizer: Any) -> dict[Tensor, tuple[torch.optim.Optimizer, Tensor, int]]:
-    """For each parameter of which this rank updates a range: its Adam, the range's fp32 master, and its start."""
-    owned = {}
-    for part in optimizer.chained_optimizers:
-        if part.optimizer is not None:
-            for parameter, (group, place) in part.model_param_group_index_map.items():
-                first = part._get_model_param_range_map(parameter)["param"].start
-                owned[parameter] = part.optimizer, part.optimizer.param_groups[group]["params"][place], first
-    return owned
 
 
 def _share(parameter: Tensor, piece: Piece, key: str, flat: Tensor, first: int) -> Iterator[Piece]:

@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
 from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.transformer_layer import TransformerLayer
 from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 from transformers import AttentionInterface
@@ -23,7 +24,7 @@ from rlmega.batch.pack import Pack
 from rlmega.kernels.attention import repeat_rows
 from rlmega.megatron.layers import Adaptable
 from rlmega.models.blocks import Tower
-from rlmega.models.pixels import decode, patches
+from rlmega.models.pixels import decode, encode, patches
 
 # With "flash" in the name, transformers hands over all windows at once. Otherwise it makes a call for each.
 _ATTENTION = "rlmega_flash"
@@ -35,7 +36,7 @@ def build_tower(tower: Tower, config: TransformerConfig) -> torch.nn.Module:
         model = tower.build(config.params_dtype)
     AttentionInterface.register(_ATTENTION, _attend)
     model.config._attn_implementation = _ATTENTION
-    model.patch_embed.proj = _PatchProduct(model.patch_embed.proj.weight)
+    model.patch_embed.proj = _PatchProduct(model.patch_embed.proj)
     for module in model.modules():
         if type(module) is torch.nn.Linear:
             module.__class__ = _Linear
@@ -60,8 +61,9 @@ class ImageBatch:
 
 
 class ImageEncoder:
-    def __init__(self, chunk: Any, processor: Any, device: torch.device) -> None:
+    def __init__(self, chunk: Any, tower: Tower, processor: Any, device: torch.device) -> None:
         self._chunk = chunk
+        self._feeds = tower.feeds
         self._processor = processor
         self._device = device
         self._tp = chunk.pg_collection.tp
@@ -79,7 +81,10 @@ class ImageEncoder:
         return ImageBatch(pictures, size, next(mine), next(mine), last)
 
     def insert(self, embeddings: Tensor, batch: ImageBatch, trains: bool) -> Tensor:
-        """[rows, 1, hidden], with the tower's output in the place of the image tokens' embeddings."""
+        """[rows, 1, hidden], with the tower's output in the place of the image tokens' embeddings.
+
+        What it feeds to later layers follows along the second axis, where FedLayer finds it.
+        """
         trains = trains and torch.is_grad_enabled()
         pictures = [future.result() for future in batch.pictures]
         batch.pictures = []
@@ -91,15 +96,30 @@ class ImageEncoder:
             pictures = [np.zeros((side, side, 3), np.uint8)]
         if pictures:
             pixels, grids = patches(pictures, self._processor, self._device)
-            features = self._chunk.visual(pixels, grid_thw=grids).pooler_output[: 0 if blank else None]
+            features = encode(self._chunk.visual, pixels, grids)[: 0 if blank else None]
         elif batch.size:  # this rank still has its part in the exchange, in both directions
-            features = embeddings.new_zeros(0, embeddings.shape[-1], requires_grad=trains)
+            features = embeddings.new_zeros(0, 1 + self._feeds, embeddings.shape[-1], requires_grad=trains)
         else:
             return embeddings
         if batch.size and self._team.size() > 1:
-            features = F.pad(features, (0, 0, 0, batch.size - len(features)))
+            features = F.pad(features, (0, 0, 0, 0, 0, batch.size - len(features)))
             features = gather_from_sequence_parallel_region(features, group=self._team)
-        return embeddings.index_copy(0, batch.places, repeat_rows(features, batch.sources)[:, None])
+        embeddings = F.pad(embeddings, (0, 0, 0, self._feeds)) if self._feeds else embeddings
+        return embeddings.index_copy(0, batch.places, repeat_rows(features, batch.sources))
+
+
+class FedLayer(TransformerLayer):
+    """Adds to its output the next of the tower's further outputs, and passes the rest on.
+
+    They travel beside the residual stream, in Megatron's batch axis, and so cross pipeline stages and recomputation.
+    """
+
+    def forward(self, hidden_states: Tensor, **options: Any) -> tuple[Tensor, Any]:
+        if hidden_states.shape[1] == 1:
+            return super().forward(hidden_states, **options)
+        stream, fed, later = hidden_states.tensor_split([1, 2], dim=1)
+        stream, context = super().forward(stream.contiguous(), **options)
+        return torch.cat([stream + fed, later], dim=1), context
 
 
 class _Linear(Adaptable, torch.nn.Linear):
@@ -112,12 +132,13 @@ class _Linear(Adaptable, torch.nn.Linear):
 class _PatchProduct(torch.nn.Module):
     """A convolution whose kernel covers its whole input is a matrix product, which needs no cuDNN and no TF32."""
 
-    def __init__(self, weight: Tensor) -> None:
+    def __init__(self, convolution: torch.nn.Conv3d) -> None:
         super().__init__()
-        self.weight = weight
+        self.weight = convolution.weight
+        self.bias = convolution.bias
 
     def forward(self, pixels: Tensor) -> Tensor:
-        return F.linear(pixels.flatten(1), self.weight.flatten(1))
+        return F.linear(pixels.flatten(1), self.weight.flatten(1), self.bias)
 
 
 def _attend(

@@ -24,20 +24,16 @@ class _Entry:
     dtype: torch.dtype
     axis: int | None  # along which TP cuts it
 
-    @property
-    def halves(self) -> int:
-        """Gate and up are stacked, and each is cut by itself."""
-        return 2 if self.name.endswith("linear_fc1.weight") else 1
-
     def cut(self, whole: Tensor, rank: int, ranks: int) -> Tensor:
         if self.axis is None or ranks == 1:
             return whole
-        return torch.cat([half.chunk(ranks, self.axis)[rank] for half in whole.chunk(self.halves)])
+        return torch.cat([half.chunk(ranks, self.axis)[rank] for half in whole.chunk(halves(self.name))])
 
     def join(self, shards: Sequence[Tensor]) -> Tensor:
         if self.axis is None or len(shards) == 1:
             return shards[0]
-        return torch.cat([shard.chunk(self.halves)[half] for half in range(self.halves) for shard in shards], self.axis)
+        count = halves(self.name)
+        return torch.cat([shard.chunk(count)[half] for half in range(count) for shard in shards], self.axis)
 
 
 class Weights:
@@ -136,6 +132,11 @@ def _gather(tensor: Tensor, group: dist.ProcessGroup) -> list[Tensor]:
     shards = [torch.empty_like(tensor) for _ in range(group.size())]
     dist.all_gather(shards, tensor, group)
     return shards
+
+
+def halves(name: str) -> int:
+    """Gate and up are stacked, and TP cuts each by itself."""
+    return 2 if re.fullmatch(r"decoder\..*\.linear_fc1\.(weight|bias)\d*", name) else 1
 
 
 def global_name(chunk: Chunk, name: str) -> str:

@@ -44,6 +44,10 @@ def small_files(source: ModelSource, dtype: torch.dtype | None, critic: bool) ->
                 part[spelling] = str(dtype).removeprefix("torch.")
     if config.get("num_nextn_predict_layers"):  # multi-token prediction is not trained, and its layers are left out
         config["num_nextn_predict_layers"] = 0
+    for part in (config, config.get("text_config") or {}):
+        part.pop("quantization_config", None)
+        if part.get("mtp_num_hidden_layers"):
+            part["mtp_num_hidden_layers"] = 0
     family = type(source.hf).__name__.removesuffix("Config")
     if any("Classification" in name for name in config.get("architectures") or ()):  # whose head an actor lacks
         config["architectures"] = [f"{family}ForCausalLM"]

@@ -36,3 +36,9 @@ def patches(pictures: Sequence[np.ndarray], processor: Any, device: torch.device
         values = (values - mean) / std
     grids = [(1, picture.shape[0] // side, picture.shape[1] // side) for picture in pictures]
     return values.expand(-1, -1, frames, -1).flatten(1), torch.tensor(grids, device=device)
+
+
+def encode(tower: Any, pixels: Tensor, grids: Tensor) -> Tensor:
+    """[tokens, outputs, hidden]: the embeddings, and then what the tower feeds to each of the first layers."""
+    result = tower(pixels, grid_thw=grids)
+    return torch.stack([result.pooler_output, *(getattr(result, "deepstack_features", None) or ())], dim=1)

@@ -9,7 +9,7 @@ from rlmega.models.source import ModelSource
 def positions(hf: Any) -> int:
     """From a text model's config. Some count RoPE's scaling in max_position_embeddings, and others leave it out."""
     stated: int = hf.max_position_embeddings
-    rope = hf.rope_parameters
+    rope = hf.rope_parameters.get("full_attention") or hf.rope_parameters
     factor = rope.get("factor") or 1
     if rope["rope_type"] in ("linear", "dynamic"):
         return int(stated * factor)

@@ -21,7 +21,7 @@ from rlmega.models.checkpoint.manifest import (
     kept_model,
     read_lora,
 )
-from rlmega.models.families import FAMILIES, Family
+from rlmega.models.families import CARRIED, FAMILIES, Family
 from rlmega.models.files import ADAPTER_CONFIG, read_json
 from rlmega.models.hf_weights import HFWeights, weight_files
 from rlmega.models.hub import download
@@ -58,6 +58,7 @@ class ModelSource:
         root = self._fetch(_DOWNLOADED_FIRST)
         self.saved = find_saved_model(root, role)  # the model's folder, if it is in Megatron's form
         self.lora = read_lora(self.saved) if self.saved else None  # if that folder holds only adapters
+        self._manifest = read_json(self.saved / MANIFEST) if self.saved else {}
         self.folder = self.saved / HF_FILES if self.saved else root  # holds the config and the tokenizer
         if not self.saved and (root / ADAPTER_CONFIG).is_file():
             raise InputError(
@@ -78,7 +79,7 @@ class ModelSource:
         if model_type not in FAMILIES:
             raise InputError(
                 f"{key}: {name} has the architecture {model_type!r}, which rlmega does not support. "
-                f"Use one of: {', '.join(FAMILIES)}."
+                f"Use one of: {', '.join(FAMILIES)}. To add a family, see docs/models.md."
             )
         from transformers import AutoConfig  # seconds to import, so after the checks that need none of it
 
@@ -121,6 +122,15 @@ class ModelSource:
         problems = list(self.family.unsupported(longest))
         if problems:
             raise InputError(f"{self.key}: {self.name} asks for {'; '.join(problems)}, which rlmega does not compute.")
+
+    def check_sglang(self, longest: int, images: bool, has_gpu: bool) -> None:
+        fix = "Set rollout.backend=embedded."
+        problems = list(self.family.wrong_in_sglang(longest, images))
+        if problems:
+            raise InputError(f"{self.key}: SGLang is wrong about {'; '.join(problems)} in {self.name}. {fix}")
+        for block in self.family.kinds:
+            if block.needs_gpu_in_sglang and not has_gpu:
+                raise InputError(f"SGLang cannot run {block.needs_gpu_in_sglang} on a CPU. {fix}")
 
     def lora_projections(self, name: str, role: RoleConfig) -> set[str]:
         """Those that the role called `name` adapts; none without LoRA. Refuses settings that do not fit."""
@@ -168,7 +178,8 @@ class ModelSource:
     def stop_ids(self, tokenizer: Any = None) -> tuple[int, ...]:
         """Every id that ends a response. Nothing else in generation_config.json is used."""
         own = self._eos_id() if tokenizer is None else tokenizer.eos_token_id
-        found = self.family.hf.eos_token_id, self._json("generation_config.json").get("eos_token_id"), own
+        configured = (getattr(config, "eos_token_id", None) for config in (self.family.hf, self.hf))
+        found = *configured, self._json("generation_config.json").get("eos_token_id"), own
         ids = {token for entry in found for token in (entry if isinstance(entry, list) else [entry])}
         return tuple(sorted(token for token in ids if token is not None))
 
@@ -219,10 +230,30 @@ class ModelSource:
         tied = {"lm_head.weight"} if self.hf.tie_word_embeddings else set()
         return {name for name in self.tensors if not name.endswith("rotary_emb.inv_freq") and self._trains(name)} - tied
 
+    def carried_tensors(self) -> set[str]:
+        """Those that do not train, and belong in every export."""
+        return {name for name in self.tensors if name.startswith(CARRIED)}
+
+    def exported_tensors(self) -> set[str]:
+        return self.policy_tensors() | self.carried_tensors()
+
+    @property
+    def expert_form(self) -> str | None:
+        """That in which exports fuse a layer's experts: as the Hugging Face files had them. See models/fused.py."""
+        stored = self._manifest.get("fused_experts") if self.saved else self._hf_weights.expert_form
+        return stored or self.family.fused_experts
+
+    def manifest_entries(self) -> dict[str, Any]:
+        """What a checkpoint of this model records of it."""
+        return {"fused_experts": self.expert_form} if self.expert_form else {}
+
+    def weight_files(self) -> list[Path]:
+        return sorted((self.saved / SHARDS).glob("*.distcp") if self.saved else self._hf_weights.paths)
+
     def fingerprint(self) -> str:
         """Tells models apart, wherever they lie, by the config and 64 samples of each file of weights."""
         digest = hashlib.sha256(json.dumps(self._json("config.json"), sort_keys=True).encode())
-        for path in sorted((self.saved / SHARDS).glob("*.distcp") if self.saved else set(self.tensors.values())):
+        for path in self.weight_files():
             with path.open("rb") as file:
                 for sample in range(64):
                     file.seek(path.stat().st_size * sample // 64)
@@ -230,7 +261,9 @@ class ModelSource:
         return digest.hexdigest()
 
     def _trains(self, name: str) -> bool:
-        """DeepSeek-V3 keeps its multi-token prediction as further layers after the last."""
+        """Multi-token prediction lies under `mtp`, or in further layers after the last."""
+        if name.startswith((CARRIED, "mtp.")):
+            return False
         layer = re.match(r"model\.layers\.(\d+)\.", name)
         last = self.family.hf.num_hidden_layers
         return not (layer and last <= int(layer[1]) < last + (getattr(self.hf, "num_nextn_predict_layers", 0) or 0))

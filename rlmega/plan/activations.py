@@ -6,7 +6,7 @@ A size is in bytes for each token of the micro-batch, unless it says otherwise.
 from dataclasses import replace
 from typing import NamedTuple
 
-from rlmega.models.blocks import Block, Footprint, Pass
+from rlmega.models.blocks import Block, Experts, Footprint, Pass
 from rlmega.plan.model import Batches, LayerKind, ModelPlan
 
 
@@ -29,6 +29,7 @@ class Activations:
             self._width,
             tp,
             etp=model.parallel.etp or tp,
+            cp=model.parallel.cp,
             own_tokens=1 / tp if settings["sequence_parallel"] else 1,
             key_copies=batches.keys,
             recomputed=settings.get("recompute_modules", ["core_attn"]) if selective else [],
@@ -94,7 +95,9 @@ class Activations:
         for block in kind.blocks:
             adapted = tuple(weight.module for weight in block.weights() if weight.module in kind.adapted)
             footprints.append(self._footprint(block, adapted))
-        kept = sum(footprint.kept for footprint in footprints) + self._model.lora * len(kind.adapted) * self._width
+        routes = sum(block.per_token for block in kind.blocks if isinstance(block, Experts))
+        passed = sum(routes if "{}" in module else 1 for module in kind.adapted)  # adapters, by a token
+        kept = sum(footprint.kept for footprint in footprints) + self._model.lora * passed * self._width
         parts = [part for footprint in footprints for part in footprint.parts.items()]
         again = freed = 0.0
         for name, size in reversed(parts):  # as the backward pass meets them

@@ -43,6 +43,8 @@ def engine_memory(job: Scenario) -> EngineMemory:
     sequences = in_flight(job.config, prompts * work.group) if sglang else prompts * work.group
 
     token = sum(block.cache_values(str(job.backend), tp) for layer in family.layers for block in layer) * width
+    state = 4 * sum(block.state_values(tp) for layer in family.layers for block in layer)  # of each sequence
+    token += math.ceil(state / work.longest)
     # A token's activations in one layer, as the prompt is read.
     reading = (max(block.prefill_values(tp) for block in family.kinds) + 4 * hf.hidden_size) * width
 

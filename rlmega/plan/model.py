@@ -20,7 +20,13 @@ class State(NamedTuple):
     weights: float
     gradients: float = 0
     optimizer: float = 0  # Adam's moments and the master weights
-    saved: float = 0  # what a checkpoint copies to the host, as a mean over the stage's ranks
+    saved: float = 0  # its part of a checkpoint, as a mean over the stage's ranks
+    on_host: float = 0  # the optimizer's state, if that lives there
+
+    @property
+    def copied(self) -> float:
+        """To the host, for a checkpoint."""
+        return self.saved - self.on_host
 
     @property
     def total(self) -> float:
@@ -122,17 +128,21 @@ class ModelPlan:
         dense = dense + tower * self.tower_trains
         if not self.trains:
             return State(held * job.width)
-        if self.lora:  # every TP rank holds the adapters whole
+        if self.lora:  # every TP rank holds the adapters whole, and every expert-TP rank its experts'
             matrices = [item for n in layers for item in self._adapted[n]] + self._adapted_in_tower * first
-            adapters = sum(self.lora * sum(item.shape) for item in matrices)
-            held = held + adapters
-            dense = adapters + value_head
-            routed = 0
+            dense = sum(self.lora * sum(item.shape) for item in matrices if item.split != "experts")
+            routed = sum(self.lora * sum(item.shape) * item.copies for item in matrices if item.split == "experts")
+            routed //= parallel.ep
+            held += dense + routed
+            dense += value_head
         # Each parameter's optimizer state is shared out among the ranks that hold that parameter.
         ranks = job.cluster.gpus // parallel.pp
         owned = (dense * parallel.tp + routed * expert_ranks) / ranks
         optimizer = owned * (8 if job.width == 4 else 12)  # fp32 weights are their own masters
-        return State(held * job.width, (dense + routed) * 4, optimizer, optimizer + owned * job.width)
+        on_host = optimizer * self.role.offload_optimizer
+        return State(
+            held * job.width, (dense + routed) * 4, optimizer - on_host, optimizer + owned * job.width, on_host
+        )
 
     @property
     def expert_ranks(self) -> int:

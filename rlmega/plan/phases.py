@@ -103,8 +103,9 @@ class Estimate:
             # Without an engine to make room for, the actor leaves only when a critic is saved beside it.
             leaves = job.generates or bool(job.critic and job.config.trainer.save_every is not None)
             states = [model.states[stage] for kind, model in self.models.items() if leaves or kind != "actor"]
-            copies = sum(model.states[stage].saved for model in self.models.values()) * (phase == "save_checkpoint")
-            return sum(state.weights + state.optimizer for state in states) + copies
+            copies = sum(model.states[stage].copied for model in self.models.values()) * (phase == "save_checkpoint")
+            resident = sum(model.states[stage].on_host for model in self.models.values())
+            return sum(state.weights + state.optimizer for state in states) + copies + resident
 
         by_stage = [held(stage) for stage in range(stages)]
         ranks = [by_stage[rank * stages // cluster.gpus] for rank in range(cluster.gpus)]  # PP varies slowest

@@ -61,7 +61,7 @@ def claim_folder(config: Config, placement: Placement) -> Iterator[None]:
 def read_metrics(folder: Path) -> dict[int, dict[str, Any]]:
     """The rows by step, without one that a crash cut short."""
     path = folder / "metrics.jsonl"
-    rows = {}
+    rows: dict[int, dict[str, Any]] = {}
     for line in path.read_bytes().splitlines() if path.exists() else []:
         with contextlib.suppress(ValueError, TypeError, KeyError, OverflowError):
             row = json.loads(line)

@@ -105,7 +105,7 @@ def needed_files(model: ModelSource) -> list[Path]:
     if model.saved:
         files += [model.saved / MANIFEST, *(model.saved / SHARDS).iterdir()]
     else:
-        files += [model.folder / WEIGHTS_INDEX, *set(model.tensors.values())]
+        files += [model.folder / WEIGHTS_INDEX, *model.weight_files()]
     return [file for file in files if file.is_file()]
 
 

@@ -7,6 +7,7 @@ from typing import Any
 from rlmega.config import Config
 from rlmega.data.prompts import read_template
 from rlmega.errors import RunError
+from rlmega.megatron.host_optimizer import HostOptimizer
 from rlmega.megatron.model import Model
 from rlmega.models.checkpoint.manifest import step_folders
 from rlmega.models.export import run_files
@@ -39,6 +40,9 @@ class Saver:
         self._display = display
         self._world = models[0].mesh.world
         self._writer = Writer(self._folder, self._world.teams(self._world.size), self._prune, self._on_saved)
+        for model in models:
+            if isinstance(model.optimizer, HostOptimizer):
+                model.optimizer.wait_for_readers = self._writer.wait
         self._retention = None
         if self._world.rank == 0:
             self._retention = Retention(self._folder, config.trainer, start.step, start.identity["validation"])

@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from rlmega.distributed.world import World
-from rlmega.models.checkpoint.manifest import SHARDS
 from rlmega.models.source import ModelSource
 from rlmega.runs.origins import with_bases
 
@@ -20,7 +19,7 @@ def weight_files(source: ModelSource) -> list[Path]:
     """With those of the models under it, if it is adapters."""
     files: list[Path] = []
     for model in with_bases(source):
-        files += sorted((model.saved / SHARDS).glob("*.distcp") if model.saved else set(model.tensors.values()))
+        files += model.weight_files()
     return files
 
 

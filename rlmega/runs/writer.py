@@ -24,6 +24,7 @@ from rlmega.models.checkpoint.saved import SavedWeights
 from rlmega.models.checkpoint.shards import Reader, Record, write_index, write_shard
 from rlmega.models.export import write_files, write_weights
 from rlmega.models.families import Family
+from rlmega.models.fused import published
 from rlmega.support.disk import sync, write_whole
 
 T = TypeVar("T")
@@ -114,8 +115,8 @@ class Writer:
             base = model.state.source
             if model.merge_as:
                 weights = AdaptedWeights(folder, lora, base) if lora else SavedWeights(folder, model.merge_as)
-                write_weights(folder / HF_FILES, weights.tensors())
-            write_manifest(folder, **(lora.entries() if lora else {}))
+                write_weights(folder / HF_FILES, published(weights.tensors(), model.merge_as, base.expert_form))
+            write_manifest(folder, **base.manifest_entries(), **(lora.entries() if lora else {}))
         write_manifest(partial, step=step, **state)
         whole = partial.with_suffix("")
         os.rename(partial, whole)

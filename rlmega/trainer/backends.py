@@ -46,7 +46,7 @@ def _open_engine(config: Config, inputs: Inputs, world: World, dtype: torch.dtyp
         embedded = EmbeddedEngine(inputs.policy, dtype, config.rollout.embedded_batch, world)
         return embedded, InProcessSync(embedded)
     server = SGLangEngine(config, inputs.policy, dtype, world)
-    return server, IpcSync(server, config.rollout.bucket_mib)
+    return server, IpcSync(server, inputs.policy.family, config.rollout.bucket_mib)
 
 
 def open_task(config: Config, inputs: Inputs, watchdog: Watchdog, stack: contextlib.ExitStack) -> RolloutTask:

@@ -22,7 +22,7 @@ from rlmega.data.store import progress
 from rlmega.distributed.launch import Placement
 from rlmega.errors import InputError
 from rlmega.inference import fp8
-from rlmega.inference.sglang_server import check_installed
+from rlmega.inference.sglang_server import check_installed, check_window, own_flags
 from rlmega.models.positions import check_positions
 from rlmega.rewards.checks import check_scorable
 from rlmega.rewards.model import Classifier
@@ -183,10 +183,11 @@ def _for_generation(config: Config, placement: Placement) -> Inputs:
     inputs.backend = pick_backend(config)
     if inputs.backend == "sglang":
         check_engines(config.rollout.tp, placement.local_ranks, inputs.policy.family.divisible())
-        require(
-            all(block.sglang_runs_on_cpu for block in inputs.policy.family.kinds) or _has_gpu(),
-            "SGLang cannot run latent attention on a CPU. Set rollout.backend=embedded.",
+        images = (
+            any(row.images for row in itertools.chain(train_rows, val_rows)) if inputs.policy.family.tower else False
         )
+        inputs.policy.check_sglang(config.context, images, _has_gpu())
+        check_window(own_flags(config.rollout.sglang), inputs.policy.family.narrowest_window(config.context))
     else:
         check_embedded(config.rollout.tp)
     if config.rollout.quantization:

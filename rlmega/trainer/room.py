@@ -121,7 +121,7 @@ def _host_bytes(config: Config, inputs: Inputs, world: World) -> tuple[float, fl
         held += sum(state.total for state in states)
     elif job.generates and _must_offload(config, sum(state.total for state in states), world):
         held += sum(state.weights + state.optimizer for state in states)  # the pinned copies are kept
-    return held, sum(state.saved for state in states)
+    return held + sum(state.on_host for state in states), sum(state.copied for state in states)
 
 
 def _must_offload(config: Config, state: float, world: World) -> bool:

@@ -85,6 +85,10 @@ TORCH_CASES = {
     "cp2": ("qwen2", 2, layout(cp=2)),
     "ep2": ("qwen3_moe", 2, layout(ep=2)),
     "mla-tp2": ("deepseek_v3", 2, layout(tp=2)),
+    "delta-cp2": ("qwen3_5_text", 2, layout(cp=2)),
+    "sinks-ep2": ("gpt_oss", 2, layout(ep=2)),
+    "windows-tp2": ("gemma3_text", 2, layout(tp=2)),
+    "host-optimizer": ("llama", 1, {"actor.offload_optimizer": True}),
 }
 TE_CASES = {
     "dense": ("qwen2", 1, {}),

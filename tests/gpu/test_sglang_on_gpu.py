@@ -7,6 +7,7 @@ import pytest
 import torch
 from ranks import run_job
 from recipes import tiny
+from seeing import write_qwen3
 from streaming import drawn, dumped, long_tailed, prompts_of, spans_versions
 
 pytestmark = pytest.mark.skipif(
@@ -52,3 +53,25 @@ def test_an_fp8_engine_follows_the_trainer(tmp_path, family, sizes):
     gaps = [row["training/rollout_logprobs_diff_mean"] for row in metrics]
     print(family, gaps, moved)
     assert max(gaps) < moved / 3
+
+
+@pytest.mark.parametrize("family", ["gpt_oss", "gemma3_text", "glm4_moe_lite", "qwen3_5", "qwen3_5_moe"])
+def test_a_newer_family_follows_the_trainer(tmp_path, family):
+    """Under SGLang's own choice of attention, with sizes that its kernels take."""
+    sizes = {"hidden_size": 256, "initializer_range": 0.04}
+    if family == "glm4_moe_lite":
+        sizes |= {"q_lora_rank": 128, "kv_lora_rank": 512, "qk_nope_head_dim": 192, "qk_rope_head_dim": 64}
+        model = tiny(tmp_path, family, **sizes, v_head_dim=256, moe_intermediate_size=128)
+    elif family.startswith("qwen3_5"):
+        sizes |= {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "head_dim": 256}
+        sizes |= {"layer_types": ["linear_attention"] * 3 + ["full_attention"]}
+        model = write_qwen3(tmp_path / "model", family, **sizes)
+    else:
+        model = tiny(tmp_path, family, **SIZES)
+    settings = long_tailed(tmp_path, model) | {"rollout.backend": "sglang", "rollout.memory_fraction": 0.1}
+    settings |= {"rollout.max_staleness": 0, "trainer.steps": 4, "algorithm.kl_loss_coef": 0.001, "actor.lr": 1e-3}
+    metrics = run_job(tmp_path / "run", settings, timeout=600)
+    moved = (2 * metrics[-1]["actor/kl_loss"]) ** 0.5
+    gaps = [row["training/rollout_logprobs_diff_mean"] for row in metrics]
+    print(family, gaps, moved)
+    assert max(gaps) < min(0.05, moved / 3)

@@ -15,10 +15,10 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from rlmega.errors import InputError
 from rlmega.inference.views import checkpoint_views
-from rlmega.models import families
+from rlmega.models.fused import published
 from rlmega.models.source import ModelSource
 
-TEXT_FAMILIES = [name for name in families.FAMILIES if not name.endswith("_vl")]  # test_vision.py has the rest
+TEXT_FAMILIES = list(FAMILIES)  # test_vision.py has the rest
 
 
 @pytest.fixture(scope="module")
@@ -126,19 +126,62 @@ def test_the_switches_of_expert_and_latent_configs(tmp_path):
     assert max(gaps.values()) < TOLERANCE, gaps
 
 
+def test_windows_and_attention_biases_in_every_family_whose_model_has_them(tmp_path):
+    window = {"use_sliding_window": True, "sliding_window": 99}
+    bias = {"attention_bias": True}
+    variants = {
+        "llama": bias,
+        "mistral": {"sliding_window": 99},
+        "mixtral": {"sliding_window": 99},
+        "qwen2": window | {"max_window_layers": 1},
+        "qwen3": window | bias | {"max_window_layers": 1},
+        "qwen2_moe": window,
+        "qwen3_moe": window | bias,
+        "deepseek_v3": bias,
+        "smollm3": window | bias,
+        "qwen3_5_text": bias | {"layer_types": ["linear_attention", "full_attention"], "linear_conv_kernel_dim": 3},
+    }
+    folders = {
+        name: write_model(tmp_path / name, name, **FAMILIES[name] | settings | {"num_hidden_layers": 2})
+        for name, settings in variants.items()
+    }
+    gaps = gaps_on_a_long_input(folders, folders)
+    assert max(gaps.values()) < TOLERANCE, gaps
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "named"),
+    [
+        ("mistral", {"sliding_window": 99}, "sliding_window=99"),
+        ("deepseek_v3", {"attention_bias": True}, "attention_bias"),
+        ("olmo3", {"rope_parameters": ROPES["yarn"] | {"rope_type": "yarn"}}, "rope_type=yarn"),
+        ("qwen3_5_text", {}, "qwen3_5_text"),
+    ],
+)
+def test_what_sglang_gets_wrong_is_refused_by_name(tmp_path, family, settings, named):
+    (tmp_path / "config.json").write_text(json.dumps(SHAPE | FAMILIES[family] | settings | {"model_type": family}))
+    source = ModelSource(str(tmp_path))
+    source.check_supported(100)
+    with pytest.raises(InputError, match=f"{named}.*rollout.backend=embedded"):
+        source.check_sglang(100, images=False, has_gpu=True)
+
+
 @pytest.mark.parametrize(
     ("family", "settings", "named"),
     [
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "rope_type=dynamic"),
         ("llama", {"mlp_bias": True}, "mlp_bias=true"),
         ("llama", {"hidden_act": "gelu"}, "hidden_act=gelu"),
-        ("mistral", {"sliding_window": 99}, "sliding_window=99"),
-        ("mixtral", {"sliding_window": 99}, "sliding_window=99"),
-        ("qwen2", {"use_sliding_window": True, "sliding_window": 99, "max_window_layers": 2}, "sliding_window=99"),
-        ("qwen3", {"attention_bias": True}, "attention_bias=true"),
-        ("qwen2_moe", {"use_sliding_window": True, "sliding_window": 99}, "sliding_window=99"),
-        ("qwen3_moe", {"use_sliding_window": True, "sliding_window": 99}, "sliding_window=99"),
-        ("deepseek_v3", {"quantization_config": {"quant_method": "fp8"}}, "quantization_config"),
+        ("llama", {"sliding_window": 99}, "sliding_window=99"),
+        ("qwen3", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ("qwen3", {"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
+        ("qwen3", {"quantization_config": {"quant_method": "fp8", "weight_block_size": None}}, "weight_block_size"),
+        ("gemma3_text", {"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
+        ("gemma3_text", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
+        ("gemma3_text", {"hidden_activation": "silu"}, "hidden_activation=silu"),
+        ("gpt_oss", {"swiglu_limit": 10.0}, "swiglu_limit=10.0"),
+        ("qwen3_5_text", {"attn_output_gate": False}, "attn_output_gate"),
+        ("olmo3", {"layer_types": ["chunked_attention"] * 4}, "layer_types=chunked_attention"),
         ("deepseek_v3", {"scoring_func": "softmax"}, "scoring_func=softmax"),
     ],
 )
@@ -151,26 +194,26 @@ def test_what_is_not_computed_is_refused_by_name(tmp_path, family, settings, nam
         source.check_supported(99)
 
 
-@pytest.mark.parametrize("family", TEXT_FAMILIES)
+@pytest.mark.parametrize("family", [name for name in TEXT_FAMILIES if "3_5" not in name])  # their count is in chunks
 def test_flops_equal_torchs_count_for_transformers(models, family):
     model = plain_model(models[family])
     tokens = 50
     with torch.no_grad(), FlopCounterMode(display=False) as counter:
         model(torch.arange(tokens)[None])
     ours = ModelSource(str(models[family])).family
-    angles = tokens * ours.head_dim  # transformers finds RoPE's with a matrix product
+    turning = sum(ours.head_dim * rope.get("partial_rotary_factor", 1) for rope in ours.rope_tables.values())
+    angles = tokens * turning  # transformers finds RoPE's with a matrix product
     assert ours.flops().of(tokens, tokens**2, tokens) == counter.get_total_flops() - angles
 
 
 @pytest.mark.parametrize("family", TEXT_FAMILIES)
 def test_a_checkpoints_tensors_fill_a_transformers_model_through_its_views(models, family):
     model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(models[family]))
-    published = ModelSource(str(models[family])).family.published_name
-    views = {published(name): view for name, view in checkpoint_views(model).items()}
-    tensors = load_file(models[family] / "model.safetensors")
-    assert views.keys() == tensors.keys()
-    for name, tensor in tensors.items():
-        views[name].copy_(tensor)
+    source = ModelSource(str(models[family]))
+    views = checkpoint_views(model, source.family)
+    assert views.keys() == source.tensors.keys()
+    for name, view in views.items():
+        view.copy_(source.read(name))
     torch.testing.assert_close(model.state_dict(), plain_model(models[family]).state_dict(), rtol=0, atol=0)
 
 
@@ -186,4 +229,8 @@ def test_the_blocks_list_the_tensors_that_transformers_saves(models, family):
     weights = ModelSource(str(models[family])).family.weights()
     listed = {name.format(copy): weight.shape for name, weight in weights.items() for copy in range(weight.copies)}
     saved = load_file(models[family] / "model.safetensors")
+    if family == "gpt_oss":  # its experts are saved fused
+        family = ModelSource(str(models[family])).family
+        tensors = dict(published(((name, torch.empty(shape)) for name, shape in listed.items()), family, "interleaved"))
+        listed = {name: tensor.shape for name, tensor in tensors.items()}
     assert listed == {name: tensor.shape for name, tensor in saved.items() if "score_correction" not in name}

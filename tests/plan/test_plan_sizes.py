@@ -91,7 +91,8 @@ ALONE = [
     ("qwen2", "actor", {"lora": LoraConfig(rank=4)}),
     ("qwen2", "critic", {"lora": LoraConfig(rank=4, targets=["q_proj", "v_proj"], exclude=["layers.0.*"])}),
     ("qwen2_moe", "actor", {}),
-    ("qwen2_moe", "actor", {"lora": LoraConfig(rank=4)}),
+    ("qwen2_moe", "actor", {"lora": LoraConfig(rank=4, exclude=["experts.*"])}),
+    ("qwen2_moe", "actor", {"lora": LoraConfig(rank=8)}),
     ("deepseek_v3", "actor", {}),
     ("qwen2", "actor", {"recompute": True}),
     ("qwen2", "actor", full("uniform", 2)),
@@ -99,6 +100,9 @@ ALONE = [
     ("qwen2", "actor", selective("core_attn", "mlp")),
     ("qwen3", "actor", selective("core_attn")),
     ("deepseek_v3", "actor", selective("core_attn", "moe")),
+    ("gemma3_text", "actor", {}),
+    ("olmo3", "actor", {}),
+    ("glm4_moe", "actor", {}),
     ("qwen2_vl", "actor", {}),
     ("qwen2_5_vl", "actor", {}),
     ("qwen2_5_vl", "actor", {"freeze_vision_tower": True}),
@@ -151,7 +155,7 @@ def _take_the_gpus_paths():
     """Only the kernels' arithmetic is left out. What is kept for the backward pass is decided by the real code: our
     GPU branches and autograd functions, and torch's formulas for its fused norm and its varlen attention."""
     from rlmega.kernels import pointwise_triton
-    from rlmega.megatron import experts, latent, layers, tower
+    from rlmega.megatron import attention, experts, latent, layers, tower
 
     def as_on_a_gpu(function):
         def call(*arguments, **options):
@@ -160,7 +164,7 @@ def _take_the_gpus_paths():
 
         return call
 
-    callers = {layers: ["swiglu", "rotate", "packed_attention"], experts: ["swiglu"], latent: ["rotate"]}
+    callers = {layers: ["swiglu"], attention: ["rotate", "packed_attention"], experts: ["swiglu"], latent: ["rotate"]}
     for module, names in (callers | {tower: ["_attend"]}).items():
         for name in names:
             patch(module, name, as_on_a_gpu(getattr(module, name)))
@@ -174,7 +178,9 @@ def _take_the_gpus_paths():
 
     kernels = {
         "aten::_fused_rms_norm": lambda rows, *_: (*zeros(rows), torch.ones(*rows.shape[:-1], 1)),
-        "aten::_fused_rms_norm_backward": lambda _, rows, shape, scales, weight, mask: zeros(rows, weight),
+        "aten::_fused_rms_norm_backward": lambda _, rows, shape, scales, weight, mask: zeros(
+            rows, rows.new_zeros(shape)
+        ),
         "torch_attn::_varlen_attn": lambda query, *_: (*zeros(query), torch.zeros(query.shape[1::-1]), torch.zeros(2)),
         "torch_attn::_varlen_attn_backward": lambda _, query, key, value, *rest: zeros(query, key, value),
     }

@@ -30,6 +30,15 @@ TOWERS = {
         "fullatt_block_indexes": [1],
     },
 }
+QWEN3_TOWER = {"depth": 3, "hidden_size": 32, "intermediate_size": 48, "num_heads": 2, "out_hidden_size": 64}
+QWEN3_TOWER |= {"patch_size": 14, "num_position_embeddings": 36, "initializer_range": 0.08}
+FEEDS = {"deepstack_visual_indexes": [0, 1, 2]}
+QWEN3 = {  # the text model's settings, and the tower's
+    "qwen3_vl": ({"head_dim": 32}, FEEDS),
+    "qwen3_vl_moe": (tiny.EXPERTS | {"head_dim": 32, "moe_intermediate_size": 48}, FEEDS),
+    "qwen3_5": (tiny.DELTA_NETS, {}),
+    "qwen3_5_moe": (tiny.FAMILIES["qwen3_5_moe_text"], {}),
+}
 PROCESSOR = {  # as published
     "min_pixels": 3136,
     "max_pixels": 12845056,
@@ -76,6 +85,54 @@ def write_model(folder, family, published=True, tokenizer=None, vision=None, sec
         nested["video_processor"] = {"video_processor_type": "Qwen2VLVideoProcessor", "size": size}
         (folder / "processor_config.json").write_text(json.dumps(nested))
     return folder
+
+
+def write_qwen3(folder, family, vision=None, **text):
+    """The families whose files are as transformers 5 saves them."""
+    torch.manual_seed(0)
+    tokenizer = tiny.tokenizer()
+    tokenizer.add_tokens(MARKS, special_tokens=True)
+    own, tower = copy.deepcopy(QWEN3[family])
+    rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [6, 5, 5], "mrope_interleaved": True}
+    if "3_5" in family:
+        rope |= {"mrope_section": [3, 3, 2], "partial_rotary_factor": 0.5}
+    config = AutoConfig.for_model(
+        family,
+        text_config=tiny.SHAPE | own | {"vocab_size": len(tokenizer) + 2, "rope_parameters": rope} | text,
+        vision_config=QWEN3_TOWER | tower | (vision or {}),
+        tie_word_embeddings=not family.endswith("moe"),
+        vision_start_token_id=START,
+        image_token_id=PAD,
+        vision_end_token_id=STOP,
+        video_token_id=VIDEO,
+    )
+    _save_randomised(AutoModelForImageTextToText.from_config(config, dtype=torch.float32), tokenizer, folder)
+    (folder / "preprocessor_config.json").write_text(json.dumps(PROCESSOR | {"processor_class": "Qwen3VLProcessor"}))
+    video = PROCESSOR | {"video_processor_type": "Qwen3VLVideoProcessor"}
+    (folder / "video_preprocessor_config.json").write_text(json.dumps(video))
+    return folder
+
+
+def write_gemma3(folder):
+    torch.manual_seed(0)
+    tower = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = AutoConfig.for_model(
+        "gemma3",
+        text_config=copy.deepcopy(tiny.SHAPE | tiny.FAMILIES["gemma3_text"]),
+        vision_config=tower | {"image_size": 28, "patch_size": 14},
+        mm_tokens_per_image=4,
+    )
+    _save_randomised(AutoModelForImageTextToText.from_config(config, dtype=torch.float32), tiny.tokenizer(), folder)
+    return folder
+
+
+def _save_randomised(model, tokenizer, folder):
+    for tensor in model.state_dict().values():
+        if tensor.dim() == 1:
+            tensor += 0.1 * torch.randn_like(tensor)
+    tiny.enliven(model)
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
 
 
 def as_transformers4_saves(folder):

@@ -38,6 +38,16 @@ SHAPE = {
     "pad_token_id": None,
 }
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+WINDOWS = {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"] * 2}
+DELTA_NETS = {
+    "head_dim": 32,
+    "layer_types": ["linear_attention", "linear_attention", "full_attention", "linear_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 24,
+}
+STEERED = {"moe_intermediate_size": 32, "n_routed_experts": 8, "num_experts_per_tok": 3, "routed_scaling_factor": 1.8}
 # Settings for `write_model(folder, model_type, **settings)`.
 FAMILIES = {
     "llama": {"tie_word_embeddings": True},
@@ -70,6 +80,17 @@ FAMILIES = {
             "mscale_all_dim": 0.7,
         },
     },
+    "qwen3_5_text": DELTA_NETS | {"tie_word_embeddings": True},
+    "qwen3_5_moe_text": DELTA_NETS | EXPERTS | {"shared_expert_intermediate_size": 48},
+    "glm4_moe": STEERED | {"head_dim": 32, "attention_bias": True, "use_qk_norm": True},
+    "glm4_moe_lite": STEERED
+    | {"num_key_value_heads": 4, "q_lora_rank": 48, "kv_lora_rank": 32}
+    | {"qk_nope_head_dim": 16, "qk_rope_head_dim": 8, "v_head_dim": 24},
+    "gpt_oss": WINDOWS | {"head_dim": 16, "num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 32},
+    "gemma3_text": WINDOWS
+    | {"head_dim": 32, "query_pre_attn_scalar": 20, "rope_scaling": {"rope_type": "linear", "factor": 8.0}},
+    "olmo3": WINDOWS,
+    "smollm3": {"no_rope_layer_interval": 2},
 }
 
 
@@ -100,9 +121,19 @@ def write_model(folder, model_type="llama", **settings):
     for tensor in model.state_dict().values():
         if tensor.dim() == 1:  # norms and biases start constant, which would hide a mix-up among them
             tensor += 0.1 * torch.randn_like(tensor)
+    enliven(model)
     model.save_pretrained(folder)
     tokenizer().save_pretrained(folder)
     return folder
+
+
+def enliven(model):
+    """As they start, a delta net forgets within a token, and gpt-oss's biases are 0 and never reach its clamp."""
+    for name, tensor in model.state_dict().items():
+        if name.endswith("A_log"):
+            tensor.uniform_(-5, 0)
+        if name.endswith("proj_bias"):
+            tensor.normal_(std=3 if "gate_up" in name else 0.1)
 
 
 def divisible(model_type, **settings):

@@ -16,8 +16,8 @@ from rlmega.trainer.handoff import probe_ids
 
 def test_an_offload_buffer_makes_each_host_buffer_once_and_copies_only_what_changed(monkeypatch):
     sizes = []
-    make = offload._host_buffer
-    monkeypatch.setattr(offload, "_host_buffer", lambda size, pinned: sizes.append(size) or make(size, pinned))
+    make = offload.host_buffer
+    monkeypatch.setattr(offload, "host_buffer", lambda size, pinned: sizes.append(size) or make(size, pinned))
     tensors = [torch.arange(4.0)]
     buffer = offload.OffloadBuffer(lambda: tensors)
 

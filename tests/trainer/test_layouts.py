@@ -56,6 +56,18 @@ CASES = {
     "tp2-ep2-etp2": ("deepseek_v3", 4, layout(tp=2, ep=2, etp=2) | overrides(SELECTIVE)),
     # The first stage has no experts.
     "pp2-cp2-ep2": ("deepseek_v3", 4, layout(pp=2, cp=2, ep=2, first_stage_layers=1) | {"actor.recompute": True}),
+    # Their responses of 1 and 2 tokens are shorter than the convolution.
+    "delta-tp2-cp2": ("qwen3_5_text", 4, layout(tp=2, cp=2) | overrides(SELECTIVE)),
+    "delta-cp3": ("qwen3_5_text", 3, layout(cp=3) | {"actor.recompute": True}),
+    "delta-pp2-vpp2-ep2": ("qwen3_5_moe_text", 4, layout(pp=2, vpp=2, ep=2)),
+    "glm-tp2-ep2": ("glm4_moe", 2, layout(tp=2, ep=2, etp=1)),
+    "glm-lite-cp2-ep2": ("glm4_moe_lite", 2, layout(cp=2, ep=2)),
+    "sinks-tp2-cp2-ep2": ("gpt_oss", 4, layout(tp=2, cp=2, ep=2, etp=2)),
+    "sinks-tp2-etp1": ("gpt_oss", 2, layout(tp=2, etp=1) | overrides(SELECTIVE)),
+    "gemma-tp2-pp2": ("gemma3_text", 4, layout(tp=2, pp=2)),
+    "olmo-tp2-cp2": ("olmo3", 4, layout(tp=2, cp=2)),
+    "olmo-without-sp": ("olmo3", 2, layout(tp=2) | overrides({"sequence_parallel": False})),
+    "smollm-pp2-cp2": ("smollm3", 4, layout(pp=2, cp=2)),
 }
 
 
@@ -86,6 +98,14 @@ def test_ppo_under_tp2_pp2_cp2(tmp_path):
     settings = GRPO | PPO | layout(tp=2, pp=2, cp=2) | {"critic.lr_warmup_steps": 2, "actor.tokens_per_microbatch": 40}
     settings["model.path"] = tiny(tmp_path, "qwen3", num_hidden_layers=2)
     assert_trains_like_transformers(tmp_path, uneven_steps(groups=3), settings, 8, expect)
+
+
+def test_ppo_with_delta_nets_over_several_chunks_and_fewer_groups_than_replicas(tmp_path):
+    steps = uneven_steps(groups=2, lengths=(1, 3, 150))
+    steps[1] = [row for row in steps[1] if row["group"] == 0]
+    settings = PPO | {"model.path": tiny(tmp_path, "qwen3_5_text")}
+    settings |= {"actor.tokens_per_microbatch": 400, "critic.tokens_per_microbatch": 200}
+    assert_trains_like_transformers(tmp_path, steps, settings, 2, expect)
 
 
 SKEWED = [

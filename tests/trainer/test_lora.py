@@ -78,7 +78,7 @@ def test_latent_attention_and_shared_experts_beside_frozen_routed_ones(tmp_path)
     layout = {"parallel.tp": 2, "parallel.ep": 2, "parallel.etp": 1, "trainer.save_every": 0}
     layers = AutoModelForCausalLM.from_pretrained(model).model.layers.named_modules(prefix="model.layers")
     peft = with_peft([name for name, module in layers if isinstance(module, torch.nn.Linear)])
-    settings = GRPO | layout | {"model.path": model}
+    settings = GRPO | layout | {"model.path": model, "actor.lora.exclude": ["experts.*"]}
     assert_trains_like_transformers(tmp_path, uneven_steps(groups=2), settings, 2, offload_as_on_a_gpu, trainer=peft)
     adapter = merge(tmp_path / "run", tmp_path / "adapter", "--lora_adapter")
     loaded = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(model), adapter)

@@ -10,7 +10,7 @@ import pytest
 import torch
 from plain import TOLERANCE, assert_same_metrics
 from ranks import configure, on_ranks, run_job, terminal_of
-from recipes import PYTHON
+from recipes import sglang_for_images
 from saving import learned
 from seeing import (
     MARKS,
@@ -42,11 +42,6 @@ from rlmega.rollout.conversation import Conversation
 from rlmega.rollout.template import Template
 
 COLOURS = ["red", "green", "blue", "yellow"]
-ABSENT_KERNELS = [
-    "fused_sigmoid_mul_cpu",
-    "fused_qk_gemma_rmsnorm_cpu",
-    "fused_qk_gemma_rmsnorm_with_gate_cpu",
-]
 TWO_TURNS = """
 async def twice(chat):
     await chat.generate()
@@ -122,17 +117,6 @@ def test_bf16_stays_near_transformers_in_fp32(tmp_path):
     expected = plain.step(read_jsonl(tmp_path / "run/rollouts/step_1.jsonl"))
     assert found["actor/grad_norm"] == pytest.approx(expected["actor/grad_norm"], rel=0.02)
     assert found["training/rollout_logprobs_diff_mean"] < 0.02
-
-
-def sglang_for_images(folder):
-    """SGLang's Qwen processor imports Qwen3.5, which looks up compiled kernels that the tests' environment lacks.
-    They are named here, and a call to one would fail."""
-    (folder / "sitecustomize.py").write_text(
-        f"import torch\nfor name in {ABSENT_KERNELS}:\n    setattr(torch.ops.sgl_kernel, name, None)\n"
-    )
-    (folder / "python").write_text(f"#!/bin/sh\nPYTHONPATH='{folder}' exec '{PYTHON}' \"$@\"\n")
-    (folder / "python").chmod(0o755)
-    return folder / "python"
 
 
 @pytest.mark.parametrize("family", TOWERS)

@@ -1,10 +1,25 @@
 """The kinds of block that models are made of. Each describes itself in plain numbers, and none imports Megatron."""
 
-from rlmega.models.blocks.attention import Attention
-from rlmega.models.blocks.base import Block, Footprint, Pass, Weight
+from rlmega.models.blocks.attention import ALL_LAYERS, Attention
+from rlmega.models.blocks.base import Block, Footprint, Norms, Pass, Weight
+from rlmega.models.blocks.delta import DeltaNet
 from rlmega.models.blocks.experts import Experts
 from rlmega.models.blocks.latent import LatentAttention
 from rlmega.models.blocks.mlp import MLP
-from rlmega.models.blocks.tower import Tower
+from rlmega.models.blocks.tower import Qwen3Tower, Tower
 
-__all__ = ["MLP", "Attention", "Block", "Experts", "Footprint", "LatentAttention", "Pass", "Tower", "Weight"]
+__all__ = [
+    "ALL_LAYERS",
+    "MLP",
+    "Attention",
+    "Block",
+    "DeltaNet",
+    "Experts",
+    "Footprint",
+    "LatentAttention",
+    "Norms",
+    "Pass",
+    "Qwen3Tower",
+    "Tower",
+    "Weight",
+]

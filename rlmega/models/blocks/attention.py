@@ -1,10 +1,13 @@
 """Grouped-query attention."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from rlmega.batch.balance import Flops
 from rlmega.config.layout import Split
-from rlmega.models.blocks.base import Block, Footprint, Pass, Weight, matrix_flops, norm, projection
+from rlmega.models.blocks.base import Block, Footprint, Norms, Pass, Weight, matrix_flops, norm, projection
+
+ALL_LAYERS = ""  # the name of the RoPE table of a model that has one
 
 
 @dataclass(frozen=True)
@@ -14,18 +17,36 @@ class Attention(Block):
     kv_heads: int
     head_dim: int
     qkv_bias: bool = False
-    head_norms: bool = False  # each query and key head passes an RMSNorm
+    output_bias: bool = False
+    qk_norms: Literal["head", "whole"] | None = None  # an RMSNorm on each query and key head, or over all of them
+    rope: str | None = ALL_LAYERS  # the name of its table
+    window: int | None = None  # a query sees this many keys, its own among them
+    scale: float | None = None  # of the scores, if not head_dim ** -0.5
+    sinks: bool = False  # each head has a learned score that takes a share of the softmax and adds nothing
+    gated: bool = False  # q_proj also gives each head a gate for its output
+    norms: Norms = Norms("input_layernorm")
+
+    @property
+    def needs_gpu_in_sglang(self) -> str:
+        return "attention sinks" if self.sinks else ""
 
     def weights(self) -> list[Weight]:
         queries = self.heads * self.head_dim
         keys = self.kv_heads * self.head_dim
-        sizes = {"self_attn.q_proj": queries, "self_attn.k_proj": keys, "self_attn.v_proj": keys}
-        weights = [norm("input_layernorm", self.hidden), projection("self_attn.o_proj", self.hidden, queries)]
-        weights += [projection(module, size, self.hidden) for module, size in sizes.items()]
+        sizes = {"self_attn.q_proj": queries * (1 + self.gated), "self_attn.k_proj": keys, "self_attn.v_proj": keys}
+        weights = [*self.norms.weights(self.hidden), projection("self_attn.o_proj", self.hidden, queries)]
+        weights += [projection(module, size, self.hidden, groups=self.kv_heads) for module, size in sizes.items()]
         if self.qkv_bias:
-            weights += [Weight(f"{module}.bias", (size,), "tp") for module, size in sizes.items()]
-        if self.head_norms:
+            weights += [Weight(f"{module}.bias", (size,), "tp", groups=self.kv_heads) for module, size in sizes.items()]
+        if self.output_bias:
+            weights.append(Weight("self_attn.o_proj.bias", (self.hidden,)))
+        if self.qk_norms == "head":
             weights += [norm("self_attn.q_norm", self.head_dim), norm("self_attn.k_norm", self.head_dim)]
+        if self.qk_norms == "whole":
+            weights.append(Weight("self_attn.q_norm.weight", (queries,), "tp"))
+            weights.append(Weight("self_attn.k_norm.weight", (keys,), "tp"))
+        if self.sinks:
+            weights.append(Weight("self_attn.sinks", (self.heads,), "tp"))
         return weights
 
     def splits(self) -> list[Split]:
@@ -38,17 +59,21 @@ class Attention(Block):
     def footprint(self, run: Pass) -> Footprint:
         query = self.heads / run.tp * self.head_dim * run.width
         key = self.kv_heads / run.tp * self.head_dim * run.width
-        projected = query + 2 * key
+        projected = query * (1 + self.gated) + 2 * key
         again = "core_attn" in run.recomputed
 
-        kept = self.hidden * run.width * run.own_tokens * (1 + run.learns("q_", "k_", "v_"))  # around the norm
+        kept = self.hidden * run.width * run.own_tokens * (self.norms.kept + run.learns("q_", "k_", "v_"))
         # Keys and values are views of the fused projection, so whatever keeps one keeps all of it.
         # Queries are copied out of it, unless the rank has one KV head and they lie together already.
-        keeps_projection = self.head_norms or again
+        keeps_projection = bool(self.qk_norms) or again
         if keeps_projection:
             kept += projected + query * (self.kv_heads > run.tp)
+        if self.qk_norms == "whole" or (self.qk_norms and self.norms.centred):
+            kept += query + key  # normed, and not yet scaled
+        if self.gated or self.sinks:
+            kept += query * (self.gated + run.learns("o_"))
         if again:
-            kept += (query + key) * self.head_norms + query * run.learns("o_")
+            kept += (query + key) * bool(self.qk_norms) + query * run.learns("o_")
 
         if run.key_copies > 1:
             kernel = 2 * query + 2 * key * run.key_copies

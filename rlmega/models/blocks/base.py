@@ -17,6 +17,9 @@ class Weight:
     split: Literal["tp", "experts"] | None = None  # over TP, over EP and expert TP, or whole on every rank
     adaptable: bool = False  # by LoRA
     copies: int = 1  # one for each expert
+    # Megatron fuses some weights, and orders their rows group by group, so that TP cuts between whole groups of heads.
+    groups: int = 1
+    sections: tuple[int, ...] = ()  # of its rows, if each of several has its part in every group
 
     @property
     def size(self) -> int:
@@ -27,13 +30,30 @@ class Weight:
         return self.name.removesuffix(".weight")
 
 
-def projection(module: str, outputs: int, inputs: int, split: Literal["tp"] | None = "tp") -> Weight:
+def projection(module: str, outputs: int, inputs: int, split: Literal["tp"] | None = "tp", groups: int = 1) -> Weight:
     """A matrix that LoRA can adapt."""
-    return Weight(f"{module}.weight", (outputs, inputs), split, adaptable=True)
+    return Weight(f"{module}.weight", (outputs, inputs), split, adaptable=True, groups=groups)
 
 
 def norm(module: str, size: int) -> Weight:
     return Weight(f"{module}.weight", (size,))
+
+
+@dataclass(frozen=True)
+class Norms:
+    """A block's RMSNorms on the residual stream, by their modules' names."""
+
+    before: str | None
+    after: str | None = None  # on its output, before that is added
+    centred: bool = False  # they scale by 1 + their weight, and so do the norms within the block
+
+    def weights(self, hidden: int) -> list[Weight]:
+        return [norm(module, hidden) for module in (self.before, self.after) if module]
+
+    @property
+    def kept(self) -> int:
+        """The copies of the stream that they keep for the backward pass."""
+        return (bool(self.before) + bool(self.after)) * (1 + self.centred)
 
 
 def matrix_flops(weights: Iterable[Weight]) -> int:
@@ -48,6 +68,7 @@ class Pass:
     width: int  # bytes of a number
     tp: int = 1
     etp: int = 1
+    cp: int = 1
     own_tokens: float = 1  # the share that a TP rank holds between the matrices, under sequence parallelism
     key_copies: float = 1  # keys that attention is handed for each token
     recomputed: Collection[str] = ()  # Megatron's names of the parts that are recomputed selectively
@@ -71,8 +92,16 @@ class Block(abc.ABC):
     """A part of a layer that reads the residual stream through a norm and adds to it, or a vision tower."""
 
     needs_sequence_parallel: ClassVar[bool] = False  # under TP
-    sglang_runs_on_cpu: ClassVar[bool] = True
-    runs_in_fp8: ClassVar[bool] = True  # in the engine
+
+    @property
+    def needs_gpu_in_sglang(self) -> str:
+        """The name of what does, for a message."""
+        return ""
+
+    @property
+    def runs_in_fp8(self) -> bool:
+        """In the engine."""
+        return True
 
     @abc.abstractmethod
     def weights(self) -> list[Weight]:
@@ -95,6 +124,10 @@ class Block(abc.ABC):
 
     def cache_values(self, engine: str, tp: int) -> int:
         """The numbers that a rank of `engine`, sglang or embedded, caches for each token."""
+        return 0
+
+    def state_values(self, tp: int) -> int:
+        """The numbers that such a rank keeps in fp32 for each sequence, whatever its length."""
         return 0
 
     def prefill_values(self, tp: int) -> float:

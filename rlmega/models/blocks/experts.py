@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from rlmega.batch.balance import Flops
 from rlmega.config.layout import Split
-from rlmega.models.blocks.base import Block, Footprint, Pass, Weight, matrix_flops, norm
+from rlmega.models.blocks.base import Block, Footprint, Norms, Pass, Weight, matrix_flops
 from rlmega.models.blocks.mlp import swiglu_weights
 
 
@@ -23,18 +23,28 @@ class Experts(Block):
     top_groups: int = 1
     shared_width: int = 0  # of an expert that every token passes
     shared_gate: bool = False
+    biases: bool = False  # on the router and the experts' matrices
+    clamp: float | None = None  # with it the activation is gpt-oss's, whose inputs are cut there
+    norms: Norms = Norms("post_attention_layernorm")
     # Names in the published files.
     module: str = "mlp"
+    router: str = "gate"
     shared_module: str = "shared_experts"
     matrices: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
+
+    @property
+    def runs_in_fp8(self) -> bool:
+        return not self.biases
 
     def weights(self) -> list[Weight]:
         shapes = (self.width, self.hidden), (self.width, self.hidden), (self.hidden, self.width)
         routed = [
-            Weight(f"{self.module}.experts.{{}}.{matrix}.weight", shape, "experts", copies=self.count)
+            Weight(f"{self.module}.experts.{{}}.{matrix}.weight", shape, "experts", True, self.count)
             for matrix, shape in zip(self.matrices, shapes, strict=True)
         ]
-        return [norm("post_attention_layernorm", self.hidden), *self._met_by_every_token(), *routed]
+        if self.biases:
+            routed += [Weight(f"{each.module}.bias", each.shape[:1], "experts", copies=self.count) for each in routed]
+        return [*self.norms.weights(self.hidden), *self._met_by_every_token(), *routed]
 
     def splits(self) -> list[Split]:
         splits = [Split("ep", self.count, "experts"), Split("etp", self.width, "units")]
@@ -56,8 +66,14 @@ class Experts(Block):
 
         # The router's scores three times in fp32 and twice as a mask, and each row's units.
         routed = 14 * self.count / run.tp + rows * 3 * units
-        if run.adapted is None:  # the inputs of the matrices; the router's is copied to fp32
-            routed += 4 * self.hidden * (run.width < 4) / run.tp + rows * (hidden + units)
+        if self.clamp:
+            routed += rows * 3 * units
+        if run.adapted is None:  # the router's input is copied to fp32
+            routed += 4 * self.hidden * (run.width < 4) / run.tp
+        if run.adapted is None or any("{}" in module for module in run.adapted):  # the inputs of the matrices
+            routed += rows * (hidden + units)
+        if self.biases:  # the output's, which the router's weights multiply
+            routed += rows * hidden
         parts = {"shared_experts": shared * (2 + run.learns("down_")) + stream * self.shared_gate, "moe": routed}
         again = "moe" in run.recomputed
         if again:
@@ -65,7 +81,7 @@ class Experts(Block):
         keeps_normed = again or run.width == 4 or bool(shared and run.learns("gate_", "up_"))
         # A row is copied as it is permuted, sent and sorted, and likewise on its way back.
         scratch = rows * (4 * hidden + 5 * units) + 3 * shared
-        return Footprint(stream * (1 + keeps_normed), scratch, parts)
+        return Footprint(stream * (self.norms.kept + keeps_normed), scratch, parts)
 
     def prefill_values(self, tp: int) -> float:
         return max(self.per_token * (3 * self.width / tp + self.hidden), 3 * self.shared_width / tp)
@@ -77,7 +93,9 @@ class Experts(Block):
         return 2 * self.count * self.width * self.hidden
 
     def _met_by_every_token(self) -> list[Weight]:
-        weights = [Weight(f"{self.module}.gate.weight", (self.count, self.hidden))]
+        weights = [Weight(f"{self.module}.{self.router}.weight", (self.count, self.hidden))]
+        if self.biases:
+            weights.append(Weight(f"{self.module}.{self.router}.bias", (self.count,)))
         if self.shared_width:
             weights += swiglu_weights(f"{self.module}.{self.shared_module}", self.hidden, self.shared_width)
         if self.shared_gate:

@@ -11,8 +11,7 @@ from rlmega.models.blocks.base import Block, Footprint, Pass, Weight, matrix_flo
 @dataclass(frozen=True)
 class LatentAttention(Block):
     needs_sequence_parallel = True
-    sglang_runs_on_cpu = False
-    runs_in_fp8 = False  # SGLang derives further matrices from its own as it loads them
+    needs_gpu_in_sglang = "latent attention"
 
     hidden: int
     heads: int
@@ -24,6 +23,12 @@ class LatentAttention(Block):
     interleaved: bool  # RoPE pairs neighbours, not halves
     scale: float
     eps: float  # of the norms after the narrow projections
+    bias: bool = False  # on those, and on the output
+
+    @property
+    def runs_in_fp8(self) -> bool:
+        """SGLang derives further matrices from its own as it loads them."""
+        return False
 
     @property
     def query_dim(self) -> int:
@@ -40,7 +45,7 @@ class LatentAttention(Block):
             ]
         else:
             to_queries = [projection("self_attn.q_proj", queries, self.hidden)]
-        return [
+        weights = [
             norm("input_layernorm", self.hidden),
             *to_queries,
             projection("self_attn.kv_a_proj_with_mqa", self.kv_rank + self.rope_dim, self.hidden, split=None),
@@ -48,6 +53,8 @@ class LatentAttention(Block):
             projection("self_attn.kv_b_proj", self.heads * (self.plain_dim + self.value_dim), self.kv_rank),
             projection("self_attn.o_proj", self.hidden, self.heads * self.value_dim),
         ]
+        biased = ("self_attn.q_a_proj", "self_attn.kv_a_proj_with_mqa", "self_attn.o_proj") if self.bias else ()
+        return weights + [Weight(f"{each.module}.bias", each.shape[:1]) for each in weights if each.module in biased]
 
     def splits(self) -> list[Split]:
         return [Split("tp", self.heads, "attention heads")]

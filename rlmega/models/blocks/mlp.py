@@ -1,19 +1,21 @@
-"""A dense MLP with SwiGLU."""
+"""A dense MLP with a gate: SwiGLU or GeGLU."""
 
 from dataclasses import dataclass
 
 from rlmega.batch.balance import Flops
 from rlmega.config.layout import Split
-from rlmega.models.blocks.base import Block, Footprint, Pass, Weight, matrix_flops, norm, projection
+from rlmega.models.blocks.base import Block, Footprint, Norms, Pass, Weight, matrix_flops, projection
 
 
 @dataclass(frozen=True)
 class MLP(Block):
     hidden: int
     width: int
+    gelu: bool = False  # with tanh, in the place of SiLU
+    norms: Norms = Norms("post_attention_layernorm")
 
     def weights(self) -> list[Weight]:
-        return [norm("post_attention_layernorm", self.hidden), *swiglu_weights("mlp", self.hidden, self.width)]
+        return [*self.norms.weights(self.hidden), *swiglu_weights("mlp", self.hidden, self.width)]
 
     def splits(self) -> list[Split]:
         return [Split("tp", self.width, "MLP units")]
@@ -24,8 +26,9 @@ class MLP(Block):
     def footprint(self, run: Pass) -> Footprint:
         stream = self.hidden * run.width * run.own_tokens
         units = self.width / run.tp * run.width
-        inner = stream * run.learns("gate_", "up_") + units * (2 + run.learns("down_"))
-        return Footprint(kept=stream, scratch=3 * units, parts={"mlp": inner})
+        inner = stream * (self.norms.kept - 1 + run.learns("gate_", "up_"))
+        inner += units * (2 + self.gelu + run.learns("down_"))
+        return Footprint(kept=stream, scratch=(3 + self.gelu) * units, parts={"mlp": inner})
 
     def prefill_values(self, tp: int) -> float:
         return 3 * self.width / tp

@@ -1,15 +1,18 @@
 """A LoRA checkpoint, seen as the merged model: its base's weights with the adapters added."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from rlmega.errors import InputError
 from rlmega.models.bridge import HEAD, VALUE_BIAS
 from rlmega.models.checkpoint.manifest import SHARDS, LoraRecord
 from rlmega.models.checkpoint.shards import Reader
+from rlmega.models.families import CARRIED
 from rlmega.models.source import ModelSource
 
 DOWN = ".lora_A.weight"
@@ -20,6 +23,27 @@ _VALUE_HEAD = {"score.weight": HEAD, "score.bias": VALUE_BIAS}
 def merged(weight: Tensor, down: Tensor, up: Tensor, scale: float) -> Tensor:
     """A new tensor, summed in fp32 and rounded once."""
     return weight.to(torch.float32, copy=True).addmm_(up.float(), down.float(), alpha=scale).to(weight.dtype)
+
+
+def is_routed(projection: str) -> bool:
+    """Whether the name stands for all of a layer's experts, whose pairs are stacked."""
+    return "{}" in projection
+
+
+def as_one_pair(pairs: Sequence[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
+    """For the weight that fuses their projections: the As below each other, and the Bs along a diagonal."""
+    rank = sum(down.shape[-2] for down, _ in pairs)
+    ups = []
+    before = 0
+    for _, up in pairs:
+        ups.append(F.pad(up, (before, rank - before - up.shape[-1])))
+        before += up.shape[-1]
+    return torch.cat([down for down, _ in pairs], dim=-2), torch.cat(ups, dim=-2)
+
+
+def no_pair(down: Tensor, outputs: int) -> tuple[Tensor, Tensor]:
+    """One of rank 0, for a projection that is fused with that of `down` and has no adapter."""
+    return down.new_zeros(*down.shape[:-2], 0, down.shape[-1]), down.new_zeros(*down.shape[:-2], outputs, 0)
 
 
 def saved_projections(reader: Reader) -> set[str]:
@@ -45,9 +69,8 @@ class SavedAdapters:
             raise InputError(f"{folder} names a base model, but holds no adapters.")
         self.head = _VALUE_HEAD if self.is_critic else {}
 
-    def trained(self) -> Iterator[tuple[str, Tensor]]:
-        keys = {name + end: name + end for name in sorted(self.projections) for end in (DOWN, UP)} | self.head
-        return ((name, self.reader.read(key)) for name, key in keys.items())
+    def pair(self, projection: str, expert: tuple[int, ...] = ()) -> tuple[Tensor, Tensor]:
+        return self.reader.read(projection + DOWN, expert), self.reader.read(projection + UP, expert)
 
 
 class AdaptedWeights(SavedAdapters):
@@ -62,7 +85,7 @@ class AdaptedWeights(SavedAdapters):
 
     def names(self) -> list[str]:
         """In the base's order, in which it reads each fused parameter once."""
-        wanted = self._base.policy_tensors() - ({"lm_head.weight", *self.head} if self.is_critic else set())
+        wanted = self._base.exported_tensors() - ({"lm_head.weight", *self.head} if self.is_critic else set())
         return [*(name for name in self._base.tensors if name in wanted), *self.head]
 
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
@@ -72,10 +95,13 @@ class AdaptedWeights(SavedAdapters):
         if name in self.head:
             return self.reader.read(self.head[name]).float()
         weight = self._base.read(name)
+        if name.startswith(CARRIED):
+            return weight
         # The base as the run held it. A router's bias is fp32 in every run.
         weight = weight.to(torch.float32 if name.endswith("e_score_correction_bias") else self._run_dtype).float()
-        projection = name.removesuffix(".weight")
+        expert = re.search(r"(?<=\.experts\.)\d+", name)
+        projection = re.sub(r"(?<=\.experts\.)\d+", "{}", name).removesuffix(".weight")
         if projection not in self.projections:
             return weight
-        down, up = (self.reader.read(projection + end) for end in (DOWN, UP))
-        return merged(weight, down, up, self.record.alpha / self.record.rank)
+        pair = self.pair(projection, (int(expert[0]),) if expert else ())
+        return merged(weight, *pair, self.record.alpha / self.record.rank)

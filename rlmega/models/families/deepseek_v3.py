@@ -2,18 +2,21 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, ClassVar
 
 from rlmega.models.blocks import Block, Experts, LatentAttention
-from rlmega.models.families.base import Family
+from rlmega.models.families.base import Family, Names
 
 # Keys of the original modelling code, with the values that transformers computes whatever they say.
-_ASSUMED = {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1}
+ASSUMED = {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1}
 
 
 class DeepseekV3(Family):
     bridge = "deepseek_v3"
-    refused = ("attention_bias",)
+    names: ClassVar[Names] = {
+        "self_attention.linear_q_down_proj.bias": ("self_attn.q_a_proj.bias",),
+        "self_attention.linear_kv_down_proj.bias": ("self_attn.kv_a_proj_with_mqa.bias",),
+    }
 
     def attention(self, layer: int) -> LatentAttention:
         hf = self.hf
@@ -32,34 +35,44 @@ class DeepseekV3(Family):
             interleaved=hf.rope_interleave,
             scale=scale,
             eps=1e-6,  # transformers ignores rms_norm_eps there
+            bias=hf.attention_bias,
         )
 
     def feed_forward(self, layer: int) -> Block:
-        hf = self.hf
-        if layer < hf.first_k_dense_replace:
-            return super().feed_forward(layer)
-        return Experts(
-            hf.hidden_size,
-            hf.n_routed_experts,
-            hf.num_experts_per_tok,
-            hf.moe_intermediate_size,
-            hf.norm_topk_prob,
-            hf.routed_scaling_factor,
-            sigmoid=True,
-            groups=hf.n_group,
-            top_groups=hf.topk_group,
-            shared_width=hf.n_shared_experts * hf.moe_intermediate_size,
-        )
+        return super().feed_forward(layer) if layer < self.hf.first_k_dense_replace else steered_experts(self.hf)
 
     def sglang_config(self) -> dict[str, Any]:
-        return dict(_ASSUMED)
+        return dict(ASSUMED)
 
     def unsupported(self, longest: int) -> Iterator[str]:
         yield from super().unsupported(longest)
-        for name, computed in _ASSUMED.items():
-            if getattr(self.hf, name, computed) != computed:
-                yield f"{name}={getattr(self.hf, name)}"
+        yield from unsupported_routing(self.hf)
         if self.hf.num_key_value_heads != self.hf.num_attention_heads:
             yield f"num_key_value_heads={self.hf.num_key_value_heads} with latent attention"
-        if not self.hf.n_shared_experts:
-            yield "n_shared_experts=0"
+
+    def wrong_in_sglang(self, longest: int, images: bool) -> Iterator[str]:
+        if self.hf.attention_bias:
+            yield "attention_bias=true"
+
+
+def steered_experts(hf: Any) -> Experts:
+    return Experts(
+        hf.hidden_size,
+        hf.n_routed_experts,
+        hf.num_experts_per_tok,
+        hf.moe_intermediate_size,
+        hf.norm_topk_prob,
+        hf.routed_scaling_factor,
+        sigmoid=True,
+        groups=hf.n_group,
+        top_groups=hf.topk_group,
+        shared_width=hf.n_shared_experts * hf.moe_intermediate_size,
+    )
+
+
+def unsupported_routing(hf: Any) -> Iterator[str]:
+    for name, computed in ASSUMED.items():
+        if getattr(hf, name, computed) != computed:
+            yield f"{name}={getattr(hf, name)}"
+    if not hf.n_shared_experts:
+        yield "n_shared_experts=0"

@@ -5,3 +5,6 @@ from rlmega.models.families.base import Family
 
 class Mistral(Family):
     bridge = "llama"
+
+    def window(self, layer: int) -> int | None:
+        return self.hf.sliding_window

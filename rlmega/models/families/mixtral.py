@@ -3,12 +3,12 @@
 import re
 
 from rlmega.models.blocks import Experts
-from rlmega.models.families.base import Family
+from rlmega.models.families.mistral import Mistral
 
 _MATRICES = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
 
 
-class Mixtral(Family):
+class Mixtral(Mistral):
     bridge = "mixtral"
 
     def feed_forward(self, layer: int) -> Experts:
@@ -23,6 +23,11 @@ class Mixtral(Family):
             matrices=("w1", "w3", "w2"),
         )
 
-    def published_name(self, name: str) -> str:
-        name = re.sub(r"(?<=\d\.)(gate|up|down)_proj", lambda match: _MATRICES[match[0]], name)
+    def own_name(self, stored: str) -> str:
+        name = re.sub(r"(?<=\d\.)(gate|up|down)_proj", lambda match: _MATRICES[match[0]], stored)
         return name.replace(".mlp.", ".block_sparse_moe.")
+
+    def module_name(self, name: str) -> str:
+        for projection, matrix in _MATRICES.items():
+            name = name.replace(f"{{}}.{matrix}", f"{{}}.{projection}")
+        return name.replace(".block_sparse_moe.", ".mlp.")

@@ -8,4 +8,7 @@ class Qwen2(Family):
     bridge = "qwen2"
 
     def attention(self, layer: int) -> Attention:
-        return self.grouped_attention(qkv_bias=True)
+        return self.grouped_attention(layer, qkv_bias=True)
+
+    def window(self, layer: int) -> int | None:
+        return self.window_by_layer_type(layer)

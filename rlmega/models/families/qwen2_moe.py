@@ -10,16 +10,22 @@ class Qwen2Moe(Family):
     bridge = "qwen2_moe"
 
     def attention(self, layer: int) -> Attention:
-        return self.grouped_attention(qkv_bias=self.hf.qkv_bias)
+        return self.grouped_attention(layer, qkv_bias=self.hf.qkv_bias)
+
+    def window(self, layer: int) -> int | None:
+        return self.window_by_layer_type(layer)
 
     def feed_forward(self, layer: int) -> Block:
-        width = self.hf.shared_expert_intermediate_size
-        return qwen_feed_forward(self.hf, layer, shared_width=width, shared_gate=True, shared_module="shared_expert")
+        return qwen_feed_forward(self.hf, layer, self.hf.norm_topk_prob, **gated_shared_expert(self.hf))
 
 
-def qwen_feed_forward(hf: Any, layer: int, **shared: Any) -> Block:
+def gated_shared_expert(hf: Any) -> dict[str, Any]:
+    return {"shared_width": hf.shared_expert_intermediate_size, "shared_gate": True, "shared_module": "shared_expert"}
+
+
+def qwen_feed_forward(hf: Any, layer: int, normalize: bool, **shared: Any) -> Block:
     if not hf.num_experts or (layer + 1) % hf.decoder_sparse_step or layer in hf.mlp_only_layers:
         return MLP(hf.hidden_size, hf.intermediate_size)
     return Experts(
-        hf.hidden_size, hf.num_experts, hf.num_experts_per_tok, hf.moe_intermediate_size, hf.norm_topk_prob, **shared
+        hf.hidden_size, hf.num_experts, hf.num_experts_per_tok, hf.moe_intermediate_size, normalize, **shared
     )

@@ -6,7 +6,9 @@ from rlmega.models.families.base import Family
 
 class Qwen3(Family):
     bridge = "qwen3"
-    refused = ("attention_bias",)
 
     def attention(self, layer: int) -> Attention:
-        return self.grouped_attention(head_norms=True)
+        return self.biased_attention(layer, qk_norms="head")
+
+    def window(self, layer: int) -> int | None:
+        return self.window_by_layer_type(layer)

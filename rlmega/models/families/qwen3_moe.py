@@ -9,4 +9,7 @@ class Qwen3Moe(Qwen3):
     bridge = "qwen3_moe"
 
     def feed_forward(self, layer: int) -> Block:
-        return qwen_feed_forward(self.hf, layer)
+        return qwen_feed_forward(self.hf, layer, self.hf.norm_topk_prob)
+
+    def window(self, layer: int) -> int | None:
+        return self.hf.sliding_window

@@ -1,0 +1,61 @@
+"""What the layers need to know of a micro-batch's tokens, on the device."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from rlmega.batch.forest import forest
+from rlmega.batch.pack import Pack
+from rlmega.kernels.attention import Runs
+from rlmega.kernels.delta import Depth
+from rlmega.megatron.mesh import Mesh
+from rlmega.megatron.rope import Angles, Rotary
+from rlmega.models.blocks import DeltaNet
+from rlmega.models.families import Family
+
+
+@dataclass
+class Recurrence:
+    """See batch/forest.py."""
+
+    order: Tensor
+    depths: list[Depth]
+    sources: Tensor
+    kept: Tensor
+    own: Tensor
+
+
+@dataclass
+class TokenLayout:
+    """Travels to every layer in the place of Megatron's PackedSeqParams, which cannot describe a shared prompt."""
+
+    runs: Runs
+    angles: dict[str, Angles]  # by the name of a RoPE table
+    recurrence: Recurrence | None  # for delta nets
+
+
+class Layouts:
+    def __init__(self, family: Family, mesh: Mesh) -> None:
+        self._mesh = mesh
+        self._rotaries = {name: Rotary(family, name, mesh.device) for name in family.rope_tables}
+        self._delta_net = next((block for block in family.kinds if isinstance(block, DeltaNet)), None)
+
+    def of(self, item: Pack) -> TokenLayout:
+        device = self._mesh.device
+        key_index = None if item.key_index is None else torch.from_numpy(item.key_index)
+        positions = torch.from_numpy(item.positions).to(device)
+        return TokenLayout(
+            Runs.on(device, item.query_lengths, item.key_lengths, key_index),
+            {name: rotary(positions) for name, rotary in self._rotaries.items()},
+            self._recurrence(item, self._delta_net) if self._delta_net else None,
+        )
+
+    def _recurrence(self, item: Pack, block: DeltaNet) -> Recurrence:
+        mesh = self._mesh
+        found = forest(item, block.kernel - 1, mesh.parallel.cp, mesh.cp_rank)
+        depths = [Depth.on(mesh.device, *depth) for depth in zip(found.lengths, found.parents, strict=True)]
+        indices = {name: getattr(found, name) for name in ("order", "sources", "kept", "own")}
+        return Recurrence(
+            depths=depths, **{name: torch.from_numpy(each).to(mesh.device) for name, each in indices.items()}
+        )
