@@ -39,6 +39,8 @@ CASES: dict[str, tuple[str, dict[str, Any]]] = {
     "1.5b-grpo-40gib": ("1.5b", GRPO | {"card": 40}),
     "3b-grpo": ("3b", GRPO),
     "3b-grpo-recompute": ("3b", GRPO | {"actor.recompute": True}),
+    "7b-host-optimizer": ("7b", {"actor.offload_optimizer": True}),
+    "delta-2b-grpo": ("delta-2b", GRPO),
     "moe-grpo": ("moe", GRPO),
     "tiny": ("tiny", PPO | {"card": 40}),  # only tries this script out; a CPU logs the process's memory
 }

@@ -1,9 +1,10 @@
-"""Forward and backward passes of rlmega, without Transformer Engine, against Megatron with it, on one GPU.
+"""Forward and backward passes of rlmega, without Transformer Engine, against a peer on one GPU.
 
 python -m benchmarks.workload FOLDER
-python -m benchmarks.update FOLDER [--lengths 1024+512 128+2048] [--profile]
+python -m benchmarks.update FOLDER [--lengths 1024+512 128+2048] [--peer transformers] [--profile]
 
-Both get the same samples and the same token budget for a micro-batch, and neither takes an optimizer step.
+The peer is Megatron with TE, or for delta nets, which Megatron cannot pack, transformers with fla-core's kernels.
+Both sides get the same samples and the same token budget for a micro-batch, and neither takes an optimizer step.
 """
 
 import argparse
@@ -114,6 +115,29 @@ def megatron(case: Case) -> Callable[[], Any]:
     return step
 
 
+def transformers(case: Case) -> Callable[[], Any]:
+    """A group is one batch, which needs no padding. The head runs on the responses alone."""
+    from transformers import AutoModelForCausalLM
+    from transformers.utils.import_utils import is_flash_linear_attention_available
+
+    model = AutoModelForCausalLM.from_pretrained(case.model, dtype=torch.bfloat16).cuda().train()
+    if "linear_attention" in getattr(model.config, "layer_types", ()) and not is_flash_linear_attention_available():
+        raise RuntimeError("transformers would run the delta nets in plain torch. Install fla-core.")
+    ids = torch.tensor([sample.prompt_ids + sample.response_ids for sample in case.samples()], device="cuda")
+
+    def step() -> None:
+        model.zero_grad(set_to_none=False)
+        for batch in ids.split(SAMPLES):
+            logits = model(batch[:, :-1], use_cache=False, logits_to_keep=case.response).logits
+            loss = torch.nn.functional.cross_entropy(logits.flatten(0, 1).float(), batch[:, case.prompt :].flatten())
+            (loss / GROUPS).backward()
+
+    return step
+
+
+PEERS = {"megatron": ("Megatron with TE", megatron), "transformers": ("transformers", transformers)}
+
+
 def _enter(with_te: bool) -> None:
     """Each side has a process of its own, since Megatron behaves differently once it can import TE."""
     if with_te:
@@ -140,14 +164,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folders", type=Path, nargs="+")
     parser.add_argument("--lengths", nargs="+", default=["1024+512", "128+2048"], help="of a prompt and a response")
+    parser.add_argument("--peer", choices=PEERS, default="megatron")
     parser.add_argument("--profile", action="store_true", help="also list the kernels that take the time")
     options = parser.parse_args()
     spawn = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(1, spawn) as ours, ProcessPoolExecutor(1, spawn) as theirs:
-        for started in (ours.submit(_enter, False), theirs.submit(_enter, True)):
+        for started in (ours.submit(_enter, False), theirs.submit(_enter, options.peer == "megatron")):
             started.result()
+        peer, build_peer = PEERS[options.peer]
         sides: dict[str, tuple[Any, ...]] = {
-            "Megatron with TE": (theirs, megatron),
+            peer: (theirs, build_peer),
             "rlmega": (ours, rlmega, True),
             "rlmega, sharing off": (ours, rlmega, False),
         }

@@ -24,12 +24,14 @@ def _shape(layers: int, hidden: int, inner: int, heads: int, kv_heads: int, **re
 
 
 _EXPERTS = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": True}
+_DELTA_NETS = {"model_type": "qwen3_5_text", "head_dim": 256, "linear_num_key_heads": 16, "linear_num_value_heads": 16}
 SHAPES = {
     "small": _shape(4, 896, 4864, 14, 2),  # for many quick steps
     "0.5b": _shape(24, 896, 4864, 14, 2),  # Qwen2.5
     "1.5b": _shape(28, 1536, 8960, 12, 2),
     "3b": _shape(36, 2048, 11008, 16, 2),
     "7b": _shape(28, 3584, 18944, 28, 4, vocab_size=152064, tie_word_embeddings=False),
+    "delta-2b": _shape(24, 2048, 6144, 8, 2, vocab_size=248320, **_DELTA_NETS),  # Qwen3.5
     # 3 of Qwen3-30B-A3B's 48 layers
     "moe": _shape(3, 2048, 6144, 32, 4, model_type="qwen3_moe", head_dim=128, tie_word_embeddings=False, **_EXPERTS),
 }
