@@ -129,6 +129,24 @@ def keep_fp8_weights_loadable() -> None:
         method.process_weights_after_loading = lambda self, layer: None
 
 
+def refresh_copies_of_routers() -> None:
+    """GLM's router keeps the fp32 copy of its weight that it made in its first pass. CUDA graphs hold its address."""
+    import torch
+
+    runner = importlib.import_module("sglang.srt.model_executor.model_runner").ModelRunner
+    update = runner.update_weights_from_tensor
+
+    def update_and_refresh(self: Any, *arguments: Any, **options: Any) -> Any:
+        result = update(self, *arguments, **options)
+        with torch.inference_mode():
+            for module in self.model.modules():
+                if getattr(module, "_weight_fp32", None) is not None:
+                    module._weight_fp32.copy_(module.weight)
+        return result
+
+    runner.update_weights_from_tensor = update_and_refresh
+
+
 def measure_memory_after_the_trainer() -> None:
     """SGLang reads the free memory before it allocates any, and sizes its cache by that. The trainer loads its models
     meanwhile, and makes the gate file once they have left the GPU."""
@@ -164,6 +182,7 @@ elif __name__ == "__mp_main__":
         finish_work_before_releasing()
     if "RLMEGA_SCRATCH" in os.environ:
         keep_files_in(os.environ["RLMEGA_SCRATCH"])
+    refresh_copies_of_routers()
     neighbour("sglang_versions").patch_scheduler()
     neighbour("sglang_decode").patch_results()
     if "SGLANG_USE_CPU_ENGINE" not in os.environ:

@@ -1,6 +1,7 @@
 """Both engines draw with the trainer's log-probs after a large update, and what SGLang gets wrong is refused."""
 
 import pytest
+from faults import patch
 from plain import TOLERANCE
 from quantizing import as_fp8
 from ranks import run_job
@@ -60,3 +61,27 @@ def test_only_decoding_with_triton_past_a_window_is_refused():
     check_window({"attention_backend": "triton", "decode_attention_backend": "fa3"}, 128)
     with pytest.raises(InputError, match="sliding_window=128"):
         check_window({"attention_backend": "fa3", "decode_attention_backend": "triton"}, 128)
+
+
+def turn_the_routers_round_in_each_update():
+    from rlmega.megatron.model import Model
+
+    update = Model.update
+
+    def and_turn(self, *arguments, **options):
+        result = update(self, *arguments, **options)
+        for name, weight in self.chunks[0].named_parameters():
+            if name.endswith("router.weight"):
+                weight.data.neg_()
+        return result
+
+    patch(Model, "update", and_turn)
+
+
+def test_glms_router_follows_a_sync_in_bf16(tmp_path):
+    """SGLang routes with a copy in fp32, which in an fp32 run is the weight itself."""
+    settings = on_text(tmp_path, tiny(tmp_path, "glm4_moe")) | SGLANG | {"model.dtype": "bf16", "actor.lr": 0}
+    settings |= {"trainer.steps": 2, "rollout.samples_per_prompt": 8}
+    steps = run_job(tmp_path / "run", settings, before=turn_the_routers_round_in_each_update, timeout=600)
+    first, second = (step["training/rollout_logprobs_diff_mean"] for step in steps)
+    assert second < 3 * first
