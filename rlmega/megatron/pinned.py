@@ -14,7 +14,8 @@ def host_buffer(size: int, pinned: bool) -> Tensor:
     if pinned:
         pages.madvise(mmap.MADV_HUGEPAGE)  # most of the time of pinning goes to page faults
         torch.cuda.check_error(int(torch.cuda.cudart().cudaHostRegister(buffer.data_ptr(), size, 0)))
-        weakref.finalize(buffer, _unpin, buffer.data_ptr(), pages).atexit = False
+        # On the storage, since a view in another dtype does not keep this tensor alive.
+        weakref.finalize(buffer.untyped_storage(), _unpin, buffer.data_ptr(), pages).atexit = False
     return buffer
 
 

@@ -1,8 +1,10 @@
 """actor.offload_optimizer changes where Adam's state lies, and nothing that is learned or saved."""
 
 import time
+from unittest import mock
 
 import pytest
+import torch
 from faults import patch
 from plain import assert_trains_like_transformers
 from ranks import run_job
@@ -55,3 +57,17 @@ def test_in_bf16_every_checkpoint_is_the_same_bit_for_bit(tmp_path, on_the_devic
     run_job(run, settings | OFFLOAD, ranks=2, before=in_slices_with_a_slow_disk)
     for step in (1, 2, 3):
         assert_identical(*(saved_tensors(folder / f"global_step_{step}/actor") for folder in (run, usual)))
+
+
+def test_memory_stays_pinned_for_as_long_as_a_view_of_it_lives(monkeypatch):
+    from rlmega.megatron.pinned import host_buffer
+
+    runtime = mock.Mock(**{"cudaHostRegister.return_value": 0})
+    monkeypatch.setattr(torch.cuda, "cudart", lambda: runtime)
+    monkeypatch.setattr(torch.cuda, "check_error", lambda code: None)
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
+    views = host_buffer(4096, pinned=True).view(torch.float32).chunk(2)
+    address = views[0].data_ptr()
+    runtime.cudaHostUnregister.assert_not_called()
+    del views
+    runtime.cudaHostUnregister.assert_called_once_with(address)
