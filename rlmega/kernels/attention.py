@@ -23,7 +23,8 @@ from torch.nn.attention.varlen import varlen_attn
 # torch 2.11 groups query heads unasked; later versions want to be told.
 _GROUPED: dict[str, Any] = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
 _FLASH_HEADS = (64, 128, 256)
-_FLASH_CARDS = (9, 10)  # Hopper and Blackwell
+_HOPPER = 9
+_BLACKWELL = 10
 
 
 @dataclass
@@ -60,11 +61,17 @@ def packed_attention(
     scale = scale or size**-0.5
     window = window if window and window < max(runs.key_lengths) else None
     if query.is_cuda and query.dtype != torch.float32:
-        if size == value.shape[-1] and size in _FLASH_HEADS and _flash_attention_4(query.device):
+        if size == value.shape[-1] and _flash_takes(query.device, size, window):
             return _with_flash(query, key, value, runs, scale, window, sinks)
         if sinks is None:
             return _with_varlen(query, key, value, runs, scale, window)
     return _run_by_run(query, key, value, runs, scale, window, sinks)
+
+
+def _flash_takes(device: torch.device, head_size: int, window: int | None) -> bool:
+    if window and head_size == 256 and torch.cuda.get_device_capability(device)[0] == _BLACKWELL:
+        return False  # a kernel of its own, without windows
+    return head_size in _FLASH_HEADS and _flash_attention_4(device) is not None
 
 
 def _with_flash(
@@ -141,7 +148,7 @@ def _with_sink_key(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scores: Tensor
 @functools.cache
 def _flash_attention_4(device: torch.device) -> Callable[..., tuple[Tensor, Tensor]] | None:
     """SGLang installs it. It compiles its kernels at their first call."""
-    if torch.cuda.get_device_capability(device)[0] not in _FLASH_CARDS:
+    if torch.cuda.get_device_capability(device)[0] not in (_HOPPER, _BLACKWELL):
         return None
     try:
         return importlib.import_module("flash_attn.cute").flash_attn_varlen_func

@@ -181,6 +181,7 @@ def test_what_sglang_gets_wrong_is_refused_by_name(tmp_path, family, settings, n
         ("gemma3_text", {"hidden_activation": "silu"}, "hidden_activation=silu"),
         ("gpt_oss", {"swiglu_limit": 10.0}, "swiglu_limit=10.0"),
         ("qwen3_5_text", {"attn_output_gate": False}, "attn_output_gate"),
+        ("qwen3_5_text", {"output_gate_type": "sigmoid"}, "output_gate_type=sigmoid"),
         ("olmo3", {"layer_types": ["chunked_attention"] * 4}, "layer_types=chunked_attention"),
         ("deepseek_v3", {"scoring_func": "softmax"}, "scoring_func=softmax"),
     ],

@@ -51,4 +51,5 @@ class GptOss(Family):
         yield from ()
 
     def sglang_config(self) -> dict[str, Any]:
-        return dict(_ASSUMED)
+        """It would build the router and attention in the config's dtype, whatever the server's."""
+        return _ASSUMED | {"dtype": None}

@@ -48,6 +48,8 @@ class Qwen35Text(Family):
         hf = self.hf
         if not getattr(hf, "attn_output_gate", True):  # SGLang heeds it, and transformers does not
             yield "attn_output_gate=false"
+        if getattr(hf, "output_gate_type", None) not in (None, "silu", "swish"):  # likewise
+            yield f"output_gate_type={hf.output_gate_type}"
         if hf.linear_num_value_heads % hf.linear_num_key_heads:
             yield f"linear_num_value_heads={hf.linear_num_value_heads} (no multiple of linear_num_key_heads)"
 
