@@ -35,20 +35,35 @@ class Ledger:
         """The finished groups, those at the bound first and then the earliest."""
         return [number for number in self._due if number in finished]
 
-    def take(self, step: int, count: int, finished: Container[int]) -> list[int] | None:
-        """None while too few are finished, or while later steps could not train the rest in time."""
-        chosen = self.ready(finished)[:count]
+    def take(self, step: int, count: int, finished: Container[int], failed: Container[int] = ()) -> list[int] | None:
+        """None while too few are finished, or while later steps could not train the rest in time.
+
+        Groups that fail finish first, and a step of those alone would look like an outage. So it waits for one other.
+        """
+        ready = self.ready(finished)
+        chosen = ready[:count]
         if len(chosen) < count:
             return None
+        if all(number in failed for number in chosen):
+            scored = [number for number in ready if number not in failed][:1]
+            if scored and self._leaves_time(step, chosen[:-1] + scored):
+                chosen = chosen[:-1] + scored
+            elif len(ready) < len(self):
+                return None
+        if not self._leaves_time(step, chosen):
+            return None
+        for number in chosen:
+            del self._due[number]
+        return chosen
+
+    def _leaves_time(self, step: int, chosen: Sequence[int]) -> bool:
         left = Counter(self._due.values()) - Counter(self._due[number] for number in chosen)
         owed = 0
         for deadline in sorted(left):
             owed += left[deadline]
             if owed > self._per_step * (deadline - step):
-                return None
-        for number in chosen:
-            del self._due[number]
-        return chosen
+                return False
+        return True
 
     def _deadline(self, step: int) -> int:
         return min(step + self._max_staleness, self._last_step)

@@ -30,12 +30,16 @@ class RolloutResult:
     samples: list[Sample]
     greedy: Sample | None = None
 
+    @property
+    def failed(self) -> bool:
+        return all(sample.error for sample in self.samples)
+
 
 @dataclass
 class Progress:
     """A scheduler's news, which every rank is told."""
 
-    finished: list[int]  # groups, by their numbers, since the last news
+    finished: dict[int, bool]  # groups since the last news, by their numbers: whether all their responses failed
     room: int | None  # for more requests; None on a rank that drives no engine
     failure: str | None = None  # why the engine is lost
     final: bool = False  # whether a restart is of no use, as when the job has been told to stop

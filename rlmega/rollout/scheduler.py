@@ -124,12 +124,12 @@ class Scheduler:
         idle = was_open and not self._needing_engine[False]
         return time.perf_counter() - self._last_token if idle else 0.0
 
-    async def _progress(self, wait: bool, validation: bool) -> tuple[list[int], int]:
+    async def _progress(self, wait: bool, validation: bool) -> tuple[dict[int, bool], int]:
         if wait:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._news.wait(), _POLL_S)
         self._news.clear()
-        finished = self._untold
+        finished = {number: self._results[number].failed for number in self._untold}
         self._untold = []
         return finished, len(self._needing_engine[validation])
 

@@ -61,6 +61,7 @@ class Stream:
         self._numbers = itertools.count()
         self._admitted: dict[int, RolloutRequest] = {}
         self._finished: set[int] = set()
+        self._failed: set[int] = set()  # of those
 
     def take(self, supply: Supply, step: int, count: int) -> list[Taken]:
         """That many finished groups, in the order of their admission. Engines that fail are started again."""
@@ -83,6 +84,7 @@ class Stream:
         if not supply.validation:
             self._host.note_generation(tokens, reward_wait)
         self._finished -= set(numbers)
+        self._failed -= set(numbers)
         results = self._scheduler.take(numbers)
         return [Taken(self._admitted.pop(number), results.get(number)) for number in numbers]
 
@@ -92,7 +94,7 @@ class Stream:
             with self._world.together():
                 self._scheduler.drain()
         rooms = self._hear(wait=False, validation=supply.validation)
-        numbers = ledger.take(step, count, self._finished)
+        numbers = ledger.take(step, count, self._finished, self._failed)
         if numbers is None:
             self._scheduler.open(supply.validation)
         while numbers is None:
@@ -101,7 +103,7 @@ class Stream:
             waits = ", waiting for older ones" if ready >= count else ""
             self._host.show_progress(f"{min(ready, count)} of {count} groups finished{waits}")
             rooms = self._hear(wait=True, validation=supply.validation)
-            numbers = ledger.take(step, count, self._finished)
+            numbers = ledger.take(step, count, self._finished, self._failed)
         return numbers
 
     def _hear(self, wait: bool, validation: bool) -> list[int]:
@@ -110,6 +112,7 @@ class Stream:
             own = self._scheduler.progress(wait, validation)
         news: list[Progress] = self._world.gather(own)
         self._finished.update(number for each in news for number in each.finished)
+        self._failed.update(number for each in news for number, failed in each.finished.items() if failed)
         for each in news:
             if each.final:
                 raise RolloutError(each.failure)

@@ -34,6 +34,28 @@ def test_every_admitted_group_is_taken_once_and_within_the_bound(per_step, bound
     assert sorted(taken) == list(range(len(admitted_in)))
 
 
+@given(st.integers(1, 5), st.integers(0, 4), st.integers(1, 12), st.integers(0, 2**32), st.floats(0, 1))
+def test_groups_that_fail_at_once_keep_the_bound_and_hang_no_step(per_step, bound, steps, seed, share):
+    rng = random.Random(seed)
+    ledger = Ledger(per_step, bound, steps)
+    admitted_in = []
+    running = []
+    finished = set()
+    failed = set()
+    for step in range(1, steps + 1):
+        while (chosen := ledger.take(step, per_step, finished, failed)) is None:
+            for _ in range(rng.choice(ledger.admissible(step, per_step))):
+                ledger.admit(len(admitted_in), step)
+                failed |= {len(admitted_in)} if rng.random() < share else set()
+                running.append(len(admitted_in))
+                admitted_in.append(step)
+            assert running, "the step would wait for ever"
+            finished.add(running.pop(max(range(len(running)), key=lambda place: running[place] in failed)))
+        assert all(step - admitted_in[number] <= bound for number in chosen)
+        assert not failed.issuperset(chosen) or not running
+    assert len(admitted_in) == per_step * steps and not len(ledger)
+
+
 def test_a_step_waits_for_a_group_at_the_bound_and_for_no_other():
     ledger = Ledger(per_step=1, max_staleness=1, last_step=9)
     assert ledger.admissible(1, 1) == range(1, 3)

@@ -194,3 +194,18 @@ def test_fp8_samples_from_rounded_weights_and_is_corrected_once(tmp_path, settin
     weighted = {"algorithm.old_logprobs": "trainer", "algorithm.importance.mode": "truncate"}
     plain = StaleTrainer(configure(tmp_path / "plain", settings | (weighted if against == "auto" else {})), 1)
     assert metrics["actor/grad_norm"] == pytest.approx(plain.step(rows)["actor/grad_norm"], rel=1e-4)
+
+
+def test_rows_that_fail_at_once_are_no_outage(tmp_path, llama):
+    (tmp_path / "agent.py").write_text(
+        "import asyncio\n"
+        "rows = {}\n"
+        "async def converse(chat):\n"
+        "    if rows.setdefault(repr(chat.row), len(rows)) % 3 == 0:\n"
+        "        raise KeyError('no such environment')\n"
+        "    await asyncio.sleep(1)\n"
+        "    await chat.generate()\n"
+    )
+    settings = long_tailed(tmp_path, llama) | {"rollout.function": f"{tmp_path}/agent.py:converse"}
+    assert len(run_job(tmp_path / "run", settings | {"rollout.max_staleness": 4})) == 5
+    assert sum(row["reward"] is None or bool(row.get("error")) for rows in dumped(tmp_path / "run") for row in rows)
