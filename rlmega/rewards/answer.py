@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from rlmega.rewards.values import Value, last_value, value_of
+from rlmega.rewards.values import Value, is_prose, last_value, value_of
 from rlmega.rewards.wording import is_measure
 
 _WINDOW = 2000  # characters around a mark that can belong to its answer
@@ -68,6 +68,12 @@ _TAKEN_BACK = re.compile(
 _DENIED = re.compile(r"(?:[\s$*.,?!]|\\[)\]]){0,12}(?i:(?:hm{1,3}|oh|but)[,. ]{1,4})?(?i:no|nope|wrong)(?=[,.!:]|\Z)")
 _ASKED = re.compile(r"(?:[ $*]|\\[)\]]){0,4}\?")
 
+_CALL = re.compile(r"= {0,2}[A-Za-z_][\w.]{3,40}[(\[]")  # as in `answer = solve(n)`
+_CHOICE = re.compile(r"\(?[A-E]\)?")
+_BOLD = re.compile(r"\*\*([^*]{1,80})\*\*")
+_ASIDE = re.compile(r"\((or [^()]{1,200})\)")
+_CONDITION = re.compile(r"\s*If\b")
+
 _BLANK = re.compile(r"[\s*_:,}]{0,40}")
 _DISPLAY = re.compile(r"\$\$.*?\$\$|\\\[.*?\\\]|\\begin\{.*?\\end\{\w+\}", re.DOTALL)
 _LEADS_ON = re.compile(r"(:[*_]*|\bis|\bare)\s*\n\s*")
@@ -111,7 +117,12 @@ def final_answer(response: str, truncated: bool = False, reasoning_open: bool = 
     if box and (mark is None or mark.start() < (box_end or box.end())):
         value = _unless_taken_back(_boxed(text, box, box_end), text, box_end) if box_end else None
     elif mark:
-        value = _unless_taken_back(_stated(text, mark), text, _statement_end(text, mark))
+        value = _stated(text, mark)
+        if box and box_end:
+            value = _unless_restated(value, text, mark, _boxed(text, box, box_end))
+        elif hashes and hashes is not mark:
+            value = _unless_restated(value, text, mark, after_hashes)
+        value = _unless_taken_back(value, text, _statement_end(text, mark))
     else:
         value = _unmarked(text)
     return Answer(value, after_hashes, boxed=box_end is not None, text=text)
@@ -128,8 +139,19 @@ def _given(text: str, pattern: re.Pattern[str]) -> Iterator[re.Match[str]]:
     """The marks that give an answer, which that of `Let's verify our answer:` does not."""
     for mark in pattern.finditer(text):
         checks = _CHECK.finditer(text, max(mark.start() - 60, 0), mark.start())
-        if not any(check.end() == mark.start() for check in checks):
+        is_code = _CALL.match(text, mark.end() - 1)
+        if not is_code and not any(check.end() == mark.start() for check in checks):
             yield mark
+
+
+def _unless_restated(value: Value | None, text: str, mark: re.Match[str], earlier: Value | None) -> Value | None:
+    """A closing sentence gives no new answer if it only names the choice, or has the answer among other numbers."""
+    if value is None or earlier is None:
+        return value
+    if _CHOICE.fullmatch(value.text) and earlier.text[0] not in "(ABCDE":
+        return value_of(f"({value.text.strip('()')}) {earlier.text}")
+    is_among_others = earlier.text in value.text.split(", ") and is_prose(_sentence(text, mark.end()))
+    return earlier if is_among_others else value
 
 
 def _statement_end(text: str, mark: re.Match[str]) -> int:
@@ -143,13 +165,24 @@ def _statement_end(text: str, mark: re.Match[str]) -> int:
 def _unless_taken_back(value: Value | None, text: str, end: int) -> Value | None:
     """The answer that ends at `end`. If the response goes on to reject it, the last value after that."""
     retraction = _last(_TAKEN_BACK.finditer(text, end))
-    if retraction and text.endswith("but ", 0, retraction.start()) and _HAS_VALUE.search(text, end, retraction.start()):
-        retraction = None  # of another value, as in "One might say 61, but that is wrong"
+    if retraction and _is_of_something_else(text, end, retraction):
+        retraction = None
     retraction = retraction or _DENIED.match(text, end)
     doubt = retraction or _ASKED.match(text, end)
     if doubt and _HAS_VALUE.search(text, doubt.end()):
         return _unmarked(text[doubt.end() :])
     return None if retraction else value
+
+
+def _is_of_something_else(text: str, end: int, retraction: re.Match[str]) -> bool:
+    """As in `One might say 61, but that is wrong`, or in `If this is wrong, tell me`."""
+    start = retraction.start()
+    if text.endswith("but ", 0, start) and _HAS_VALUE.search(text, end, start):
+        return True
+    if _HAS_VALUE.search(text, retraction.end()):  # a new answer follows
+        return False
+    clause = _SENTENCE_END.split(text[max(end, start - _WINDOW) : start])[-1]
+    return bool(_CONDITION.match(clause) or (retraction[0].startswith("which") and _HAS_VALUE.search(clause)))
 
 
 def _after_reasoning(response: str, reasoning_open: bool) -> str:
@@ -208,7 +241,8 @@ def _boxed(text: str, box: re.Match[str], end: int) -> Value | None:
         listed.insert(0, before[1])
     after = _OTHER_AFTER.match(text, end)
     if after:
-        listed.append(_sentence(text, after.end()))
+        other = _sentence(text, after.end())
+        listed.append(other.rstrip(" .").removesuffix(")") if "(" in after[0].replace("\\(", "") else other)
     return value_of(", ".join(listed))
 
 
@@ -221,7 +255,11 @@ def _stated(text: str, mark: re.Match[str]) -> Value | None:
     sentence = _sentence(text, mark.end())
     if mark.re is not _LABEL:  # after `Answer:` it is a factorial, and in prose an exclamation
         sentence = sentence.rstrip("!* ")
-    return value_of(sentence)
+    value = value_of(_ASIDE.sub(r"\1", sentence))
+    stressed = [part for part in _BOLD.findall(sentence + "**") if _HAS_VALUE.search(part)]
+    if value and ", " in value.text and len(stressed) == 1 and is_prose(sentence):
+        return value_of(stressed[0])
+    return value
 
 
 def _sentence(text: str, start: int) -> str:

@@ -74,7 +74,8 @@ def sorting(
 
 def number(ground_truth: Any) -> Fraction:
     """The ground truth of `gsm8k` and `sums`. Like the two below, it raises ValueError with the fix."""
-    text = _as_text(ground_truth).strip().replace("\N{MINUS SIGN}", "-")
+    final = _as_text(ground_truth).rpartition("####")[2]  # GSM8K's own files hold the worked solution
+    text = final.strip().replace("\N{MINUS SIGN}", "-")
     if re.fullmatch(r"-?(0,\d+|[\d.]+,(\d{1,2}|\d{4,}))", text):
         raise ValueError("has a comma that does not mark thousands. Give one number, with a point before decimals")
     value = rational(text.replace(",", "")) if len(text) <= LONGEST else None

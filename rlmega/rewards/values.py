@@ -135,6 +135,13 @@ def value_of(statement: str) -> Value | None:
     return value
 
 
+def is_prose(statement: str) -> bool:
+    """Whether its numbers are parts of a sentence, as in `He pays $64 for 16 glasses`, and no list or alternatives."""
+    text = _marked(statement)
+    is_listed = "«and»" in text or re.search(r"[\d}] *[,;] *[-\d\\]", _THOUSANDS.sub("0", text))
+    return text.startswith("«") and not (is_listed or _HEDGE.search(text) or _CHANGES_THE_VALUE.search(text))
+
+
 def last_value(sentence: str) -> Value | None:
     """The last of the values in a sentence, with any that are listed beside it."""
     text = _marked(sentence)

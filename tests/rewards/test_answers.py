@@ -213,6 +213,22 @@ RESPONSES = [
     ("<|begin_of_thought|>maybe \\boxed{64}", None),
     ("<|begin_of_thought|>\\boxed{61}<|end_of_thought|><|begin_of_solution|>64<|end_of_solution|>", 64),
     ("Answer: 64 (32 eggs at $2)", 64),
+    ("\\boxed{64}\n\n**Answer:** Kylar pays $64 for 2 glasses.", 64),
+    ("#### 64\n\nAnswer: Kylar pays $64 for the 2 glasses.", 64),
+    ("### Final Answer:\nAfter 2 weeks, Tom has **$64**.", 64),
+    ("\\boxed{61}\nAnswer: After 61 weeks, Tom has **$64**.", 64),
+    ("\\boxed{61}\nAnswer: Kylar pays $64 for 2 glasses.", None),
+    ("\\boxed{61}\nAnswer: Kylar pays $61 or $64.", None),
+    ("\\boxed{61}\nAnswer: The roots are 61 and 64.", None),
+    ("Answer: Tom has **64**, or maybe 61.", None),
+    ("Answer: Tom has **64** after **2** weeks.", None),
+    ("\\boxed{64}\n```python\nanswer = solve(n)\n```", 64),
+    ("\\boxed{64}\n\nNote: a common slip gives 61, which is incorrect.", 64),
+    ("\\boxed{61}\n\nThat leaves 3, which is incorrect. So it is 64.", 64),
+    ("\\boxed{64}\n\nIf you think this is wrong, let me know.", 64),
+    ("$\\boxed{64}$ (or $64.0$).", 64),
+    ("$\\boxed{64}$ (or $61$).", None),
+    ("Answer: 64 (or 64.0)", 64),
 ]
 
 
@@ -256,6 +272,14 @@ def test_several_boxes_give_several_solutions():
 def test_gsm8k_is_strict_about_its_mark(response, truth, strict, flexible):
     assert gsm8k(response, truth) == {"score": strict, "strict": strict, "flexible": flexible}
     assert gsm8k(response, truth, method="flexible")["score"] == flexible
+
+
+def test_a_ground_truth_may_be_gsm8ks_worked_solution():
+    assert [gsm8k(f"#### {answer}", "2 + 2 = <<2+2=4>>4\n#### 4")["score"] for answer in (4, 2)] == [1, 0]
+
+
+def test_a_box_and_the_choice_that_names_it_are_one_answer():
+    assert [math("\\boxed{64}. The answer is (C).", truth) for truth in ("C", "64", "B")] == [1, 1, 0]
 
 
 def test_a_ground_truth_may_have_a_typeset_minus():
