@@ -15,10 +15,16 @@ _DOUBTFUL_NAME = re.compile(r"key(?!word|board)|token(?!i[sz])|(^|_)(auth|pwd|cr
 _ORDINARY_NAME = re.compile(
     r"(^|_)(answer|question|prompt|response|solution|truth|gold|label|target|input|output|text|column|field|sort|group"
     r"|score|reward|stop|eos|bos|pad|start|end|think(ing)?|special|max|min|num|n|count|per|id|limit|budget|len|length"
+    r"|total|completion|buffer|threshold|metric|result"
     r"|penalty|weight|level|type|model|method|mode|file|path|env)s?(_|$)"
 )
 _DIGEST_NAME = re.compile(r"revision|commit|sha\d*$|hash|checksum|digest|(^|_)(uu)?id$")
 _PLAINLY_ORDINARY = re.compile(r"<[^<>]*>|\[/?\w+\]|\\[a-z]+\W*|\W*|.{0,4}|-?\d*\.\d+|[a-z]+([_.][a-z]+)+", re.DOTALL)
+# What no secret is: a tag, a switch, or a word that names a column or a metric.
+_NO_SECRET = re.compile(
+    r"<[|/]?[a-z_]+\|?>|[01]|answer|solution|response|output|label|text|score|accuracy|correct|value"
+)
+_VARIABLES_NAME = re.compile(r"[A-Z]+(_[A-Z]+)+")
 _PATH = re.compile(r"(~|\.{0,2})/[^\s?=]*")
 
 _CREDENTIAL = re.compile(
@@ -50,6 +56,11 @@ def is_secret_name(name: str) -> bool:
 
 
 def named_as_secret(name: str, text: str) -> bool:
+    words = _words(name)
+    is_count = words == "tokens" and text.isdigit() and len(text) <= 7
+    names_a_variable = words.endswith(("_env", "_var")) and _VARIABLES_NAME.fullmatch(text)
+    if is_count or names_a_variable or _NO_SECRET.fullmatch(text):
+        return False
     return is_sure_name(name) or (is_secret_name(name) and not _PLAINLY_ORDINARY.fullmatch(text))
 
 

@@ -133,6 +133,15 @@ def test_ordinary_settings_are_written_and_compared_as_they_are(tmp_path):
         "token_budget": 32768,
         "difficulty_key": "extra_info.level",
         "close_token": "</answer>",
+        "key": "answer",
+        "grading": 'Grade the answer. Reply as JSON {"key": "value"}',
+        "metric_key": "exactness",
+        "token": "<eos>",
+        "tokens": 512,
+        "completion_tokens": 16384,
+        "overlong_buffer_tokens": 20480,
+        "all_pass": 1,
+        "api_key_env": "OPENAI_API_KEY",
         "tools": [{"parameters": {"properties": {"password": {"type": "string"}}, "required": ["password", "user"]}}],
     }
     config = load(tmp_path, kwargs)
