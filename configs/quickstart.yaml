@@ -17,6 +17,6 @@ actor:
   lr: 2e-5
   tokens_per_microbatch: 1024
 trainer:
-  steps: 20
+  steps: 10
   validate_every: 10
   output_dir: outputs/quickstart
