@@ -81,7 +81,7 @@ def test_an_adapter_beside_its_base_is_refused(tmp_path, model):
 def test_quantization_beside_a_text_config_is_refused(tmp_path, model):
     text = json.loads((model / "config.json").read_text()) | {"model_type": "qwen2_vl_text"}
     text["rope_parameters"] |= {"mrope_section": [2, 3, 3]}
-    whole = {"model_type": "qwen2_vl", "text_config": text, "quantization_config": {"quant_method": "fp8"}}
+    whole = {"model_type": "qwen2_vl", "text_config": text, "quantization_config": {"quant_method": "awq"}}
     (model / "config.json").write_text(json.dumps(whole))
     assert_refused(train(tmp_path / "run", replayed(tmp_path, model, 1)), "quantization_config")
 

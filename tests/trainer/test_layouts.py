@@ -308,7 +308,7 @@ def test_an_override_that_is_unknown_or_unsafe_is_refused_by_name(tmp_path, sett
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"sequence_parallel": False}, "experts and latent attention need it"),
+        ({"sequence_parallel": False}, "experts, latent attention and delta nets need it"),
         ({"recompute_num_layers": 3}, r"\(2, 2\)"),
     ],
 )

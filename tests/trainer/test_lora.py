@@ -246,7 +246,7 @@ def test_adapters_start_as_pefts_do_and_by_the_seed():
     ("settings", "message"),
     [
         ({"actor.lora.targets": ["qproj"]}, "targets lists 'qproj'.*q_proj"),
-        ({"actor.lora.targets": ["lm_head"]}, "the head, routers and routed experts stay frozen"),
+        ({"actor.lora.targets": ["lm_head"]}, "the head and routers stay frozen"),
         ({"actor.lora.exclude": ["visual"]}, "exclude lists 'visual'"),
         ({"actor.lora.exclude": ["*_proj"]}, "leave nothing to train"),
     ],

@@ -22,7 +22,16 @@ from saving import (
     offload_as_on_a_gpu,
     saved_tensors,
 )
-from seeing import TOWERS, SeeingTrainer, as_published, as_transformers4_saves, image_steps, load_model, write_model
+from seeing import (
+    PAD,
+    TOWERS,
+    SeeingTrainer,
+    as_published,
+    as_transformers4_saves,
+    image_steps,
+    load_model,
+    write_model,
+)
 from tiny import write_steps
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -53,6 +62,12 @@ def like_transformers(folder, settings, ranks=1, grids=GRIDS, steps=2, trainer=S
     return made[0]
 
 
+def allow_a_huge_step():
+    from rlmega.runs import health
+
+    patch(health, "GROWTH_LIMIT", 1000)
+
+
 @pytest.mark.parametrize(
     ("ranks", "layout"), [(1, {}), (4, {"tp": 2, "pp": 2}), (2, {"cp": 2})], ids=["one", "tp2_pp2", "cp2"]
 )
@@ -62,7 +77,7 @@ def test_logprobs_and_every_gradient_equal_transformers(tmp_path, models, family
     adam = {"actor.lr": 1e9, "actor.adam_eps": 1e6, "actor.weight_decay": 0, "actor.grad_clip": 0}
     saving = {"trainer.save_every": 0, "trainer.save_hf": True}
     settings = GRPO | adam | saving | {"model.path": models[family], "parallel": layout}
-    plain = like_transformers(tmp_path, settings, ranks, steps=1)
+    plain = like_transformers(tmp_path, settings, ranks, steps=1, before=allow_a_huge_step)
     expected = as_published({name: parameter.grad for name, parameter in plain.actor.named_parameters()})
     before = as_published(hf_tensors(models[family]))
     after = hf_tensors(tmp_path / "run/global_step_1/actor/huggingface")
@@ -214,3 +229,10 @@ def test_the_towers_size_and_work_are_known_without_weights(tmp_path, models, fa
     with torch.no_grad(), FlopCounterMode(display=False) as counter:
         tower(torch.zeros(4, 1176), torch.tensor([[1, 2, 2]]))
     assert ours.flops().per_image_token == pytest.approx(counter.get_total_flops(), rel=0.02)
+
+
+def test_an_image_token_that_the_model_drew_is_a_token_like_any_other(tmp_path, models):
+    rows = image_steps(tmp_path / "replay", GRIDS, steps=1)
+    for row in rows[0]:
+        row["response_ids"][0] = PAD
+    assert_trains_like_transformers(tmp_path, rows, GRPO | {"model.path": models["qwen2_5_vl"]}, trainer=SeeingTrainer)
