@@ -101,7 +101,7 @@ def test_a_function_that_cannot_be_used_is_named(pool_of, name, message):
     [
         (row("gsm8"), {}, "line 3: no built-in scorer.*Did you mean gsm8k"),
         (row(truth=None), {}, "line 3 has no reward_model.ground_truth"),
-        (row(truth="so #### 4"), {}, "line 3: the ground truth .* is not a number"),
+        (row(truth="so it is 4"), {}, "line 3: the ground truth .* is not a number"),
         (row(), {"metod": "strict"}, "reward.kwargs.metod is read by none"),
         (row(), {"method": "loose"}, "must be strict or flexible"),
     ],
