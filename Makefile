@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
-QUICK := $(addprefix tests/,algorithms batch data models plan rewards/test_answers.py rewards/test_rewards.py \
+QUICK := $(addprefix tests/,algorithms batch data plan models/test_families.py rewards/test_answers.py rewards/test_rewards.py \
 	config/test_config.py commands/test_data_check.py rollout/test_ledger.py rollout/test_dispatcher.py \
-	runs/test_checkpoint_format.py trainer/test_handoff.py trainer/test_parity.py)
+	runs/test_checkpoint_format.py trainer/test_handoff.py trainer/test_parity.py) \
+	--ignore tests/data/test_vision_data.py --ignore tests/plan/test_plan_sizes.py
 
 .PHONY: setup demo test test-quick lint
 
