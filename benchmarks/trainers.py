@@ -64,9 +64,9 @@ def rlmega_settings(job: Job) -> dict[str, Any]:
     }
 
 
-def rlmega(job: Job, *more: str) -> Result:
+def rlmega(job: Job, *more: str, program: str = "rlmega") -> Result:
     shutil.rmtree(job.folder / "rlmega", ignore_errors=True)
-    command = ["rlmega", "ppo", "--config", RECIPE, *overrides(rlmega_settings(job)), *more]
+    command = [program, "ppo", "--config", RECIPE, *overrides(rlmega_settings(job)), *more]
     return _run(command, job.steps, job.folder / "rlmega/metrics.jsonl", job.folder / "rlmega.log", {})
 
 

@@ -19,5 +19,6 @@ parallel:
 actor:
   tokens_per_microbatch: 16384
   recompute: true
+  replay_routing: true
 trainer:
   output_dir: outputs/gsm8k_grpo_qwen3_30b_a3b

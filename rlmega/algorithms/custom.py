@@ -17,7 +17,7 @@ from rlmega.support.plugins import load_function
 from rlmega.support.secrets import revealed
 
 _POSITIONAL = ("logprobs", "old_logprobs", "advantages", "config")
-_NOT_COLUMNS = ("logprobs", "old_logprobs", "config", "entropy", "custom")
+_NOT_COLUMNS = ("logprobs", "full_logprobs", "old_logprobs", "config", "entropy", "custom")
 _ALIASES = {"ref_logprobs": "ref"}
 _COLUMNS = ("ref", "rollout_logprobs", "staleness", "rewards", "values", "returns", "sequence_log_ratio")
 _NAMED = {*_POSITIONAL, *_NOT_COLUMNS, *_ALIASES, *_COLUMNS}

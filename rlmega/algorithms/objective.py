@@ -88,7 +88,7 @@ class PolicyLoss:
         if config.entropy_coef:
             loss = loss - config.entropy_coef * span.entropy
         if config.kl_loss_coef:
-            terms["kl_loss"] = kl_estimate(config.kl_loss_estimator, span.logprobs, span["ref"])
+            terms["kl_loss"] = kl_estimate(config.kl_loss_estimator, span.full_logprobs, span["ref"])
             loss = loss + config.kl_loss_coef * terms["kl_loss"]
         return Loss(loss, terms, statistics)
 

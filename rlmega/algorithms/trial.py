@@ -63,7 +63,7 @@ def _try_loss(config: Config, ranks: int, columns: dict[str, Tensor]) -> None:
     if not config.loop.built_in:  # a user's loop may assign any column
         columns = dict.fromkeys(loss.required_columns, torch.ones(len(_LOGPROBS))) | columns
     for column in loss.required_columns:
-        known = ["logprobs", "entropy", "ref_logprobs", "config", "custom", *columns]
+        known = ["logprobs", "full_logprobs", "entropy", "ref_logprobs", "config", "custom", *columns]
         require(
             column in columns,
             f"{name} has the argument {column}, which this run cannot give.{did_you_mean(column, known)} "
@@ -74,7 +74,8 @@ def _try_loss(config: Config, ranks: int, columns: dict[str, Tensor]) -> None:
         logprobs = torch.tensor(_LOGPROBS[:tokens], requires_grad=True)
         batch = Batch([], [], replica=0)
         batch.columns = columns
-        span = Span(Outputs({"logprobs": logprobs, "entropy": -logprobs / 2}), batch, torch.arange(tokens))
+        outputs = Outputs({"logprobs": logprobs, "full_logprobs": logprobs, "entropy": -logprobs / 2})
+        span = Span(outputs, batch, torch.arange(tokens))
         result = _try(name, tokens, loss, span)
         require(len(result) == 2 and isinstance(result[1], dict), f"{name} must return losses, or losses and a dict.")
         losses, statistics = result

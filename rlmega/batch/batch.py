@@ -11,6 +11,7 @@ from torch import Tensor
 from rlmega.batch.balance import Update
 from rlmega.batch.grouped import Grouped
 from rlmega.batch.sample import Sample
+from rlmega.batch.sets import SamplingSets
 from rlmega.errors import UsageError
 
 
@@ -53,6 +54,9 @@ class Batch(Grouped):
             self.updates.append(range(start, len(self.samples)))
         lengths = [sample.loss_tokens for sample in self.samples]
         self.first_slots = list(itertools.accumulate(lengths, initial=0))
+        self.sampling_sets: SamplingSets | None = None  # one a slot
+        if any(sample.sampling_sets is not None for sample in self.samples):
+            self.sampling_sets = SamplingSets.joined([sample.loss_sets() for sample in self.samples])
 
         self._replicas = replicas or Replicas()
         self.device = self._replicas.device

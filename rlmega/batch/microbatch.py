@@ -22,20 +22,30 @@ class Bundle:
     tokens: int
 
 
-def bundle(samples: Sequence[Sample], chosen: Iterable[int], capacity: int, share_prompts: bool) -> list[Bundle]:
-    """A group too large for one micro-batch becomes several bundles, each with the prompt."""
+def bundle(
+    samples: Sequence[Sample], chosen: Iterable[int], capacity: int, share_prompts: bool, by_routes: bool = False
+) -> list[Bundle]:
+    """A group too large for one micro-batch becomes several bundles, each with the prompt.
+
+    With `by_routes`, samples share their prompt only if the engine sent it to the same experts.
+    """
     bundles: list[Bundle] = []
+    latest: list[Bundle] = []  # of the current prompt, one for each of its routings
     for index in chosen:
         sample = samples[index]
         fed = len(sample.response_ids) - 1  # nothing is predicted from the last token
         if len(sample.prompt_ids) + fed > capacity:
             raise ValueError(f"a sample of {len(sample.prompt_ids) + fed} tokens exceeds the budget of {capacity}")
-        last = bundles[-1] if share_prompts and bundles else None
-        if last and last.tokens + fed <= capacity and sample.same_prompt(samples[last.samples[0]]):
+        if not (share_prompts and latest and sample.same_prompt(samples[latest[0].samples[0]])):
+            latest = []
+        alike = (each for each in latest if not by_routes or sample.same_prompt_routes(samples[each.samples[0]]))
+        last = next(alike, None)
+        if last and last.tokens + fed <= capacity:
             last.samples.append(index)
             last.tokens += fed
         else:
             bundles.append(Bundle([index], len(sample.prompt_ids) + fed))
+            latest = [each for each in latest if each is not last] + bundles[-1:]
     return bundles
 
 

@@ -8,7 +8,8 @@ from torch import Tensor
 from rlmega.batch.batch import Batch
 from rlmega.errors import UsageError
 
-HEADS = {"logprobs": ("logprobs", "entropy"), "values": ("values",)}  # each with the names of its outputs
+# Each with the names of its outputs.
+HEADS = {"logprobs": ("logprobs", "full_logprobs", "entropy"), "values": ("values",)}
 
 
 class Outputs:
@@ -19,7 +20,13 @@ class Outputs:
 
     @property
     def logprobs(self) -> Tensor:
+        """The actor's are normalised over each token's sampling set, where it has one."""
         return self._named("logprobs")
+
+    @property
+    def full_logprobs(self) -> Tensor:
+        """Over the whole vocabulary, as the entropy is."""
+        return self._named("full_logprobs")
 
     @property
     def entropy(self) -> Tensor:
@@ -39,7 +46,7 @@ class Outputs:
 
     def _named(self, name: str) -> Tensor:
         if name not in self.tensors:
-            raise UsageError(f"This model's head gives {' and '.join(self.tensors)}, and no {name}.")
+            raise UsageError(f"This model's head gives {', '.join(self.tensors)}, and no {name}.")
         return self.tensors[name]
 
 

@@ -45,6 +45,7 @@ class Pack:
     image_rows: np.ndarray  # [their tokens] each one's row, or -1 if another CP rank has it
     segments: list[Segment]  # of the whole micro-batch, each after its parent
     home: np.ndarray  # [tokens] where each lies among the rows of all CP ranks, concatenated
+    bundles: Sequence[Bundle]  # in the order of the flat run
 
 
 def pack(
@@ -96,6 +97,7 @@ def pack(
         image_rows=np.where(home[image_places] // size == cp_rank, home[image_places] - first, -1),
         segments=segments,
         home=home,
+        bundles=bundles,
     )
 
 

@@ -5,6 +5,10 @@ import math
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
+import numpy as np
+
+from rlmega.batch.sets import SamplingSets
+
 T = TypeVar("T")
 
 
@@ -67,6 +71,9 @@ class Sample:
     source: str | None = None  # the file and row of a sample that failed
     skipped: bool = False  # left out of its group on purpose
     versions: list[int] | None = None  # of the weights that drew each response token
+    sampling_sets: SamplingSets | None = None  # one a response token, over which its log-prob is normalised
+    # The experts that the engine chose, in ascending order: [all tokens but the last, layers with experts, top k].
+    routes: np.ndarray | None = field(default=None, compare=False, repr=False)
 
     @property
     def loss_tokens(self) -> int:
@@ -75,6 +82,17 @@ class Sample:
     def same_prompt(self, other: "Sample") -> bool:
         """Images of one size have the same ids."""
         return self.prompt_ids == other.prompt_ids and self.images == other.images
+
+    def same_prompt_routes(self, other: "Sample") -> bool:
+        if self.routes is None or other.routes is None:
+            return self.routes is other.routes
+        return np.array_equal(self.routes[: len(self.prompt_ids)], other.routes[: len(other.prompt_ids)])
+
+    def loss_sets(self) -> SamplingSets:
+        """The sampling sets of the tokens that carry loss."""
+        if self.sampling_sets is None:
+            return SamplingSets.empty(self.loss_tokens)
+        return self.sampling_sets if self.loss_mask is None else self.sampling_sets.at(np.flatnonzero(self.loss_mask))
 
     def loss_logprobs(self) -> list[float]:
         """The engine's log-probs of the tokens that carry loss; NaN if it gave none."""

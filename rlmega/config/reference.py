@@ -15,7 +15,10 @@ def reference() -> str:
             continue
         lines += [f"## {section.name}", ""]
         if section.name == "critic":
-            lines += ["The critic takes all of the actor's keys. These are new, or have another default:", ""]
+            lines += [
+                "The critic takes the actor's keys but `replay_routing`. These are new, or differ:",
+                "",
+            ]
         if section.name == "sft":
             lines += ["For [supervised fine-tuning](sft.md) alone, which also changes three defaults.", ""]
         lines += ["| Key | Default | Meaning |", "|---|---|---|"]

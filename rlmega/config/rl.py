@@ -8,6 +8,7 @@ from rlmega.config.keys import key
 ADVANTAGE_NAMES = ("grpo", "gae", "rloo", "reinforce++", "remax")
 GROUP_BASELINES = ("grpo", "rloo")  # the advantages that compare a sample with its group
 GROUP_SIZE = 8
+LARGEST_NUCLEUS = 512  # ids in a sampling set, where top-k does not bound it
 LOSS_NAMES = ("ppo", "gspo", "cispo")
 KL_ESTIMATORS = ("k1", "k2", "k3", "abs")
 AGGREGATIONS = ("token-mean", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm")
@@ -65,7 +66,13 @@ class RolloutConfig:
         512, "Longest response, with all its turns and the messages between them.", least=1, binds=True
     )
     temperature: float = key(1.0, "Used for sampling and for the trainer's log-probs alike.", above=0, binds=True)
-    top_p: float = key(1.0, "Nucleus sampling; 1 is off.", above=0, most=1, binds=True)
+    top_p: float = key(
+        1.0,
+        f"Nucleus sampling; 1 is off. Without `top_k`, it keeps at most {LARGEST_NUCLEUS} tokens.",
+        above=0,
+        most=1,
+        binds=True,
+    )
     top_k: int = key(-1, "Top-k sampling; -1 is off.", least=-1, binds=True)
     max_staleness: int = key(
         0,
@@ -104,6 +111,13 @@ class RolloutConfig:
     tools: ToolsConfig = field(default_factory=ToolsConfig)
     val: ValidationSampling = field(default_factory=ValidationSampling)
     sglang: SGLangConfig = field(default_factory=SGLangConfig)
+
+    @property
+    def largest_set(self) -> int | None:
+        """The top-k that training samples with. None if it draws from the whole vocabulary."""
+        if self.top_k > 0:
+            return self.top_k
+        return LARGEST_NUCLEUS if self.top_p < 1 else None
 
 
 @dataclass

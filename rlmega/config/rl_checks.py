@@ -51,10 +51,5 @@ def check_recipe(config: Config) -> None:
 
 def recipe_warnings(config: Config) -> Iterator[str]:
     yield from unused_key_warnings(config)
-    if config.replays:
-        return
-    if config.rollout.top_p < 1 or config.rollout.top_k > 0:
-        yield (
-            "rollout.top_p and rollout.top_k sample from a cut distribution, while log-probs are of the whole one. "
-            "Ratios and importance weights are then not exact."
-        )
+    if config.rollout.top_k == 1 and not config.replays:
+        yield "rollout.top_k=1 makes every token certain, so the policy loss has no gradient. Raise it."

@@ -81,6 +81,11 @@ class RoleConfig:
 
 
 @dataclass
+class ActorConfig(RoleConfig):
+    replay_routing: bool = key(False, "Send each token to the experts that the engine chose; see same-policy.md.")
+
+
+@dataclass
 class CriticConfig(RoleConfig):
     path: str | None = key(None, "The critic's starting model; null is `model.path`.")
     lr: float = key(1e-5, "AdamW's peak learning rate.", least=0, binds=True)
@@ -114,7 +119,7 @@ class Config:
     algorithm: AlgorithmConfig = field(default_factory=AlgorithmConfig)
     sft: SFTConfig = field(default_factory=SFTConfig)
     parallel: ParallelConfig = field(default_factory=ParallelConfig)
-    actor: RoleConfig = field(default_factory=RoleConfig)
+    actor: ActorConfig = field(default_factory=ActorConfig)
     critic: CriticConfig = field(default_factory=CriticConfig)
     trainer: TrainerConfig = field(default_factory=TrainerConfig)
     custom: dict[str, Any] = key({}, "Settings of your own, for a loop or a plug-in loss.", binds=True)

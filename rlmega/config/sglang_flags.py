@@ -17,6 +17,7 @@ RESERVED = {
         "rl_quant_profile kt_* checkpoint_engine_wait_weights_before_ready delete_ckpt_after_loading forward_hooks"
     ),
     "Use actor.lora": "enable_lora lora_paths",
+    "Use actor.replay_routing": "enable_return_routed_experts",
     "Use data.max_prompt_tokens and rollout.max_response_tokens": "context_length allow_auto_truncate",
     "Use data.max_image_pixels": "mm_process_config",
     "Use trainer.seed": "random_seed",

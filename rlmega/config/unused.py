@@ -36,6 +36,7 @@ def _rules(config: Config) -> Iterator[Rule]:
         yield loop.data == "examples", RL_ONLY, "the run is SFT"
         yield from _algorithm_rules(config)
     yield loop.data == "prompts", ("sft.",), "the run trains on rollouts"
+    yield loop.data != "prompts", ("actor.replay_routing",), "the run has no rollouts"
     yield config.replays, ("data.", "reward.", "trainer.validate_every", *_GENERATION), "the run is a replay"
     yield not config.has_critic, ("critic.",), "there is no critic (algorithm.advantage=gae)"
     yield not config.reward.model.path, ("reward.model.",), "reward.model.path is null"

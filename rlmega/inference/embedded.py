@@ -14,8 +14,12 @@ from transformers.initialization import no_init_weights
 
 from rlmega.batch.images import place_images
 from rlmega.batch.sample import Image
+from rlmega.batch.sets import SamplingSets
 from rlmega.distributed.world import World
 from rlmega.errors import RolloutError
+from rlmega.inference.adapters import Served
+from rlmega.inference.embedded_lora import attach_adapters
+from rlmega.inference.embedded_routes import RouteRecorder
 from rlmega.inference.engine import Completion, Sampling
 from rlmega.inference.sampling import draw
 from rlmega.inference.views import checkpoint_views
@@ -35,6 +39,19 @@ class _Request:
     random: np.random.Generator
     done: asyncio.Future[Completion]
     reply: Completion = field(default_factory=Completion)
+    sets: list[list[int]] = field(default_factory=list)
+    routes: list[np.ndarray] = field(default_factory=list)  # of the tokens that were read before each draw
+
+    @property
+    def distribution(self) -> Sampling:
+        """What the requests of a batch have in common."""
+        return replace(self.sampling, max_tokens=0, routes_from=None)
+
+    def finish(self) -> None:
+        sets = SamplingSets.of(self.sets) if self.sets else None
+        self.done.set_result(
+            replace(self.reply, sets=sets, routes=np.concatenate(self.routes) if self.routes else None)
+        )
 
 
 class EmbeddedEngine:
@@ -42,7 +59,7 @@ class EmbeddedEngine:
     restartable = False
     can_pause = False  # it computes a response again, so every log-prob is exactly its version's
 
-    def __init__(self, source: ModelSource, dtype: torch.dtype, batch: int, world: World) -> None:
+    def __init__(self, source: ModelSource, dtype: torch.dtype, batch: int, world: World, served: Served) -> None:
         self.index: int | None = world.rank
         self.capacity = batch
         self._version = 0
@@ -58,7 +75,8 @@ class EmbeddedEngine:
             self._model = kind.from_config(copy.deepcopy(source.hf if family.tower else family.hf), dtype=dtype).eval()
         self._model.tie_weights()
         self._parameters = dict(self._model.requires_grad_(False).named_parameters())
-        self.views = checkpoint_views(self._model, family)
+        self.views = checkpoint_views(self._model, family) | attach_adapters(self._model, family, served)
+        self._routes = RouteRecorder(self._model, family.routing) if family.routing else None
         self.sleep()
 
     def wake_weights(self) -> None:
@@ -111,7 +129,7 @@ class EmbeddedEngine:
     async def abort(self) -> None:
         for request in self._waiting + self._running:
             if not request.done.done():
-                request.done.set_result(request.reply)
+                request.finish()
         self._waiting = []
 
     async def serve(self) -> None:
@@ -121,8 +139,8 @@ class EmbeddedEngine:
             while not self._waiting:
                 self._arrival.clear()
                 await self._arrival.wait()
-            sampling = replace(self._waiting[0].sampling, max_tokens=0)  # each request keeps its own limit
-            batch = [r for r in self._waiting if replace(r.sampling, max_tokens=0) == sampling][: self.capacity]
+            sampling = self._waiting[0].distribution
+            batch = [request for request in self._waiting if request.distribution == sampling][: self.capacity]
             taken = set(map(id, batch))
             self._waiting = [request for request in self._waiting if id(request) not in taken]
             self._running = batch
@@ -139,21 +157,25 @@ class EmbeddedEngine:
         logits = self._model.lm_head(output.last_hidden_state[:, -1])[rows]
         mask = mask[rows]
         positions = positions[rows]
+        self._note_prompt_routes(batch, prompts)
 
         while True:
             uniform = self._tensor([request.random.random() for request in batch], torch.float64)
-            tokens, logprobs = draw(logits, sampling, uniform)
+            tokens, logprobs, sets = draw(logits, sampling, uniform)
             if not logprobs.isfinite().all():
                 raise RolloutError(
                     "The model's logits are not finite, so nothing can be drawn from them. "
                     "If an update has ruined it, lower actor.lr."
                 )
-            for request, token, logprob in zip(batch, tokens.tolist(), logprobs.tolist(), strict=True):
+            for row, (request, token, logprob) in enumerate(
+                zip(batch, tokens.tolist(), logprobs.tolist(), strict=True)
+            ):
+                request.sets += sets[row : row + 1]
                 request.reply.ids.append(token)
                 request.reply.logprobs.append(logprob)
                 request.reply.versions.append(self._version)
                 if request.reply.ended(request.sampling):
-                    request.done.set_result(request.reply)
+                    request.finish()
             self._drawn += len(batch)
             yield
             alive = [row for row, request in enumerate(batch) if not request.done.done()]
@@ -169,6 +191,21 @@ class EmbeddedEngine:
             positions = positions + 1
             mask = torch.nn.functional.pad(mask, (0, 1), value=1)
             logits = self._model(tokens[:, None], mask, positions, past_key_values=cache, use_cache=True).logits[:, -1]
+            self._note_routes(batch)
+
+    def _note_prompt_routes(self, batch: list[_Request], prompts: dict[_Prompt, int]) -> None:
+        wanting = [request for request in batch if request.sampling.routes_from is not None]
+        if self._routes and wanting:
+            routes = self._routes.latest(len(prompts))
+            for request in wanting:
+                own = routes[prompts[request.prompt], -len(request.prompt.ids) :]
+                request.routes.append(own[request.sampling.routes_from :])
+
+    def _note_routes(self, batch: list[_Request]) -> None:
+        if self._routes and any(request.routes for request in batch):
+            for request, routes in zip(batch, self._routes.latest(len(batch)), strict=True):
+                if request.routes:
+                    request.routes.append(routes)
 
     def _read(self, prompts: list[_Prompt]) -> tuple[Any, Tensor, Tensor]:
         """The decoder's output, the mask, and the [prompts, 1] positions of the last tokens. Padding is on the left."""

@@ -3,7 +3,10 @@
 from dataclasses import dataclass, field
 from typing import Protocol
 
+import numpy as np
+
 from rlmega.batch.sample import Image
+from rlmega.batch.sets import SamplingSets
 from rlmega.errors import RolloutError
 
 MOST_REQUESTS = 2048  # in flight at one engine; the others wait their turn
@@ -11,20 +14,41 @@ MOST_REQUESTS = 2048  # in flight at one engine; the others wait their turn
 
 @dataclass(frozen=True)
 class Sampling:
-    """The whole distribution: nothing is taken from the model's generation_config.json."""
+    """The whole distribution, and what to record of it. Nothing is taken from the model's generation_config.json."""
 
     max_tokens: int
     temperature: float = 1.0  # 0 is greedy
     top_p: float = 1.0
     top_k: int = -1
     stop_ids: tuple[int, ...] = ()
+    keeps_sets: bool = False  # which needs a top-k
+    routes_from: int | None = None  # the first place in the prompt whose routes are wanted; None wants none
 
 
 @dataclass
 class Completion:
     ids: list[int] = field(default_factory=list)  # the stop token included
-    logprobs: list[float] = field(default_factory=list)  # after temperature, before top-k and top-p
+    logprobs: list[float] = field(default_factory=list)  # after temperature, and normalised over any sets
     versions: list[int] = field(default_factory=list)  # of the weights that drew each
+    sets: SamplingSets | None = None
+    routes: np.ndarray | None = None  # from `routes_from` on, for all tokens but the last
+
+    def extend(self, more: "Completion") -> None:
+        self.ids += more.ids
+        self.logprobs += more.logprobs
+        self.versions += more.versions
+        if more.sets is not None:
+            self.sets = more.sets if self.sets is None else SamplingSets.joined([self.sets, more.sets])
+        if more.routes is not None:
+            self.routes = more.routes if self.routes is None else np.concatenate([self.routes, more.routes])
+
+    def first(self, count: int) -> "Completion":
+        """As if it had been cut after that many tokens."""
+        if not count:
+            return Completion()
+        sets = None if self.sets is None else self.sets.at(np.arange(count))
+        routes = None if self.routes is None else self.routes[: len(self.routes) - len(self.ids) + count]
+        return Completion(self.ids[:count], self.logprobs[:count], self.versions[:count], sets, routes)
 
     def ended(self, sampling: Sampling) -> bool:
         return len(self.ids) >= sampling.max_tokens or bool(self.ids and self.ids[-1] in sampling.stop_ids)

@@ -21,6 +21,7 @@ from rlmega.config import Config
 from rlmega.distributed.world import World
 from rlmega.errors import RolloutError, RunError
 from rlmega.inference.engine import MOST_REQUESTS, Completion, Sampling
+from rlmega.inference.sglang_replies import read_routes, read_sets
 from rlmega.inference.sglang_server import Server
 from rlmega.inference.sglang_settings import capacity, server_settings, visible_name
 from rlmega.models.source import ModelSource
@@ -39,6 +40,7 @@ class SGLangEngine:
         self.index = None if self.team.rank else world.rank // tp
         self.capacity = capacity(config)
         self.failure: str | None = None
+        self._family = model.family
         # Waking what is awake kills the server, and so does generating while asleep, so the state is kept here.
         self._awake = set(_MEMORY)
         self._started = False
@@ -137,6 +139,8 @@ class SGLangEngine:
             "stop_token_ids": sampling.stop_ids,
         }
         body = _prompt(ids, images) | {"sampling_params": settings, "return_logprob": True}
+        if sampling.routes_from is not None:
+            body |= {"return_routed_experts": True, "routed_experts_start_len": sampling.routes_from}
         meta = json.loads(await self._post("generate", body))["meta_info"]
         if images and meta.get("prompt_tokens", len(ids)) != len(ids):  # it is missing if the request never started
             raise server.failure(f"made {meta['prompt_tokens']} tokens of a prompt with images that has {len(ids)}")
@@ -150,6 +154,23 @@ class SGLangEngine:
             raise server.failure(f"cut a response at {len(entries)} tokens of the {sampling.max_tokens} allowed")
         if len(reply.versions) != len(entries):
             raise server.failure(f"named the weights of {len(reply.versions)} tokens in a response of {len(entries)}")
+        return self._with_records(reply, meta, sampling, len(ids))
+
+    def _with_records(self, reply: Completion, meta: dict[str, Any], sampling: Sampling, prompt: int) -> Completion:
+        """Adds the sampling sets and the routes that were asked for."""
+        if not reply.ids:
+            return reply
+        if sampling.keeps_sets:
+            reply.sets = read_sets(meta["sampling_sets"])
+        if sampling.routes_from is not None:
+            if "routed_experts" not in meta and meta["finish_reason"]["type"] == "abort":
+                return Completion()  # it was waiting to be computed again, and its tokens are drawn anew
+            tokens = prompt + len(reply.ids) - 1 - sampling.routes_from
+            reply.routes = read_routes(meta.get("routed_experts", ""), tokens, self._family)
+            if reply.routes is None:
+                raise self._serving.failure(
+                    "recorded no routes for actor.replay_routing (check the flags for experts in rollout.sglang.args)"
+                )
         return reply
 
     async def abort(self) -> None:
@@ -184,12 +205,12 @@ class SGLangEngine:
         """A response may take any time, so the server is watched and the requests are not. /server_info is answered
         by the scheduler, where /health would come from the front end alone."""
         last_seen = time.monotonic()
-        limit = aiohttp.ClientTimeout(total=min(server.timeout_s, 30))
-        async with aiohttp.ClientSession(headers=server.headers, timeout=limit) as session:
+        async with aiohttp.ClientSession(headers=server.headers) as session:
             while server.running and time.monotonic() - last_seen < server.timeout_s:
                 await asyncio.sleep(2)
+                limit = aiohttp.ClientTimeout(total=min(server.timeout_s, 30))
                 with contextlib.suppress(aiohttp.ClientError, TimeoutError):
-                    async with session.get(f"http://127.0.0.1:{server.port}/server_info") as response:
+                    async with session.get(f"http://127.0.0.1:{server.port}/server_info", timeout=limit) as response:
                         last_seen = time.monotonic() if response.ok else last_seen
         raise server.failure("stopped answering")
 

@@ -1,6 +1,6 @@
 """Spares SGLang's scheduler most of its work after a decoding step, which for a small model outlasts the step itself.
 
-A request that merely goes on needs four appends, where SGLang makes some twenty calls. The others take its usual way.
+A request that merely goes on needs a few appends, where SGLang makes some twenty calls. The others take its usual way.
 This file runs in the server's processes, so it imports nothing of rlmega.
 """
 
@@ -36,7 +36,7 @@ def patch_results() -> None:
 
 
 def _is_plain(batch: Any, output: Any) -> bool:
-    """Whether a token comes with nothing but its log-prob and its version."""
+    """Whether a token comes with nothing but its log-prob and what rlmega's patches add."""
     more = output.next_token_top_logprobs_val or output.next_token_token_ids_logprobs_val
     return batch.return_logprob and not more and batch.spec_algorithm.is_none() and batch.mamba_track_indices is None
 
@@ -44,9 +44,10 @@ def _is_plain(batch: Any, output: Any) -> bool:
 def _advance(requests: list[Any], result: Any, send_every: int) -> list[int]:
     """Returns the rows that it leaves to SGLang: those that end or have ended, or whose tokens are due to be sent."""
     output = result.logits_output
-    drawn = result.next_token_ids.tolist(), output.next_token_logprobs.tolist(), output.customized_info["versions"]
+    drawn = result.next_token_ids.tolist(), output.next_token_logprobs.tolist()
+    added = output.customized_info.items()
     rows = []
-    for row, (request, token, logprob, version) in enumerate(zip(requests, *drawn, strict=True)):
+    for row, (request, token, logprob) in enumerate(zip(requests, *drawn, strict=True)):
         settings = request.sampling_params
         length = len(request.output_ids) + 1
         stopped = request.finished_reason or request.to_finish or request.is_retracted
@@ -57,7 +58,8 @@ def _advance(requests: list[Any], result: Any, send_every: int) -> list[int]:
         request.output_ids.append(token)
         request.logprob.output_token_logprobs_idx.append(token)
         request.logprob.output_token_logprobs_val.append(logprob)
-        request.customized_info["versions"].append(version)
+        for name, values in added:
+            request.customized_info[name].append(values[row])
     return rows
 
 
@@ -69,6 +71,6 @@ def _only(rows: list[int], batch: Any, result: Any) -> tuple[Any, Any]:
     result.next_token_ids = result.next_token_ids[index]
     output = copy.copy(result.logits_output)
     output.next_token_logprobs = output.next_token_logprobs[index]
-    output.customized_info = {"versions": [output.customized_info["versions"][row] for row in rows]}
+    output.customized_info = {name: [values[row] for row in rows] for name, values in output.customized_info.items()}
     result.logits_output = output
     return batch, result

@@ -188,3 +188,11 @@ elif __name__ == "__mp_main__":
     if "SGLANG_USE_CPU_ENGINE" not in os.environ:
         neighbour("sglang_sampler").patch_sampler()
         keep_fp8_weights_loadable()
+    if "RLMEGA_LARGEST_SET" in os.environ:
+        neighbour("sglang_sets").patch_sampler(
+            int(os.environ["RLMEGA_LARGEST_SET"]), neighbour("nucleus").draw_from_set
+        )
+    if "RLMEGA_ROUTES_DTYPE" in os.environ:
+        neighbour("sglang_routes").patch_routes(os.environ["RLMEGA_ROUTES_DTYPE"])
+    if "RLMEGA_ADAPTERS" in os.environ:
+        neighbour("sglang_lora").patch_adapters(**json.loads(os.environ["RLMEGA_ADAPTERS"]))

@@ -1,5 +1,6 @@
 """The flags and the environment with which rlmega starts an SGLang server."""
 
+import json
 import math
 import os
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import torch
 
 from rlmega.config import Config
+from rlmega.inference.adapters import served_adapters
 from rlmega.inference.sglang_server import own_flags
 from rlmega.models.source import ModelSource
 
@@ -58,6 +60,11 @@ def server_settings(
         flags["mm_process_config"] = {"image": {"do_resize": False}}  # they come at the trainer's size
         # No flush empties its cache of encoded images, which would go on giving the old tower's output.
         env["SGLANG_VLM_CACHE_SIZE_MB"] = "0"
+    if config.actor.replay_routing:
+        flags["enable_return_routed_experts"] = True
+        if gpus:  # the kernels that it may otherwise choose do the routing themselves, and record none
+            flags["moe_runner_backend"] = "triton"
+    env |= _for_patches(config, model)
     device_flags, device_env = _for_gpus(config, engines, gpus) if gpus else _for_cpu(config)
     return flags | device_flags, env | device_env
 
@@ -66,6 +73,19 @@ def visible_name(device: torch.device) -> str:
     """How CUDA_VISIBLE_DEVICES names this rank's GPU."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     return visible.split(",")[device.index].strip() if visible and device.type == "cuda" else str(device.index)
+
+
+def _for_patches(config: Config, model: ModelSource) -> Environment:
+    """What sglang_main.py reads."""
+    env = {}
+    if config.rollout.largest_set:
+        env["RLMEGA_LARGEST_SET"] = str(config.rollout.largest_set)
+    if config.actor.replay_routing and model.family.routing:
+        env["RLMEGA_ROUTES_DTYPE"] = model.family.routing.dtype
+    served = served_adapters(model, config.actor, "sglang")
+    if served.projections:
+        env["RLMEGA_ADAPTERS"] = json.dumps(served._asdict())
+    return env
 
 
 def _for_gpus(config: Config, engines: int, gpus: list[str]) -> tuple[Flags, Environment]:

@@ -47,7 +47,7 @@ def patch_scheduler() -> None:
     @_around(runner, "sample")
     def name_version(original: Any, self: Any, output: Any, batch: Any) -> Any:
         tokens = original(self, output, batch)
-        output.customized_info = {"versions": [_Weights.version] * len(tokens)}
+        output.customized_info = (output.customized_info or {}) | {"versions": [_Weights.version] * len(tokens)}
         _Weights.drawn += len(tokens)
         return tokens
 

@@ -56,7 +56,7 @@ def linear_loss_gradients(
     hidden: Tensor,
     weight: Tensor,
     labels: Tensor,
-    loss: Callable[[Tensor, Tensor, slice], Tensor],
+    loss: Callable[[Tensor, Tensor, slice], Tensor | None],
     weight_grad: Tensor | None,
     temperature: float = 1.0,
     tp_group: dist.ProcessGroup | None = None,
@@ -65,7 +65,8 @@ def linear_loss_gradients(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Log-probs, entropy and the gradient of `hidden`, in one pass, for a loss that is a sum over tokens.
 
-    loss(logprobs, entropy, span): the share of the tokens in `span`, as a differentiable scalar.
+    loss(logprobs, entropy, span): the share of the tokens in `span`, as a differentiable scalar. None says that
+        it depends on neither, which spares two of the three products.
     weight_grad: shaped like `weight`, best in fp32. The weight's gradient is added to it. None for a frozen weight.
     The other arguments are those of `linear_logprobs`, with `hidden` as [tokens, H]. No result is part of a graph.
     """
@@ -80,6 +81,7 @@ def linear_loss_gradients(
     real = weight[: shard.rows]
     for span in _even_spans(len(hidden), size):
         block = hidden[span]
+        to_gradients: Any = None
         if shard.rows:
             stats, to_gradients = shard.backend.summarise_and_keep(block, real, shard.labels[span], shard.scale)
         peak, mass, logprobs, entropy = _conclude(stats if shard.rows else _no_stats(block), shard.group)
@@ -87,8 +89,12 @@ def linear_loss_gradients(
         outputs[:, span] = leaf
         with torch.enable_grad():
             own_logprobs, own_entropy = leaf.requires_grad_()
-            (upstream,) = torch.autograd.grad(loss(own_logprobs, own_entropy, span), leaf)
-        d_logprobs, d_entropy = upstream
+            share = loss(own_logprobs, own_entropy, span)
+        if share is None:
+            d_hidden[span] = 0
+            del to_gradients
+            continue
+        d_logprobs, d_entropy = torch.autograd.grad(share, leaf)[0]
         d_block = torch.zeros(block.shape, dtype=torch.float32, device=block.device)
         if shard.rows:
             d_logits, factors = to_gradients(_terms(peak, mass, entropy, d_logprobs, d_entropy, shard.scale))

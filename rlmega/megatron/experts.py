@@ -32,8 +32,11 @@ class Router(torch.nn.Module):
     def set_layer_number(self, _: int) -> None:
         """Megatron's routers log their losses under it."""
 
-    def forward(self, hidden: Tensor, _padding: None = None) -> tuple[Tensor, Tensor]:
-        """[tokens, experts] twice: the weights, and whether the token goes there."""
+    def forward(self, hidden: Tensor, replayed: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """[tokens, experts] twice: the weights, and whether the token goes there.
+
+        `replayed` is [tokens, 1, experts], and makes the choice for each token that has any.
+        """
         experts = self.experts
         logits = F.linear(hidden.flatten(0, 1).float(), self.weight.float())
         logits = logits if self.bias is None else logits + self.bias
@@ -44,6 +47,8 @@ class Router(torch.nn.Module):
             open_groups = _best(grouped.topk(2).values.sum(-1), experts.top_groups)
             merit = grouped.masked_fill(~open_groups[..., None], -torch.inf).flatten(1)
         chosen = _best(merit, experts.per_token)
+        if replayed is not None:
+            chosen = torch.where(replayed.any(-1), replayed[:, 0], chosen)
         weights = scores * chosen
         if experts.normalize:
             weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)

@@ -1,6 +1,5 @@
 """The one place that builds Megatron's GPTModel. It returns hidden states; a head then runs on the targets alone."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,8 +13,8 @@ from torch import Tensor
 from rlmega.batch.outputs import Outputs
 from rlmega.config.overrides import megatron_settings
 from rlmega.config.schema import ParallelConfig, RoleConfig
-from rlmega.kernels import linear_logprobs, linear_loss_gradients
 from rlmega.kernels.attention import repeat_rows
+from rlmega.megatron.head import PolicyHead, SpanLoss, Targets
 from rlmega.megatron.patches import wgrad
 from rlmega.megatron.spec import architecture, block_spec, transformer_impl
 from rlmega.megatron.tower import build_tower
@@ -115,35 +114,24 @@ class Chunk(GPTModel):
     def _postprocess(self, hidden_states: Tensor, **_: Any) -> Tensor:
         return hidden_states
 
-    def head(self, hidden: Tensor, rows: Tensor, labels: Tensor, temperature: float) -> Outputs:
+    def head(self, hidden: Tensor, targets: Targets, temperature: float) -> Outputs:
         """The outputs at the targets, the same on every TP rank."""
-        hidden = self._at_targets(hidden, rows)
         if isinstance(self.output_layer, ValueHead):
-            return Outputs({"values": self.output_layer(hidden)})
-        return _of_policy(*linear_logprobs(hidden, self._vocabulary(), labels, temperature, **self._sharding()))
+            return Outputs({"values": self.output_layer(self._at_targets(hidden, targets.rows))})
+        return self._policy_head(hidden, targets, temperature).outputs()
 
     def head_and_loss(
-        self, hidden: Tensor, rows: Tensor, labels: Tensor, temperature: float, loss: Callable[[Outputs, slice], Tensor]
+        self, hidden: Tensor, targets: Targets, temperature: float, loss: SpanLoss
     ) -> tuple[Outputs, Tensor]:
-        """What `head` gives, and a scalar to call backward on, unscaled.
-
-        `loss` takes the outputs of any span of the targets, and the span, and gives their share.
-        """
+        """What `head` gives, and a scalar to call backward on, unscaled."""
         if isinstance(self.output_layer, ValueHead):
-            outputs = self.head(hidden, rows, labels, temperature)
+            outputs = self.head(hidden, targets, temperature)
             return Outputs({"values": outputs.values.detach()}), loss(outputs, slice(None))
-        hidden = self._at_targets(hidden, rows)
-        weight = self._vocabulary()
-        logprobs, entropy, d_hidden = linear_loss_gradients(
-            hidden,
-            weight,
-            labels,
-            lambda logprobs, entropy, span: loss(_of_policy(logprobs, entropy), span),
-            weight.main_grad if weight.requires_grad else None,
-            temperature,
-            **self._sharding(),
-        )
-        return _of_policy(logprobs, entropy), _KnownGradient.apply(hidden, weight, d_hidden)
+        return self._policy_head(hidden, targets, temperature).outputs_and_loss(loss)
+
+    def _policy_head(self, hidden: Tensor, targets: Targets, temperature: float) -> PolicyHead:
+        hidden = self._at_targets(hidden, targets.rows)
+        return PolicyHead(hidden, self._vocabulary(), targets, temperature, self.pg_collection.tp, self.true_vocab_size)
 
     def _at_targets(self, hidden: Tensor, rows: Tensor) -> Tensor:
         if self.config.sequence_parallel:  # either head returns the whole gradient on every rank, so none is summed
@@ -154,27 +142,6 @@ class Chunk(GPTModel):
     def _vocabulary(self) -> Tensor:
         tied = self.share_embeddings_and_output_weights
         return self.shared_embedding_or_output_weight() if tied else self.output_layer.weight
-
-    def _sharding(self) -> dict[str, Any]:
-        return {"tp_group": self.pg_collection.tp, "vocab_size": self.true_vocab_size}
-
-
-def _of_policy(logprobs: Tensor, entropy: Tensor) -> Outputs:
-    return Outputs({"logprobs": logprobs, "entropy": entropy})
-
-
-class _KnownGradient(torch.autograd.Function):
-    """The weight's gradient is in Megatron's buffer already. It gets zeros, since DDP waits to hear of every weight."""
-
-    @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, d_hidden: Tensor) -> Tensor:
-        ctx.save_for_backward(weight, d_hidden)
-        return hidden.new_zeros((), dtype=torch.float32)
-
-    @staticmethod
-    def backward(ctx: Any, _: Tensor) -> tuple[Tensor, Tensor | None, None]:
-        weight, d_hidden = ctx.saved_tensors
-        return d_hidden, torch.zeros_like(weight) if ctx.needs_input_grad[1] else None, None
 
 
 def _keep_extra_state(chunk: Chunk, state: dict[str, Any], prefix: str, *_: Any) -> None:

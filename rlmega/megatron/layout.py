@@ -27,12 +27,21 @@ class Recurrence:
 
 
 @dataclass
+class Routes:
+    """See batch/routes.py."""
+
+    experts: Tensor
+    given: Tensor
+
+
+@dataclass
 class TokenLayout:
     """Travels to every layer in the place of Megatron's PackedSeqParams, which cannot describe a shared prompt."""
 
     runs: Runs
     angles: dict[str, Angles]  # by the name of a RoPE table
     recurrence: Recurrence | None  # for delta nets
+    routes: Routes | None
 
 
 class Layouts:
@@ -41,7 +50,7 @@ class Layouts:
         self._rotaries = {name: Rotary(family, name, mesh.device) for name in family.rope_tables}
         self._delta_net = next((block for block in family.kinds if isinstance(block, DeltaNet)), None)
 
-    def of(self, item: Pack) -> TokenLayout:
+    def of(self, item: Pack, routes: Routes | None) -> TokenLayout:
         device = self._mesh.device
         key_index = None if item.key_index is None else torch.from_numpy(item.key_index)
         positions = torch.from_numpy(item.positions).to(device)
@@ -49,6 +58,7 @@ class Layouts:
             Runs.on(device, item.query_lengths, item.key_lengths, key_index),
             {name: rotary(positions) for name, rotary in self._rotaries.items()},
             self._recurrence(item, self._delta_net) if self._delta_net else None,
+            routes,
         )
 
     def _recurrence(self, item: Pack, block: DeltaNet) -> Recurrence:

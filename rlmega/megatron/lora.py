@@ -2,15 +2,19 @@
 
 Every TP rank holds the pairs whole and uses the part that meets its shard, so their gradients are summed over TP.
 Each routed expert has pairs of its own, which lie in stacks with the expert and are likewise whole under expert TP.
+
+An adapter is `rounded` if the engine cannot compute it. Its output is then that of the merged weight which the engine
+gets, and its gradient is still that of the exact sum.
 """
 
 import contextlib
 import functools
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from megatron.core.tensor_parallel import copy_to_tensor_model_parallel_region, gather_from_sequence_parallel_region
 from megatron.core.transformer.utils import make_sharded_tensors_for_checkpoint
@@ -26,6 +30,7 @@ from rlmega.models.checkpoint.adapted import DOWN, UP, as_one_pair, merged, no_p
 from rlmega.models.families import Family
 
 _GROUPED_ALIGNMENT = 8  # a grouped matrix product wants rows of a multiple of 16 bytes
+_MERGED_AT_ONCE = 8  # experts, whose sum is in fp32
 
 
 def initial_down(seed: int, projection: str, rank: int, inputs: int) -> Tensor:
@@ -34,8 +39,22 @@ def initial_down(seed: int, projection: str, rank: int, inputs: int) -> Tensor:
     return torch.empty(rank, inputs).uniform_(-(inputs**-0.5), inputs**-0.5, generator=generator)
 
 
+class _WithValue(torch.autograd.Function):
+    """What `value` returns, with the gradient of `tensor`."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, value: Callable[[], Tensor]) -> Tensor:
+        return value()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient, None
+
+
 class _Adapter(torch.nn.Module):
     """The pairs of one Megatron linear. `shapes` has all the projections that it holds, and `rows` its `_own_rows`."""
+
+    rounded = False
 
     def __init__(
         self,
@@ -82,6 +101,8 @@ class _Adapter(torch.nn.Module):
         if self._column and self._sequence_parallel:
             hidden, narrow = (gather_from_sequence_parallel_region(x, group=self._tp) for x in (hidden, narrow))
         output = F.linear(hidden, weight).addmm_(narrow, up.T, alpha=self._scale)
+        if self.rounded:
+            output = _WithValue.apply(output, lambda: F.linear(hidden, self.merge(weight)))
         # The bias apart, as Megatron adds it, so that a new adapter rounds exactly as the reference does.
         return (output if bias is None else output + bias)[:, None]
 
@@ -98,6 +119,8 @@ class _Adapter(torch.nn.Module):
 
 class _ExpertAdapter(torch.nn.Module):
     """The pairs of one stack of experts."""
+
+    rounded = False
 
     def __init__(
         self,
@@ -125,6 +148,16 @@ class _ExpertAdapter(torch.nn.Module):
                 down.copy_(initial_down(seed, name.format(expert), *down.shape))
 
     def product(self, rows: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
+        def of_merged() -> Tensor:
+            return grouped_product(rows, self.merge(weight), ends)
+
+        if not self.rounded:
+            return self._exact_product(rows, weight, ends)
+        if not torch.is_grad_enabled():
+            return of_merged()
+        return _WithValue.apply(self._exact_product(rows, weight, ends), of_merged)
+
+    def _exact_product(self, rows: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
         outputs = list(grouped_product(rows, weight, ends).chunk(len(self._names), dim=1))
         for name, pair in self.pairs.items():
             down, up = self._shard(*(copy_to_tensor_model_parallel_region(each, self.groups.expt_tp) for each in pair))
@@ -141,8 +174,9 @@ class _ExpertAdapter(torch.nn.Module):
         result = weight.clone()
         parts = dict(zip(self._names, result.chunk(len(self._names), dim=1), strict=True))
         for name, pair in self.pairs.items():
-            for matrix, down, up in zip(parts[name], *self._shard(*pair), strict=True):
-                matrix.copy_(merged(matrix, down, up, self._scale))
+            stacks = (stack.split(_MERGED_AT_ONCE) for stack in (parts[name], *self._shard(*pair)))
+            for matrices, downs, ups in zip(*stacks, strict=True):
+                matrices.copy_(matrices.float().baddbmm(ups.float(), downs.float(), alpha=self._scale))
         return result
 
     def _shard(self, down: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
@@ -174,6 +208,8 @@ class Adapters:
     def __init__(
         self, chunks: Sequence[Chunk], family: Family, bridge: Bridge, chosen: set[str], lora: LoraConfig, seed: int
     ) -> None:
+        self._stages = chunks[0].pg_collection.pp
+        self._blank = torch.empty(0, dtype=chunks[0].config.params_dtype, device=torch.cuda.current_device())
         self._linears: dict[Tensor, tuple[Any, _Adapter | _ExpertAdapter]] = {}
         for chunk in chunks:
             chunk.requires_grad_(False)
@@ -213,6 +249,32 @@ class Adapters:
     def merge(self, parameter: Tensor) -> Tensor:
         """A copy with its adapter added, or the parameter itself if it has none."""
         return self._linears[parameter][1].merge(parameter) if parameter in self._linears else parameter
+
+    def round_all_but(self, served: Collection[str]) -> None:
+        for _, adapter in self._linears.values():
+            adapter.rounded = not set(adapter.pairs).issubset(served)
+
+    def merge_if_rounded(self, parameter: Tensor) -> Tensor:
+        rounded = parameter in self._linears and self._linears[parameter][1].rounded
+        return self.merge(parameter) if rounded else parameter
+
+    def unrounded_pairs(self) -> Iterator[tuple[str, Tensor]]:
+        """Those of all pipeline stages, under PEFT's names. All ranks must run it together."""
+        own = {
+            name + end: matrix.detach()
+            for _, adapter in self._linears.values()
+            if not adapter.rounded
+            for name, pair in adapter.pairs.items()
+            for end, matrix in zip((DOWN, UP), pair, strict=True)
+        }
+        stages: list[Any] = [None] * self._stages.size()
+        dist.all_gather_object(stages, {name: matrix.shape for name, matrix in own.items()}, self._stages)
+        for stage, shapes in enumerate(stages):
+            for name, shape in shapes.items():
+                matrix = own[name] if stage == self._stages.rank() else self._blank.new_empty(shape)
+                if len(stages) > 1:
+                    dist.broadcast(matrix, group=self._stages, group_src=stage)
+                yield name, matrix
 
     def _switch(self, on: bool) -> None:
         for linear, adapter in self._linears.values():

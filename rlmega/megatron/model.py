@@ -1,8 +1,9 @@
 """A model on Megatron: `forward` and `update` over a batch, given a head and a loss. It does not know its role."""
 
 import contextlib
+import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,10 +19,12 @@ from rlmega.config.checks import microbatch_capacity
 from rlmega.config.schema import RoleConfig
 from rlmega.megatron import state
 from rlmega.megatron.flops import update_flops
+from rlmega.megatron.head import Sets, Targets
 from rlmega.megatron.layout import Layouts, TokenLayout
 from rlmega.megatron.loading import Saved, carried_pieces, load
 from rlmega.megatron.mesh import Mesh
 from rlmega.megatron.offload import Residency
+from rlmega.megatron.routes import RouteReplay
 from rlmega.megatron.tower import ImageBatch, ImageEncoder
 from rlmega.models.checkpoint.manifest import LoraRecord
 from rlmega.models.checkpoint.shards import Piece
@@ -59,8 +62,7 @@ class Snapshot:
 class _MicroBatch:
     ids: Tensor
     layout: TokenLayout
-    rows: Tensor
-    labels: Tensor
+    targets: Targets
     slots: Tensor
     images: ImageBatch | None  # on the first stage of a model that has a tower
 
@@ -95,6 +97,7 @@ class Model:
         self.residency = Residency(self.chunks, self.optimizer)
         self._lora = source.as_base(role.lora.rank, role.lora.alpha) if self._loaded.adapters else None
         self._layouts = Layouts(source.family, mesh)
+        self._routes = RouteReplay(self.chunks, source.family, mesh)
         self._encoder = None
         if source.family.tower and self.chunks[0].pre_process:
             self._encoder = ImageEncoder(self.chunks[0], source.family.tower, source.image_processor, mesh.device)
@@ -108,14 +111,17 @@ class Model:
         return microbatch_capacity(self.role.tokens_per_microbatch, parallel.tp, parallel.cp)
 
     @torch.no_grad()
-    def forward(self, batch: Batch, temperature: float = 1.0, adapters: bool = True) -> Outputs:
-        """The head's outputs at every slot, on every rank of the replica. Without `adapters`, those of LoRA's base."""
+    def forward(self, batch: Batch, temperature: float = 1.0, adapters: bool = True, as_drawn: bool = False) -> Outputs:
+        """The head's outputs at every slot, on every rank of the replica. Without `adapters`, those of LoRA's base.
+
+        `as_drawn` follows the samples' sampling sets and routes, as the policy that drew them should.
+        """
         self.residency.restore_weights()
         # The update's own micro-batches, unless it skips samples, so that its first log-probs round as these do.
-        packs = [item for chosen in batch.updates for item in self._packs(batch, chosen)]
+        packs = [item for chosen in batch.updates for item in self._packs(batch, chosen, as_drawn)]
         own = self._loaded.adapters
         with own.off() if own and not adapters else contextlib.nullcontext():
-            return self._run(packs, batch.size, temperature, None)
+            return self._run(packs, batch, temperature, None, as_drawn)
 
     def update(
         self,
@@ -125,13 +131,14 @@ class Model:
         lr: float,
         temperature: float = 1.0,
         review: Callable[[Outputs], None] = lambda outputs: None,
+        as_drawn: bool = False,
     ) -> UpdateResult:
         """One optimizer step on the sum of `loss` over the `chosen` samples of all replicas.
 
         `review` sees the outputs before the step. If it raises, on every rank, the weights stay as they were.
         """
         assert self.optimizer
-        packs, outputs = self._backward(batch, chosen, loss, temperature)
+        packs, outputs = self._backward(batch, chosen, loss, temperature, as_drawn)
         review(outputs)
         grad_norm = self.optimizer.step(lr)
         self.updates += math.isfinite(grad_norm)
@@ -171,20 +178,33 @@ class Model:
         adapters = self._loaded.adapters
         return self._loaded.weights.export(adapters.merge if adapters else None)
 
+    def match_engine(self, served: Collection[str]) -> None:
+        """The engine computes the adapters of those projections. The others are merged and rounded, here too."""
+        if self._loaded.adapters:
+            self._loaded.adapters.round_all_but(served)
+
+    def engine_weights(self) -> Iterator[tuple[str, Tensor]]:
+        """As `hf_weights`, but the adapters that the engine computes follow their base, under PEFT's names."""
+        adapters = self._loaded.adapters
+        if not adapters:
+            return self.hf_weights()
+        self.residency.restore_weights()
+        return itertools.chain(self._loaded.weights.export(adapters.merge_if_rounded), adapters.unrounded_pairs())
+
     def _backward(
-        self, batch: Batch, chosen: Sequence[int], loss: SummedLoss, temperature: float
+        self, batch: Batch, chosen: Sequence[int], loss: SummedLoss, temperature: float, as_drawn: bool = False
     ) -> tuple[list[Pack], Outputs]:
         assert self.optimizer
         self.residency.restore_for_update()
-        packs = self._packs(batch, chosen)
+        packs = self._packs(batch, chosen, as_drawn)
         self.optimizer.zero_grad()
-        return packs, self._run(packs, batch.size, temperature, loss)
+        return packs, self._run(packs, batch, temperature, loss, as_drawn)
 
-    def _packs(self, batch: Batch, chosen: Sequence[int]) -> list[Pack]:
+    def _packs(self, batch: Batch, chosen: Sequence[int], as_drawn: bool) -> list[Pack]:
         """All replicas get the same number."""
         mesh = self.mesh
         parallel = mesh.parallel
-        bundles = bundle(batch.samples, chosen, self.capacity, self.role.share_prompts)
+        bundles = bundle(batch.samples, chosen, self.capacity, self.role.share_prompts, by_routes=as_drawn)
         needed = len(fit(bundles, self.capacity)) or 1
         count = int(mesh.largest(torch.tensor(needed, device=mesh.device)))
         if parallel.vpp:  # the interleaved schedule runs micro-batches in rounds of PP
@@ -194,24 +214,27 @@ class Model:
             for microbatch in spread(bundles, self.capacity, count)
         ]
 
-    def _upload(self, item: Pack, last: bool) -> _MicroBatch:
-        device = self.mesh.device
-
+    def _upload(self, item: Pack, batch: Batch, as_drawn: bool, last: bool) -> _MicroBatch:
         def uploaded(array: Any) -> Tensor:
-            return torch.from_numpy(array).to(device)
+            return torch.from_numpy(array).to(self.mesh.device)
 
+        sets = None
+        if as_drawn and batch.sampling_sets and self.chunks[-1].post_process:
+            own = batch.sampling_sets.at(item.slots)
+            sets = Sets(uploaded(own.ids), uploaded(own.sizes), bool(own.sizes.all())) if len(own.ids) else None
         return _MicroBatch(
             ids=uploaded(item.ids)[None],
-            layout=self._layouts.of(item),
-            rows=uploaded(item.rows),
-            labels=uploaded(item.labels),
+            layout=self._layouts.of(item, self._routes.of(item, batch.samples) if as_drawn else None),
+            targets=Targets(uploaded(item.rows), uploaded(item.labels), sets),
             slots=uploaded(item.slots),
             images=self._encoder.prepare(item, last) if self._encoder else None,
         )
 
-    def _run(self, packs: Sequence[Pack], size: int, temperature: float, loss: SummedLoss | None) -> Outputs:
+    def _run(
+        self, packs: Sequence[Pack], batch: Batch, temperature: float, loss: SummedLoss | None, as_drawn: bool
+    ) -> Outputs:
         names = HEADS[self.head]
-        collected = torch.zeros(len(names), size, device=self.mesh.device)
+        collected = torch.zeros(len(names), batch.size, device=self.mesh.device)
 
         def forward_step(microbatches: Iterator[_MicroBatch], chunk: Any) -> tuple[Tensor, Callable[[Tensor], Any]]:
             microbatch = next(microbatches)
@@ -225,7 +248,7 @@ class Model:
             return chunk(microbatch.ids, None, None, embeddings, packed_seq_params=microbatch.layout), finish
 
         # Uploading first keeps the host from waiting on a copy between micro-batches.
-        microbatches = [self._upload(item, last=item is packs[-1]) for item in packs]
+        microbatches = [self._upload(item, batch, as_drawn, last=item is packs[-1]) for item in packs]
         if microbatches:
             get_forward_backward_func()(
                 forward_step_func=forward_step,
@@ -242,7 +265,7 @@ class Model:
         self, hidden: Tensor, microbatch: _MicroBatch, temperature: float, loss: SummedLoss | None
     ) -> tuple[Outputs, Tensor]:
         last = self.chunks[-1]
-        inputs = hidden, microbatch.rows, microbatch.labels, temperature
+        inputs = hidden, microbatch.targets, temperature
         if loss is None:
             return last.head(*inputs), hidden.new_zeros((), dtype=torch.float32)
         return last.head_and_loss(*inputs, lambda outputs, span: loss(outputs, microbatch.slots[span]))

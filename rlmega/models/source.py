@@ -125,7 +125,7 @@ class ModelSource:
 
     def check_sglang(self, longest: int, images: bool, has_gpu: bool) -> None:
         fix = "Set rollout.backend=embedded."
-        problems = list(self.family.wrong_in_sglang(longest, images))
+        problems = [*self.family.wrong_in_sglang(longest, images), *self.family.yarn_wrong_in_sglang()]
         if problems:
             raise InputError(f"{self.key}: SGLang is wrong about {'; '.join(problems)} in {self.name}. {fix}")
         for block in self.family.kinds:

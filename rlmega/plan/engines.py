@@ -11,6 +11,7 @@ from rlmega.plan.scenario import GIB, MIB, Scenario
 
 # Its CUDA context, kernels and workspaces, which its memory saver does not release. Measured: see docs/planning.md.
 SGLANG_PROCESS = 1.3 * GIB
+COMMUNICATOR = 0.8 * GIB  # an allowance for each axis that has several ranks: two NCCL groups of 390 MiB
 _PREFILL_TOKENS = 8192  # SGLang's chunked_prefill_size on cards of 60 to 160 GiB
 
 
@@ -60,8 +61,9 @@ def engine_memory(job: Scenario) -> EngineMemory:
     # A bucket's tensors and their flat copy. Where those are only views, the last bucket's copy lingers in the cache.
     transfer += min(2 * rollout.bucket_mib * MIB, whole * (1 + copied))
     # SGLang takes mem_fraction_static of what is free as it starts, for its weights and its cache together.
-    cache = rollout.memory_fraction * (job.cluster.memory - SGLANG_PROCESS) - weights
+    process = SGLANG_PROCESS + COMMUNICATOR * (tp > 1)
+    cache = rollout.memory_fraction * (job.cluster.memory - process) - weights
     running = max(min(sequences, MOST_REQUESTS, cache // (token * work.prompt_tokens)), 1)
     # It samples from logits, probabilities and log-probs, each in fp32 over the whole vocabulary.
     scratch = _PREFILL_TOKENS * reading + 12 * running * hf.vocab_size
-    return EngineMemory(SGLANG_PROCESS, weights, cache, scratch, transfer, token, sequences)
+    return EngineMemory(process, weights, cache, scratch, transfer, token, sequences)

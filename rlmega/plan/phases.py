@@ -6,13 +6,12 @@ from typing import NamedTuple
 
 from rlmega.config.budget import AUTO, MOST_TOKENS, STAYS_BELOW, least_budget
 from rlmega.plan.activations import Activations
-from rlmega.plan.engines import engine_memory
+from rlmega.plan.engines import COMMUNICATOR, engine_memory
 from rlmega.plan.model import ModelPlan
 from rlmega.plan.scenario import GIB, Scenario
 
 # The trainer's CUDA context, kernels and workspaces. Measured: see docs/planning.md.
 _PROCESS = 1.3 * GIB
-_COMMUNICATOR = 0.8 * GIB  # an allowance for each axis that has several ranks: two NCCL groups of 390 MiB
 # Micro-batches differ in size, so torch's allocator cannot reuse every block. Measured: see docs/planning.md.
 _FRAGMENTS = 0.05
 _FRAGMENTS_UNDER_EP = 0.2  # a rank's rows then differ from layer to layer: as measured with micro-batches in any order
@@ -22,7 +21,7 @@ _BUDGET_STEP = 512
 
 def trainer_process(axes: int) -> float:
     """What the trainer holds outside its tensors, with this many parallel axes in use."""
-    return _PROCESS + _COMMUNICATOR * axes
+    return _PROCESS + COMMUNICATOR * axes
 
 
 class Phase(NamedTuple):

@@ -13,6 +13,7 @@ from dataclasses import replace
 from typing import Any
 
 from rlmega.batch.sample import Sample
+from rlmega.batch.sets import SamplingSets
 from rlmega.data.prompts import Prompt
 from rlmega.data.rows import Row, as_messages
 from rlmega.inference.engine import Completion
@@ -42,10 +43,8 @@ class Conversation:
         self._template = template
         self._stop_ids = stop_ids
         self._request = request
-        self._ids: list[int] = []
+        self._response = Completion()  # all turns, and the messages between them
         self._mask: list[int] = []
-        self._logprobs: list[float] = []
-        self._versions: list[int] = []
         self._turns: list[Turn] = []
         self._pending: list[Mapping[str, Any]] = []
         self._between: list[int] = []  # the ids of those messages, which join the rest with the model's answer
@@ -69,22 +68,19 @@ class Conversation:
             raise ValueError("a conversation has one turn at a time. Await `generate` before the next call")
         if self.turns and not self._pending:
             raise ValueError("the model has just spoken. `add` a message before the next `generate`")
-        if any(token in self._ids for token in self._prompt.reserved):  # SGLang would look for one more image
+        if any(token in self._response.ids for token in self._prompt.reserved):  # SGLang would look for one more image
             raise ValueError("the model wrote an image or video token, which cannot be part of its next prompt")
         if self.turns:
             reasoning_open = self._template.opens_reasoning(self._between, self._pending)
         else:
             reasoning_open = self._template.opens_reasoning(self._prompt.ids, self._prompt.row.prompt)
-        context = self._ids + self._between
+        context = self._response.ids + self._between
         self._busy = True
         try:
             reply = await self._request(self._prompt.ids + context, self._budget - len(context), self.turns)
         finally:
             self._busy = False
-        self._ids = context + reply.ids
-        self._mask += [0] * len(self._between) + [1] * len(reply.ids)
-        self._logprobs += [0.0] * len(self._between) + reply.logprobs
-        self._versions += reply.versions[:1] * len(self._between) + reply.versions
+        self._record(reply)
         self._pending = []
         self._between = []
         self.truncated = reply.ids[-1] not in self._stop_ids
@@ -92,6 +88,13 @@ class Conversation:
         opening = "" if self.turns else self._opening(spoken)
         self._turns.append(Turn(self._template.text(spoken), reasoning_open, opening))
         return str(self.tokenizer.decode(spoken))
+
+    def _record(self, reply: Completion) -> None:
+        count = len(self._between)
+        sets = None if reply.sets is None else SamplingSets.empty(count)
+        self._response.extend(Completion(self._between, [0.0] * count, reply.versions[:1] * count, sets))
+        self._response.extend(reply)
+        self._mask += [0] * count + [1] * len(reply.ids)
 
     def _opening(self, spoken: list[int]) -> str:
         """The words of the first turn that stand in the prompt."""
@@ -108,8 +111,8 @@ class Conversation:
         if not self.turns or self._busy:
             raise ValueError("messages follow a turn of the model. Await `generate` before `add`")
         self._pending += messages
-        self._between = self._template.between_turns(self._ids[-1], self._pending, self._prompt.row.variables)
-        self.truncated |= len(self._ids) + len(self._between) >= self._budget
+        self._between = self._template.between_turns(self._response.ids[-1], self._pending, self._prompt.row.variables)
+        self.truncated |= len(self._response.ids) + len(self._between) >= self._budget
 
     def response(self) -> Response:
         """What a scorer reads."""
@@ -120,10 +123,12 @@ class Conversation:
         return Sample(
             group,
             self._prompt.ids,
-            self._ids,
+            list(self._response.ids),
             loss_mask=None if all(self._mask) else self._mask,
-            logprobs=self._logprobs,
-            versions=self._versions,
+            logprobs=self._response.logprobs,
+            versions=self._response.versions,
+            sampling_sets=self._response.sets,
+            routes=self._response.routes,
             truncated=self.truncated,
             response=self.response().text,
             data_source=self._prompt.row.data_source,

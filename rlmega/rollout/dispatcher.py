@@ -2,7 +2,7 @@
 
 Invariants:
 - A request reaches the engine only while its gate is open. Training has one gate, and validation another.
-- A turn that is cut goes on from its tokens so far, within what is left of its budget.
+- A turn that is cut goes on from its tokens so far, within what is left of its budget. They keep their routes.
 - An engine's failure loses only the tokens that it had not yet returned.
 """
 
@@ -48,9 +48,11 @@ class Dispatcher:
         whole = Completion()
         gate = self._gates[turn.validation]
         while not whole.ended(turn.sampling):
-            _drop_reserved(whole, turn.reserved)
+            whole = _before_reserved(whole, turn.reserved)
             drawn = len(whole.ids)
             sampling = replace(turn.sampling, max_tokens=turn.sampling.max_tokens - drawn)
+            if whole.routes is not None:
+                sampling = replace(sampling, routes_from=len(turn.ids) + drawn - 1)
             seed = (*turn.seed, 0, 0, drawn) if drawn else turn.seed
             await gate.wait()
             async with self._places:
@@ -59,9 +61,7 @@ class Dispatcher:
                 call = self._start(self._engine.generate(turn.ids + whole.ids, sampling, seed, turn.images))
                 await asyncio.wait([call])
             if not call.cancelled() and not call.exception():
-                whole.ids += call.result().ids
-                whole.logprobs += call.result().logprobs
-                whole.versions += call.result().versions
+                whole.extend(call.result())
         return whole
 
     def open(self, validation: bool) -> None:
@@ -111,8 +111,6 @@ class Dispatcher:
             self._cancel()
 
 
-def _drop_reserved(cut: Completion, reserved: tuple[int, ...]) -> None:
+def _before_reserved(cut: Completion, reserved: tuple[int, ...]) -> Completion:
     """Such a token cannot be part of a prompt, so a cut response goes on from before it."""
-    keep = next((place for place, token in enumerate(cut.ids) if token in reserved), len(cut.ids))
-    for values in (cut.ids, cut.logprobs, cut.versions):
-        del values[keep:]
+    return next((cut.first(place) for place, token in enumerate(cut.ids) if token in reserved), cut)

@@ -20,7 +20,8 @@ from rlmega.batch.sample import Image, Sample
 from rlmega.config.checks import require
 from rlmega.data.files import read_jsonl
 from rlmega.errors import InputError, RunError, first_line
-from rlmega.models.blocks import Tower
+from rlmega.models.blocks import Routing, Tower
+from rlmega.rollout.records import parse_routes, parse_sets
 from rlmega.support.disk import replacing
 
 FORMAT = 1
@@ -62,19 +63,29 @@ def _write_step(folder: Path, step: int, samples: Iterable[Sample]) -> None:
     write_image = functools.cache(functools.partial(_write_image, folder))
     with replacing(step_file(folder, step)) as partial, partial.open("w", encoding="utf-8") as file:
         for sample in samples:
-            row = {key: value for key, value in vars(sample).items() if key == "reward" or value not in (None, {})}
+            row = {key: value for key, value in vars(sample).items() if key == "reward" or value is not None}
+            row |= {key: row[key].tolist() for key in ("sampling_sets", "routes") if key in row}
             if not sample.skipped:
                 del row["skipped"]
             if sample.extras:  # JSON has no NaN
                 row["extras"] = {name: value for name, value in sample.extras.items() if math.isfinite(value)}
+            else:
+                del row["extras"]
             if row.pop("images"):
                 row["images"] = [write_image(image) for image in sample.images]
             file.write(json.dumps(row) + "\n")
 
 
-def read_step(folder: Path, step: int, vocab_size: int) -> list[Sample]:
+def read_step(folder: Path, step: int, vocab_size: int, routing: Routing | None = None) -> list[Sample]:
+    """Routes are read only with the model's `routing`."""
     read_image = functools.cache(lambda name: (folder / name).read_bytes())  # so a group holds one copy
-    samples = [_parse(place, row, vocab_size, read_image) for place, row in read_jsonl(step_file(folder, step))]
+    samples = []
+    for place, row in read_jsonl(step_file(folder, step)):
+        sample = _parse(place, row, vocab_size, read_image)
+        sample.sampling_sets = parse_sets(place, row.get("sampling_sets"), sample, vocab_size)
+        if routing and sample.summary().trainable:
+            sample.routes = parse_routes(place, row.get("routes"), sample, routing)
+        samples.append(sample)
     if not samples:
         raise InputError(f"{step_file(folder, step)} has no rows.")
     return samples

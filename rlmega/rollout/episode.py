@@ -41,18 +41,24 @@ async def run_episode(
 ) -> Sample:
     """The group's sample of that index. A failure of the rollout function costs this one sample."""
     prompt = request.prompt
-    sampling = request.sampling if index < request.samples else replace(request.sampling, temperature=0)
+    greedy = replace(request.sampling, temperature=0, keeps_sets=False, routes_from=None)  # it does not train
+    sampling = request.sampling if index < request.samples else greedy
     limit = Limit(task.timeout_s) if task.timeout_s else None
     ended = False
+    routes_from = sampling.routes_from  # earlier turns keep their routes
 
     async def draw(ids: list[int], max_tokens: int, turn: int) -> Completion:
+        nonlocal routes_from
         if ended:  # the function has outlived its time limit, or left a task behind
             raise asyncio.CancelledError
         later = (request.round, turn) if request.round or turn else ()
         seed = (task.seed, request.validation, request.step, request.group, index, *later)
-        limited = replace(sampling, max_tokens=max_tokens, stop_ids=task.stop_ids)
+        limited = replace(sampling, max_tokens=max_tokens, stop_ids=task.stop_ids, routes_from=routes_from)
         with limit.lifted() if limit else contextlib.nullcontext():
-            return await generate(TurnRequest(ids, limited, seed, request.validation, images, prompt.reserved))
+            reply = await generate(TurnRequest(ids, limited, seed, request.validation, images, prompt.reserved))
+        if reply.routes is not None:
+            routes_from = len(ids) + len(reply.ids) - 1
+        return reply
 
     chat = Conversation(prompt, sampling.max_tokens, task.template, task.stop_ids, draw)
     try:

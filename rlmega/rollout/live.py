@@ -84,7 +84,14 @@ class LiveSource:
 
     def _request(self, prompt: Prompt, step: int, group: int, round: int = 0) -> RolloutRequest:
         settings = self._config.rollout
-        sampling = Sampling(settings.max_response_tokens, settings.temperature, settings.top_p, settings.top_k)
+        sampling = Sampling(
+            settings.max_response_tokens,
+            settings.temperature,
+            settings.top_p,
+            top_k=settings.largest_set or settings.top_k,
+            keeps_sets=settings.largest_set is not None,
+            routes_from=0 if self._config.actor.replay_routing else None,
+        )
         return RolloutRequest(prompt, settings.samples_per_prompt, sampling, step, group, round, greedy=self._greedy)
 
     def _request_at(self, place: int) -> RolloutRequest:

@@ -10,6 +10,7 @@ from rlmega.data.lengths import Lengths
 from rlmega.data.prompts import Prompt
 from rlmega.data.store import progress
 from rlmega.data.transcripts import Example, Transcript
+from rlmega.models.blocks import Routing
 from rlmega.models.source import ModelSource
 from rlmega.rewards.model import Classifier
 
@@ -49,6 +50,9 @@ class Inputs:
     def longest(self) -> int:
         """The most tokens in a prompt, or in a row of SFT."""
         return max((lengths.longest for lengths in self.lengths.values()), default=0)
+
+    def replayed_routing(self, config: Config) -> Routing | None:
+        return self.policy.family.routing if config.actor.replay_routing else None
 
     def contents(self) -> Iterator[Any]:
         """The training rows, for the hash that tells runs apart."""

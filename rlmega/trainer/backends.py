@@ -12,6 +12,7 @@ from rlmega.data.rows import Row
 from rlmega.distributed.watchdog import Watchdog
 from rlmega.distributed.world import World
 from rlmega.inference import fp8
+from rlmega.inference.adapters import Served, served_adapters
 from rlmega.inference.embedded import EmbeddedEngine
 from rlmega.inference.engine import Engine
 from rlmega.inference.sglang import SGLangEngine
@@ -32,18 +33,21 @@ def open_inference(
     config: Config, inputs: Inputs, task: RolloutTask, world: World, dtype: torch.dtype, stack: contextlib.ExitStack
 ) -> Inference:
     """SGLang goes on starting after this has returned."""
-    engine, sync = _open_engine(config, inputs, world, dtype)
+    served = served_adapters(inputs.policy, config.actor, inputs.backend)
+    engine, sync = _open_engine(config, inputs, world, dtype, served)
     stack.callback(engine.close)
     if config.rollout.quantization:
         convert = fp8.rounded if inputs.backend == "embedded" else fp8.quantized
         sync.convert = functools.partial(convert, family=inputs.policy.family)
     scheduler = stack.enter_context(contextlib.closing(Scheduler(engine, task)))
-    return Inference(engine, scheduler, sync, probe_ids(inputs.train, min(_PROBE_TOKENS, config.context)))
+    return Inference(engine, scheduler, sync, probe_ids(inputs.train, min(_PROBE_TOKENS, config.context)), served)
 
 
-def _open_engine(config: Config, inputs: Inputs, world: World, dtype: torch.dtype) -> tuple[Engine, WeightSync]:
+def _open_engine(
+    config: Config, inputs: Inputs, world: World, dtype: torch.dtype, served: Served
+) -> tuple[Engine, WeightSync]:
     if inputs.backend == "embedded":
-        embedded = EmbeddedEngine(inputs.policy, dtype, config.rollout.embedded_batch, world)
+        embedded = EmbeddedEngine(inputs.policy, dtype, config.rollout.embedded_batch, world, served)
         return embedded, InProcessSync(embedded)
     server = SGLangEngine(config, inputs.policy, dtype, world)
     return server, IpcSync(server, inputs.policy.family, config.rollout.bucket_mib)

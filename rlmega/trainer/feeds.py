@@ -55,7 +55,7 @@ class RolloutFeed:
             config, inputs.train, start.position, inputs.steps, scheduler, world, host
         )
         self._source: RolloutSource = self._live or ReplaySource(
-            config.replay_folder, inputs.policy.hf.vocab_size, world
+            config.replay_folder, inputs.policy.hf.vocab_size, inputs.replayed_routing(config), world
         )
         for warning in recipe_warnings(config):
             parts.display.say(f"warning: {warning}")

@@ -13,6 +13,7 @@ from rlmega.config.budget import STAYS_BELOW
 from rlmega.config.rl import RolloutConfig
 from rlmega.data.prompts import Prompt
 from rlmega.errors import SharedError
+from rlmega.inference.adapters import Served
 from rlmega.inference.engine import Engine
 from rlmega.inference.sync import WeightSync
 from rlmega.megatron.model import Model
@@ -33,6 +34,7 @@ class Inference:
     scheduler: Scheduler
     sync: WeightSync
     probe: list[int]  # text on which the two must agree after the first sync
+    adapters: Served
 
 
 def probe_ids(prompts: Sequence[Prompt], length: int) -> list[int]:
@@ -90,6 +92,8 @@ class Handoff:
         self._guest: Model | None = None  # the model beside the actor that ran last
         self._moved: dict[str, int] = {}  # bytes that left the GPU, by what they were
         self._updates_at_start = self._actor.updates
+        if inference:
+            self._actor.match_engine(inference.adapters.projections)
 
     def start(self) -> None:
         """Waits for the engines, which have been starting while the models loaded."""
@@ -113,7 +117,9 @@ class Handoff:
         with self._metrics.phase("update_weights"):
             if not self._paused:
                 engine.wake_weights()
-            self._inference.sync.send(actor.hf_weights(), actor.source.policy_tensors())
+            self._inference.sync.send(
+                actor.engine_weights(), actor.source.policy_tensors() | self._inference.adapters.tensors
+            )
             engine.set_version(self.version)
         with self._metrics.phase("offload"):
             self.offload(actor)

@@ -6,7 +6,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from numbers import Integral
 
+import numpy as np
+
 from rlmega.batch.sample import Sample
+from rlmega.batch.sets import SamplingSets
 from rlmega.errors import UsageError
 from rlmega.megatron.model import Model
 from rlmega.models.positions import positions
@@ -49,6 +52,10 @@ def _problem(sample: Sample, vocabulary: int, longest: int) -> str | None:
     for name, values in (("loss_mask", sample.loss_mask), ("logprobs", sample.logprobs)):
         if values is not None and len(values) != len(sample.response_ids):
             return f"its {name} has {len(values)} values, and its response {len(sample.response_ids)} tokens"
+    if sample.sampling_sets is not None and not _sets_fit(sample):
+        return "its sampling_sets are not those of its response. Set them to None"
+    if sample.routes is not None and len(sample.routes) != len(sample.prompt_ids) + len(sample.response_ids) - 1:
+        return "its routes are not those of its tokens. Set them to None"
     if any(flag not in (0, 1) for flag in sample.loss_mask or ()):
         return "its loss_mask must hold 0s and 1s"
     if not isinstance(sample.group, Integral) or not math.isfinite(sample.reward or 0):
@@ -60,3 +67,11 @@ def _problem(sample: Sample, vocabulary: int, longest: int) -> str | None:
             "Shorten it, or raise tokens_per_microbatch"
         )
     return None
+
+
+def _sets_fit(sample: Sample) -> bool:
+    """A loop may have changed the tokens of a sample that it collected."""
+    sets = sample.sampling_sets
+    if not isinstance(sets, SamplingSets) or len(sets) != len(sample.response_ids):
+        return False
+    return bool((sets.ids == np.repeat(sample.response_ids, sets.sizes)).sum() == np.count_nonzero(sets.sizes))

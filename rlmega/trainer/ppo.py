@@ -32,8 +32,8 @@ def train(config: Config) -> None:
             # Stale samples bring their own. And with a single update, the policy that it runs is still the old one.
             updates = len(batch.minibatches()) * algorithm.epochs
             needs_old = updates > 1 or algorithm.kl_reward_coef or policy_loss.needs_sequence_gap
-            if needs_old and "old_logprobs" not in batch:
-                batch["old_logprobs"] = run.actor.logprobs(batch)
+            if needs_old:
+                _add_old_logprobs(run, batch)
             if "critic" in models:
                 batch["values"] = run.critic.values(batch)
 
@@ -49,6 +49,18 @@ def train(config: Config) -> None:
                 _update_actor(run, batch, policy_loss)
 
 
+def _add_old_logprobs(run: Run, batch: Batch) -> None:
+    """The KL to the reference is over the whole vocabulary, where the engine's log-probs may be over sampling sets."""
+    for_kl = run.config.algorithm.kl_reward_coef and run.total(batch.sampling_sets is not None)
+    if "old_logprobs" in batch and not for_kl:
+        batch["old_full_logprobs"] = batch["old_logprobs"]
+        return
+    old = run.actor.forward(batch)
+    batch["old_full_logprobs"] = old.full_logprobs
+    if "old_logprobs" not in batch:
+        batch["old_logprobs"] = old.logprobs
+
+
 def _penalise_length(run: Run, batch: Batch) -> None:
     lengths = batch.scores.new_tensor([len(sample.response_ids) for sample in batch.samples])
     penalties = rlmega.overlong_penalties(lengths, run.config.rollout.max_response_tokens, run.config.algorithm)
@@ -61,7 +73,7 @@ def _penalise_kl(run: Run, batch: Batch) -> None:
     coef = algorithm.kl_reward_coef
     if algorithm.kl_target:
         coef = run.state.get("kl_coef") or coef
-    kl = rlmega.kl_estimate(algorithm.kl_reward_estimator, batch["old_logprobs"].double(), batch["ref"].double())
+    kl = rlmega.kl_estimate(algorithm.kl_reward_estimator, batch["old_full_logprobs"].double(), batch["ref"].double())
     batch["rewards"] = batch["rewards"] - coef * kl
 
     mean = float(run.total((batch.per_sample(kl) / batch.lengths).sum())) / batch.total_samples

@@ -42,6 +42,9 @@ def preflight(config: Config, placement: Placement) -> Inputs:
     check_folder(config)
     _try_plugins(config, placement)
     inputs = _for_replay(config, placement) if config.replays else _for_generation(config, placement)
+    if config.actor.replay_routing and not inputs.policy.family.routing:
+        inputs.warnings.append("warning: no effect, since the model has no experts: actor.replay_routing.")
+        config.actor.replay_routing = False
     check_weights(config, inputs)
     return inputs
 
@@ -205,7 +208,7 @@ def _for_replay(config: Config, placement: Placement) -> Inputs:
     inputs.steps = steps
     lacks_logprobs = None
     for step in range(1, steps + 1):
-        samples = read_step(folder, step, inputs.policy.hf.vocab_size)
+        samples = read_step(folder, step, inputs.policy.hf.vocab_size, inputs.replayed_routing(config))
         file = step_file(folder, step)
         inputs.replayed = inputs.replayed.holding(samples)
         longest = inputs.replayed.longest  # if it is too long, it is this file's: the earlier ones have passed

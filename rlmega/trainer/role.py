@@ -44,6 +44,7 @@ class Role:
         self._is_base = name not in parts.models  # the reference under LoRA: the actor with its adapters off
         self._model: Model = parts.actor if self._is_base else parts.models[name]
         self._temperature = parts.config.rollout.temperature if parts.config.loop.data == "prompts" else 1.0
+        self._drew = name == "actor"  # so it follows the samples' sampling sets and routes
         self._record = _StepRecord()
         self._has_trained = False  # in this process
 
@@ -94,7 +95,7 @@ class Role:
         phase = f"update_{self.name}" if self._record.work else _FORWARD_PHASES.get(self.name, self.name)
         parts.handoff.make_room_for(self._model)
         with parts.metrics.phase(phase):
-            outputs = self._model.forward(batch, self._temperature, adapters=not self._is_base)
+            outputs = self._model.forward(batch, self._temperature, adapters=not self._is_base, as_drawn=self._drew)
         if self.name == "actor" and batch.plan:
             slots = torch.arange(batch.slots(0).start, batch.slots(-1).stop, device=batch.device)
             self._gap.measure(batch, outputs.logprobs, slots)
@@ -151,9 +152,11 @@ class Role:
             if self.name == "actor":
                 self._gap.measure(minibatch, outputs.logprobs, slots)
                 if is_first:
-                    self._note_fit(outputs.logprobs[slots])
+                    self._note_fit(outputs.full_logprobs[slots])
 
-        result = self._model.update(minibatch, chosen, loss, self._learning_rate(), self._temperature, review)
+        result = self._model.update(
+            minibatch, chosen, loss, self._learning_rate(), self._temperature, review, self._drew
+        )
         if self.name == "actor":
             self._gap.batch = None  # it was drawn from other weights than these
         for name, value in (loss.metrics | {"grad_norm": result.grad_norm}).items():

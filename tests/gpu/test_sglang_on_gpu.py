@@ -75,3 +75,15 @@ def test_a_newer_family_follows_the_trainer(tmp_path, family):
     gaps = [row["training/rollout_logprobs_diff_mean"] for row in metrics]
     print(family, gaps, moved)
     assert max(gaps) < min(0.05, moved / 3)
+
+
+def test_sets_routes_and_adapters_under_cuda_graphs_and_overlapped_steps(tmp_path):
+    settings = settings_for(tmp_path, "qwen3_moe", moe_intermediate_size=256)
+    settings |= {"rollout.top_p": 0.8, "rollout.top_k": 20, "actor.replay_routing": True, "actor.lora.rank": 8}
+    settings |= {"rollout.offload": "always", "rollout.max_staleness": 0, "trainer.steps": 4, "actor.lr": 3e-3}
+    metrics = run_job(tmp_path / "run", settings, timeout=600)
+    moved = (2 * metrics[-1]["actor/kl_loss"]) ** 0.5
+    assert max(row["training/rollout_logprobs_diff_mean"] for row in metrics) < min(0.05, moved / 3)
+    for row in dumped(tmp_path / "run")[-1]:
+        assert all(token in ids for token, ids in zip(row["response_ids"], row["sampling_sets"], strict=True))
+        assert len(row["routes"]) == len(row["prompt_ids"]) + len(row["response_ids"]) - 1

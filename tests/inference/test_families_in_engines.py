@@ -5,14 +5,14 @@ from faults import patch
 from plain import TOLERANCE
 from quantizing import as_fp8
 from ranks import run_job
-from recipes import PYTHON, sglang_for_images, tiny
+from recipes import FORKING_PYTHON, tiny
 from saving import command, generated, overrides
 from seeing import live_settings, write_gemma3, write_qwen3
 
 from rlmega.errors import InputError
 from rlmega.inference.sglang_server import check_window
 
-SGLANG = {"rollout.backend": "sglang", "rollout.sglang.python": PYTHON}
+SGLANG = {"rollout.backend": "sglang", "rollout.sglang.python": FORKING_PYTHON}
 
 
 def on_text(folder, model):
@@ -41,7 +41,7 @@ def test_sglang_on_text(tmp_path, family):
 @pytest.mark.parametrize("family", ["qwen3_vl", "qwen3_vl_moe"])
 def test_sglang_on_images(tmp_path, family):
     settings = live_settings(tmp_path, write_qwen3(tmp_path / "model", family))
-    assert_follows_an_update(tmp_path, settings | SGLANG | {"rollout.sglang.python": sglang_for_images(tmp_path)})
+    assert_follows_an_update(tmp_path, settings | SGLANG)
 
 
 @pytest.mark.parametrize(

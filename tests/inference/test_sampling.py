@@ -27,13 +27,16 @@ PROBS = torch.tensor([0.1, 0.4, 0.0, 0.2, 0.3])
     ],
 )
 def test_evenly_spread_numbers_draw_the_distribution(settings, weights):
-    sampling = Sampling(1, **settings)
+    sampling = Sampling(1, **settings, keeps_sets=True)
     uniform = (torch.arange(3000, dtype=torch.float64) + 0.5) / 3000
-    tokens, logprobs = draw(PROBS.log().expand(3000, 5), sampling, uniform)
+    tokens, logprobs, sets = draw(PROBS.log().expand(3000, 5), sampling, uniform)
     assert (tokens.bincount(minlength=5) / 3000).tolist() == pytest.approx(
         [w / sum(weights) for w in weights], abs=1e-3
     )
     tempered = PROBS ** (1 / (sampling.temperature or 1))
+    if "top_k" in settings or "top_p" in settings:
+        assert {tuple(sorted(ids)) for ids in sets} == {tuple(token for token, each in enumerate(weights) if each)}
+        tempered = torch.tensor(weights).float()
     torch.testing.assert_close(logprobs.exp(), (tempered / tempered.sum())[tokens])
 
 

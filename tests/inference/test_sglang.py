@@ -19,11 +19,13 @@ import psutil
 import pytest
 import torch
 from faults import patch
-from ranks import run_job
-from recipes import PYTHON
+from ranks import configure, run_job
+from recipes import FORKING_PYTHON, PYTHON, tiny
+from records import RoutedTrainer, assert_first_routes_are_kept, assert_sets_are_the_nucleus, routes_of
 from saving import SCORER, command, overrides
 from streaming import assert_stream_follows_transformers, long_tailed, spans_versions
-from tiny import FAMILIES, prompt_rows, read_jsonl, write_jsonl, write_model
+from tiny import prompt_rows, read_jsonl, write_jsonl
+from transformers import AutoModelForCausalLM
 
 from rlmega.config.sglang_flags import RESERVED, why_reserved
 from rlmega.errors import RolloutError, RunError
@@ -43,7 +45,7 @@ def settings(tmp_path, qwen2):
         "data.train_files": write_jsonl(tmp_path / "train.jsonl", prompt_rows(2)),
         "data.prompts_per_step": 2,
         "data.max_prompt_tokens": 48,
-        "rollout.sglang.python": PYTHON,
+        "rollout.sglang.python": FORKING_PYTHON,
         "rollout.samples_per_prompt": 8,
         "rollout.max_response_tokens": 8,
         "rollout.dump": True,
@@ -94,6 +96,7 @@ def test_two_engines_follow_the_trainer_through_large_steps(tmp_path, settings, 
     (model / "generation_config.json").write_text(json.dumps(wishes))
     settings |= {
         "model.path": model,
+        "rollout.sglang.python": PYTHON,  # which starts its processes as it does for users
         "rollout.temperature": 0.7,
         "rollout.bucket_mib": 1,
         "rollout.sglang.args.log_level": "info",  # at which it prints all its flags
@@ -154,7 +157,13 @@ def note_the_servers_files_and_die(notes):
 def test_a_killed_runs_files_go_at_the_next_start_and_a_small_cache_is_refused(tmp_path, settings):
     notes = tmp_path / "files.json"
     arguments = overrides(tmp_path / "run", settings)
-    command(*arguments, "rollout.tp=2", ranks=2, before=functools.partial(note_the_servers_files_and_die, notes))
+    command(
+        *arguments,
+        "rollout.tp=2",
+        f"rollout.sglang.python={PYTHON}",
+        ranks=2,
+        before=functools.partial(note_the_servers_files_and_die, notes),
+    )
     files = json.loads(notes.read_text())
     assert len(files) > 3
 
@@ -236,22 +245,31 @@ def test_a_killed_server_is_restarted_and_when_the_tries_run_out_the_run_saves(t
     assert not servers_of(tmp_path / "run")
 
 
-@pytest.mark.parametrize(
-    ("family", "ranks", "layout"),
-    [("qwen3", 4, {"tp": 2, "pp": 2}), ("qwen3_moe", 2, {"ep": 2})],
-    ids=["dense", "moe"],
-)
-def test_an_engine_with_another_layout_than_the_trainers(tmp_path, settings, family, ranks, layout):
-    settings |= {
-        "model.path": write_model(tmp_path / "model", family, **FAMILIES[family]),
-        "parallel": layout,
-        "rollout.tp": ranks,
-        "algorithm.kl_loss_coef": 0.001,
-        "trainer.steps": 2,
-    }
-    first, second = run_job(tmp_path / "run", settings, ranks, timeout=600)
+def run_large_steps(folder, settings, ranks):
+    """Returns the first step's rows."""
+    first, second = run_job(
+        folder, settings | {"algorithm.kl_loss_coef": 0.001, "trainer.steps": 2}, ranks, timeout=600
+    )
     assert max(step["training/rollout_logprobs_diff_max"] for step in (first, second)) < 1e-4
     assert second["actor/kl_loss"] > 0.01
+    return read_jsonl(folder / "rollouts/step_1.jsonl")
+
+
+def test_an_engine_with_another_layout_computes_adapters_and_records_sets(tmp_path, settings):
+    """It has more ranks than the model has KV heads. In one layer k_proj has no adapter, between two that do."""
+    settings |= {"model.path": tiny(tmp_path, "qwen3"), "parallel": {"tp": 2, "pp": 2}, "rollout.tp": 4}
+    settings |= {"actor.lora.rank": 4, "actor.lora.exclude": ["layers.1.*k_proj"]}
+    settings |= {"rollout.top_p": 0.8, "rollout.top_k": 20, "rollout.temperature": 0.15}
+    model = AutoModelForCausalLM.from_pretrained(settings["model.path"])
+    for row in run_large_steps(tmp_path / "run", settings, ranks=4):
+        assert_sets_are_the_nucleus(model, row, 0.8, 20, temperature=0.15)
+
+
+def test_an_engine_with_another_layout_records_routes(tmp_path, settings):
+    settings |= {"model.path": tiny(tmp_path, "qwen3_moe"), "parallel.ep": 2, "rollout.tp": 2}
+    model = AutoModelForCausalLM.from_pretrained(settings["model.path"])
+    for row in run_large_steps(tmp_path / "run", settings | {"actor.replay_routing": True}, ranks=2):
+        assert row["routes"] == routes_of(model, row).tolist()
 
 
 def test_the_server_sizes_its_cache_only_once_the_trainer_has_made_room(tmp_path, monkeypatch):
@@ -278,19 +296,36 @@ def test_a_nodes_engines_never_choose_the_same_port(monkeypatch):
     assert len(ports) == 8
 
 
-@pytest.mark.parametrize("offload", ["always", "auto"], ids=["abort", "in_place"])
-def test_a_stream_goes_on_under_new_weights(tmp_path, qwen2, offload):
-    settings = long_tailed(tmp_path, qwen2, prompts=2) | {  # so each prompt comes again under newer weights
+def stream(folder, model):
+    settings = long_tailed(folder, model, prompts=2) | {  # so each prompt comes again under newer weights
         "rollout.backend": "sglang",
-        "rollout.sglang.python": PYTHON,
-        "rollout.offload": offload,
-        "data.val_files": write_jsonl(tmp_path / "val.jsonl", prompt_rows(2)),
+        "rollout.sglang.python": FORKING_PYTHON,
+        "data.val_files": write_jsonl(folder / "val.jsonl", prompt_rows(2)),
         "trainer.validate_every": 3,
         "trainer.steps": 6,
         "rollout.max_response_tokens": 60,  # SGLang sends tokens on after every 50
     }
     (settings["model.path"] / "generation_config.json").write_text(json.dumps({"eos_token_id": [*range(900, 940)]}))
+    return settings
+
+
+def test_a_stream_goes_on_in_place_under_new_weights(tmp_path, qwen2):
+    """Validation draws from the whole vocabulary, in the same batches as requests that have sets."""
+    settings = stream(tmp_path, qwen2) | {"rollout.top_p": 0.6, "rollout.val.temperature": 1.0}
     metrics = run_job(tmp_path / "run", settings)
-    steps = assert_stream_follows_transformers(tmp_path / "run", settings, metrics, in_place=offload == "auto")
+    steps = assert_stream_follows_transformers(tmp_path / "run", settings, metrics, in_place=True)
     assert any(spans_versions(row) for rows in steps for row in rows)
+    assert not servers_of(tmp_path / "run")
+
+
+def test_a_stream_that_is_aborted_and_retracted_keeps_its_first_routes(tmp_path, monkeypatch):
+    monkeypatch.setenv("SGLANG_TEST_RETRACT", "1")  # as if its cache were full
+    monkeypatch.setenv("SGLANG_TEST_RETRACT_INTERVAL", "23")
+    settings = stream(tmp_path, tiny(tmp_path, "mixtral"))
+    settings |= {"rollout.offload": "always", "actor.replay_routing": True}
+    metrics = run_job(tmp_path / "run", settings)
+    trainer = RoutedTrainer(configure(tmp_path / "plain", settings), 6)
+    steps = assert_stream_follows_transformers(tmp_path / "run", settings, metrics, trainer=lambda *_: trainer)
+    assert sum(assert_first_routes_are_kept(row, trainer.versions) for rows in steps for row in rows) > 0
+    assert "retract" in (tmp_path / "run/logs/sglang_0.log").read_text().lower()
     assert not servers_of(tmp_path / "run")

@@ -156,6 +156,13 @@ def test_windows_and_attention_biases_in_every_family_whose_model_has_them(tmp_p
         ("deepseek_v3", {"attention_bias": True}, "attention_bias"),
         ("olmo3", {"rope_parameters": ROPES["yarn"] | {"rope_type": "yarn"}}, "rope_type=yarn"),
         ("qwen3_5_text", {}, "qwen3_5_text"),
+        ("mixtral", {"rope_parameters": {"rope_type": "linear", "factor": 2.0}}, "rope_type=linear"),
+        ("qwen2_moe", {}, "layers without experts"),
+        ("qwen3_moe", {"decoder_sparse_step": 2}, "layers without experts"),
+        *(
+            ("qwen3", {"rope_parameters": {"rope_type": "yarn", "factor": 4.0} | keys}, "YaRN's scale")
+            for keys in ({"attention_factor": 1.0}, {"attn_factor": 0.88}, {"mscale": 1, "mscale_all_dim": 1})
+        ),
     ],
 )
 def test_what_sglang_gets_wrong_is_refused_by_name(tmp_path, family, settings, named):
@@ -164,6 +171,13 @@ def test_what_sglang_gets_wrong_is_refused_by_name(tmp_path, family, settings, n
     source.check_supported(100)
     with pytest.raises(InputError, match=f"{named}.*rollout.backend=embedded"):
         source.check_sglang(100, images=False, has_gpu=True)
+
+
+@pytest.mark.parametrize("family", ["deepseek_v3", "gpt_oss"])
+def test_yarn_as_it_is_published_passes(tmp_path, family):
+    (tmp_path / "config.json").write_text(json.dumps(SHAPE | FAMILIES[family] | {"model_type": family}))
+    source = ModelSource(str(tmp_path))
+    assert source.hf.rope_parameters["rope_type"] == "yarn" and not list(source.family.yarn_wrong_in_sglang())
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ import pytest
 import tiny
 import torch
 from ranks import configure, run_job
-from recipes import PYTHON
+from recipes import FORKING_PYTHON
 from tiny import prompt_rows, read_jsonl, write_jsonl, write_model
 from transformers import AutoModelForCausalLM
 
@@ -349,7 +349,7 @@ def test_a_model_calls_the_calculator_twice_and_trains_on_its_own_tokens(tmp_pat
         "data.shuffle": False,
         "rollout": {"backend": backend, "samples_per_prompt": 4, "max_response_tokens": 200, "temperature": 0.5},
         "rollout.dump": True,
-        "rollout.sglang.python": PYTHON,
+        "rollout.sglang.python": FORKING_PYTHON,
         "rollout.tools.functions": [CALCULATOR],
         "reward": {"function": f"{own}:score", "workers": 1},
         "algorithm.entropy_coef": 0.01,  # so that every sample runs

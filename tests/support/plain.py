@@ -4,11 +4,13 @@ rlmega is compared with this through its public files alone. The rows that it re
 so the gap that it logs to "the engine" is its distance from transformers.
 """
 
+import contextlib
 import copy
 import itertools
 import math
 from collections import defaultdict
 from statistics import fmean, stdev
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -70,11 +72,22 @@ class PlainTrainer:
             self.optimizers["critic"] = _adamw(self.critic, config.critic)
         self.kl_coef = config.algorithm.kl_reward_coef
 
-    def distribution(self, model, row):
-        """The log-prob of every response token, and the entropy there."""
-        logits = model(_ids(row)).logits[0, len(row["prompt_ids"]) - 1 :] / self.config.rollout.temperature
-        policy = torch.distributions.Categorical(logits=logits)
-        return policy.log_prob(torch.tensor(row["response_ids"])), policy.entropy()
+    def distribution(self, model, row, whole=False):
+        """The log-prob of every response token, and the entropy there. The actor's follow the row's sets and routes."""
+        acts = model is not self.reference
+        with _held_to(row["routes"], model) if acts and self.config.actor.replay_routing else contextlib.nullcontext():
+            logits = model(_ids(row)).logits[0, len(row["prompt_ids"]) - 1 :] / self.config.rollout.temperature
+        entropy = torch.distributions.Categorical(logits=logits).entropy()
+        if acts and not whole and row.get("sampling_sets"):
+            shut = torch.ones_like(logits, dtype=torch.bool)
+            for place, ids in enumerate(row["sampling_sets"]):
+                shut[place, ids or slice(None)] = False
+            logits = logits.masked_fill(shut, -math.inf)
+        return torch.distributions.Categorical(logits=logits).log_prob(torch.tensor(row["response_ids"])), entropy
+
+    def _for_kl(self, row, logprobs):
+        """Over the whole vocabulary."""
+        return self.distribution(self.actor, row, whole=True)[0][_mask(row)] if row.get("sampling_sets") else logprobs
 
     def step(self, rows):
         """Writes its log-probs into the rows, and returns the metrics."""
@@ -96,7 +109,10 @@ class PlainTrainer:
         gaps = [torch.tensor(sample["gap"])[_mask(sample)] for sample in samples if "gap" in sample]
         if gaps:
             metrics["training/rollout_logprobs_diff_max"] = torch.cat(gaps).abs().max().item()
-        penalties = [_kl(algorithm.kl_reward_estimator, sample["old"], sample["ref"]).double() for sample in samples]
+        with torch.no_grad():
+            penalties = [
+                _kl(algorithm.kl_reward_estimator, self._for_kl(s, s["old"]), s["ref"]).double() for s in samples
+            ]
         for sample, penalty in zip(samples, penalties, strict=True):
             sample["rewards"] = -self.kl_coef * penalty
             sample["rewards"][-1] += sample["reward"]
@@ -188,7 +204,7 @@ class PlainTrainer:
         algorithm = self.config.algorithm
         logprobs, entropy = (tensor[_mask(sample)] for tensor in self.distribution(self.actor, sample))
         gain = self.gain(logprobs, sample["old"], sample["advantages"]) * self._importance(sample)
-        kl = _kl(algorithm.kl_loss_estimator, logprobs, sample["ref"])
+        kl = _kl(algorithm.kl_loss_estimator, self._for_kl(sample, logprobs), sample["ref"])
         losses = {"pg_loss": -gain, "entropy": entropy} | ({"kl_loss": kl} if algorithm.kl_loss_coef else {})
         return losses | {"loss": -gain - algorithm.entropy_coef * entropy + algorithm.kl_loss_coef * kl}
 
@@ -231,6 +247,21 @@ class PlainTrainer:
             "seq-mean-token-mean": torch.stack([sequence.mean() for sequence in sequences]).mean(),
             "seq-mean-token-sum-norm": sums.mean() / self.config.rollout.max_response_tokens,
         }[self.config.algorithm.aggregation]
+
+
+def _held_to(routes, model):
+    """Every router of transformers ends in a `torch.topk` over its experts, and takes the weights at the result."""
+    layers = iter(torch.tensor(routes).unbind(1))
+    experts = next(len(tensor) for name, tensor in model.named_parameters() if name.endswith("experts.down_proj"))
+    topk = torch.topk
+
+    def chosen(scores, *arguments, **options):
+        if scores.shape[-1] != experts:  # it chooses among groups of them
+            return topk(scores, *arguments, **options)
+        indices = next(layers)
+        return scores.gather(-1, indices), indices
+
+    return mock.patch("torch.topk", chosen)
 
 
 def _adamw(model, role):

@@ -158,7 +158,6 @@ def test_an_algorithm_that_cannot_work_is_refused_before_training(tmp_path, llam
 def test_remax_scores_the_greedy_response_and_its_dump_replays(tmp_path, live, llama):
     live |= {"algorithm.advantage": "remax", "trainer.steps": 2, "rollout.top_k": 50}
     original = run_job(tmp_path / "run", live)
-    assert "Ratios and importance weights are then not exact" in terminal_of(tmp_path / "run")
     model = AutoModelForCausalLM.from_pretrained(llama)
     rows = read_jsonl(tmp_path / "run/rollouts/step_1.jsonl")
     assert len(rows) == 9

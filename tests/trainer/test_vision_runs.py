@@ -10,7 +10,7 @@ import pytest
 import torch
 from plain import TOLERANCE, assert_same_metrics
 from ranks import configure, on_ranks, run_job, terminal_of
-from recipes import sglang_for_images
+from recipes import FORKING_PYTHON
 from saving import learned
 from seeing import (
     MARKS,
@@ -123,7 +123,7 @@ def test_bf16_stays_near_transformers_in_fp32(tmp_path):
 def test_sglang_returns_the_trainers_logprobs_on_images_after_an_update(tmp_path, family):
     """The second step has the same images, so whatever SGLang cached of the old tower would show."""
     model = write_model(tmp_path / "model", family, published=family == "qwen2_5_vl")
-    settings = live_settings(tmp_path, model) | {"rollout.sglang.python": sglang_for_images(tmp_path)}
+    settings = live_settings(tmp_path, model) | {"rollout.sglang.python": FORKING_PYTHON}
     settings |= with_two_turns(tmp_path, model) if family == "qwen2_5_vl" else {}
     settings["algorithm.kl_loss_coef"] = 0.001
     if family == "qwen2_5_vl":  # which is tied

@@ -187,7 +187,7 @@ UNSUPPORTED = [
     Lack("model.external_lib critic.model.external_lib", "only the built-in model families are supported"),
     Lack("*.mtp.enable*", "multi-token prediction is not supported"),
     Lack("*.qat.enable *_config.fp8*", "only the engine is quantized (rollout.quantization)"),
-    Lack("*.router_replay.mode *.enable_rollout_routing_replay", "routing is not replayed", (False, "disabled")),
+    Lack("*.router_replay.mode", "only the engine's routes are replayed, as in R3", ("disabled", "R3")),
     Lack("*.moe_aux_loss_coeff *.moe_z_loss_coeff", "experts train without an auxiliary loss"),
     Lack("*.dynamic_context_parallel", "context parallelism has one size"),
     Lack("rollout.do_sample", "training always samples", (True,)),

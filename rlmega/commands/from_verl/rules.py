@@ -171,6 +171,7 @@ _RL = [
         "One less: verl counts a fresh sample as 1",
         when="async",
     ),
+    Rule("actor.replay_routing", "rollout.enable_rollout_routing_replay"),
     Rule("rollout.quantization", "rollout.quantization", to.choice({"fp8": "fp8"})),
     Rule("rollout.tp", "rollout.tensor_model_parallel_size", to.engine_tp, also="rollout.name trainer.n_gpus_per_node"),
     Rule("rollout.memory_fraction", "rollout.gpu_memory_utilization"),

@@ -3,7 +3,7 @@
 from rlmega.models.blocks.attention import ALL_LAYERS, Attention
 from rlmega.models.blocks.base import Block, Footprint, Norms, Pass, Weight
 from rlmega.models.blocks.delta import DeltaNet
-from rlmega.models.blocks.experts import Experts
+from rlmega.models.blocks.experts import Experts, Routing
 from rlmega.models.blocks.latent import LatentAttention
 from rlmega.models.blocks.mlp import MLP
 from rlmega.models.blocks.tower import Qwen3Tower, Tower
@@ -20,6 +20,7 @@ __all__ = [
     "Norms",
     "Pass",
     "Qwen3Tower",
+    "Routing",
     "Tower",
     "Weight",
 ]

@@ -12,6 +12,8 @@ ALL_LAYERS = ""  # the name of the RoPE table of a model that has one
 
 @dataclass(frozen=True)
 class Attention(Block):
+    adapts_in_sglang = True
+
     hidden: int
     heads: int
     kv_heads: int

@@ -92,6 +92,7 @@ class Block(abc.ABC):
     """A part of a layer that reads the residual stream through a norm and adds to it, or a vision tower."""
 
     needs_sequence_parallel: ClassVar[bool] = False  # under TP
+    adapts_in_sglang: ClassVar[bool] = False  # its projections stay linear layers there, which can take LoRA's adapters
 
     @property
     def needs_gpu_in_sglang(self) -> str:

@@ -2,10 +2,33 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from rlmega.batch.balance import Flops
 from rlmega.config.layout import Split
 from rlmega.models.blocks.base import Block, Footprint, Norms, Pass, Weight, matrix_flops
 from rlmega.models.blocks.mlp import swiglu_weights
+
+
+@dataclass(frozen=True)
+class Routing:
+    """The shape of a model's routes."""
+
+    layers: tuple[int, ...]  # that have experts
+    experts: int
+    per_token: int
+
+    @property
+    def dtype(self) -> str:
+        return "uint8" if self.experts <= 256 else "int16"
+
+    def allows(self, routes: np.ndarray) -> bool:
+        """Whether each token goes to different experts of this model, given in ascending order."""
+        if routes.shape[1:] != (len(self.layers), self.per_token):
+            return False
+        return bool(
+            routes.min() >= 0 and int(routes.max()) < self.experts and (routes[..., 1:] > routes[..., :-1]).all()
+        )
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,8 @@ from rlmega.models.blocks.base import Block, Footprint, Norms, Pass, Weight, mat
 
 @dataclass(frozen=True)
 class MLP(Block):
+    adapts_in_sglang = True
+
     hidden: int
     width: int
     gelu: bool = False  # with tanh, in the place of SiLU

@@ -7,8 +7,9 @@ from typing import Any, ClassVar
 from rlmega.batch.balance import Flops
 from rlmega.config.layout import Divisible
 from rlmega.config.lora import LoraConfig, chosen_projections
-from rlmega.models.blocks import ALL_LAYERS, MLP, Attention, Block, Tower, Weight
+from rlmega.models.blocks import ALL_LAYERS, MLP, Attention, Block, Experts, LatentAttention, Routing, Tower, Weight
 from rlmega.models.families.quantization import unreadable
+from rlmega.models.families.yarn import yarn_scales_agree
 
 # The other types (dynamic, longrope) change their frequencies with the length of the input.
 ROPE_TYPES = ("default", "linear", "llama3", "yarn")
@@ -113,6 +114,13 @@ class Family:
             return {ALL_LAYERS: settings}
         return {kind: settings[kind] for kind in dict.fromkeys(self.hf.layer_types)}
 
+    def yarn_wrong_in_sglang(self) -> Iterator[str]:
+        """Both scale the scores, and each reads keys for that which the other ignores."""
+        latent = any(isinstance(block, LatentAttention) for block in self.kinds)
+        for rope in self.rope_tables.values():
+            if rope["rope_type"] == "yarn" and not yarn_scales_agree(rope, latent):
+                yield "YaRN's scale of the scores (attention_factor, attn_factor or mscale)"
+
     def narrowest_window(self, longest: int) -> int | None:
         """None if every layer sees the whole of a sequence of `longest` tokens."""
         windows = map(self.window, range(self.hf.num_hidden_layers))
@@ -143,6 +151,12 @@ class Family:
     def kinds(self) -> list[Block]:
         """The layers' distinct blocks."""
         return list(dict.fromkeys(block for layer in self.layers for block in layer))
+
+    @functools.cached_property
+    def routing(self) -> Routing | None:
+        """None for a dense model."""
+        found = {n: block for n, layer in enumerate(self.layers) for block in layer if isinstance(block, Experts)}
+        return next((Routing(tuple(found), block.count, block.per_token) for block in found.values()), None)
 
     def weights(self) -> dict[str, Weight]:
         """The policy's parameters, by their whole names."""

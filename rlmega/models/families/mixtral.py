@@ -1,6 +1,7 @@
 """Mixtral: Mistral with experts in every layer."""
 
 import re
+from collections.abc import Iterator
 
 from rlmega.models.blocks import Experts
 from rlmega.models.families.mistral import Mistral
@@ -31,3 +32,8 @@ class Mixtral(Mistral):
         for projection, matrix in _MATRICES.items():
             name = name.replace(f"{{}}.{matrix}", f"{{}}.{projection}")
         return name.replace(".block_sparse_moe.", ".mlp.")
+
+    def wrong_in_sglang(self, longest: int, images: bool) -> Iterator[str]:
+        yield from super().wrong_in_sglang(longest, images)
+        if self.hf.rope_parameters["rope_type"] != "default":
+            yield f"rope_type={self.hf.rope_parameters['rope_type']}"

@@ -1,5 +1,6 @@
 """Qwen1.5-MoE and Qwen2-MoE: routed experts beside a shared one that has a gate."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from rlmega.models.blocks import MLP, Attention, Block, Experts
@@ -17,6 +18,16 @@ class Qwen2Moe(Family):
 
     def feed_forward(self, layer: int) -> Block:
         return qwen_feed_forward(self.hf, layer, self.hf.norm_topk_prob, **gated_shared_expert(self.hf))
+
+    def wrong_in_sglang(self, longest: int, images: bool) -> Iterator[str]:
+        yield from super().wrong_in_sglang(longest, images)
+        yield from dense_layers(self)
+
+
+def dense_layers(family: Family) -> Iterator[str]:
+    """SGLang gives every layer of Qwen's mixtures experts."""
+    if any(isinstance(block, MLP) for block in family.kinds):
+        yield "layers without experts (mlp_only_layers or decoder_sparse_step)"
 
 
 def gated_shared_expert(hf: Any) -> dict[str, Any]:

@@ -1,7 +1,9 @@
 """Qwen3-MoE: Qwen3's attention, and routed experts with no shared one."""
 
+from collections.abc import Iterator
+
 from rlmega.models.blocks import Block
-from rlmega.models.families.qwen2_moe import qwen_feed_forward
+from rlmega.models.families.qwen2_moe import dense_layers, qwen_feed_forward
 from rlmega.models.families.qwen3 import Qwen3
 
 
@@ -13,3 +15,7 @@ class Qwen3Moe(Qwen3):
 
     def window(self, layer: int) -> int | None:
         return self.hf.sliding_window
+
+    def wrong_in_sglang(self, longest: int, images: bool) -> Iterator[str]:
+        yield from super().wrong_in_sglang(longest, images)
+        yield from dense_layers(self)

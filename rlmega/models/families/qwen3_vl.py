@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from rlmega.models.blocks import Block, Qwen3Tower, Tower
 from rlmega.models.families.multimodal import Multimodal
-from rlmega.models.families.qwen2_moe import qwen_feed_forward
+from rlmega.models.families.qwen2_moe import dense_layers, qwen_feed_forward
 
 
 class Qwen3VL(Multimodal):
@@ -42,3 +42,7 @@ class Qwen3VLMoe(Qwen3VL):
 
     def feed_forward(self, layer: int) -> Block:
         return qwen_feed_forward(self.hf, layer, normalize=True)
+
+    def wrong_in_sglang(self, longest: int, images: bool) -> Iterator[str]:
+        yield from super().wrong_in_sglang(longest, images)
+        yield from dense_layers(self)
