@@ -23,7 +23,7 @@ def loss(span):
     if algorithm.entropy_coef:
         losses = losses - algorithm.entropy_coef * span.entropy
     if algorithm.kl_loss_coef:
-        kl = rlmega.kl_estimate(algorithm.kl_loss_estimator, span.logprobs, span["ref"])
+        kl = rlmega.kl_estimate(algorithm.kl_loss_estimator, span.full_logprobs, span["ref"])
         losses = losses + algorithm.kl_loss_coef * kl
     return losses
 

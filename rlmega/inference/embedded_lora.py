@@ -14,7 +14,7 @@ from rlmega.models.families import Family
 def attach_adapters(model: torch.nn.Module, family: Family, served: Served) -> dict[str, Tensor]:
     """Returns their matrices, under the names that the weight sync gives them."""
     linears = {family.own_name(name): module for name, module in model.named_modules()}
-    matrices = {}
+    matrices: dict[str, Tensor] = {}
     for projection in served.projections:
         linear = linears[projection]
         assert isinstance(linear, torch.nn.Linear)

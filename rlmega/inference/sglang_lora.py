@@ -78,7 +78,7 @@ def patch_adapters(projections: list[str], rank: int, scale: float) -> None:
 
 
 def _attach(model: torch.nn.Module, wanted: set[Key], rank: int, scale: float) -> dict[Key, _Adapter]:
-    adapters = {}
+    adapters: dict[Key, _Adapter] = {}
     for name, linear in model.named_modules():
         if not _PROJECTION.search(name) or "vision" in name or "visual" in name:
             continue
