@@ -34,7 +34,8 @@ class Flops:
     def of_group(self, samples: Sequence[Summary], share_prompts: bool) -> float:
         tokens = pairs = targets = 0
         for sample in samples:
-            length = sample.prompt_tokens + sample.response_tokens - 1
+            later = sample.history_tokens if share_prompts else sample.later_prompt_tokens
+            length = sample.prompt_tokens + later + sample.response_tokens - 1
             tokens += length
             pairs += length * (length + 1) // 2
             targets += sample.loss_tokens

@@ -4,6 +4,7 @@ import copy
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -32,6 +33,7 @@ class Replicas:
 class Batch(Grouped):
     """The replica's trainable samples, update by update and group by group. It may hold none.
 
+    An episode of several samples counts as one, whose tokens are theirs, one after another.
     A column is one flat vector over their loss tokens, in this order. A place in that vector is a slot.
     """
 
@@ -52,11 +54,17 @@ class Batch(Grouped):
             start = len(self.samples)
             self.samples += [sample for group in update.groups[replica] for sample in members[group]]
             self.updates.append(range(start, len(self.samples)))
-        lengths = [sample.loss_tokens for sample in self.samples]
+        lengths = [sum(each.loss_tokens for each in sample.episode) for sample in self.samples]
         self.first_slots = list(itertools.accumulate(lengths, initial=0))
+
+        # What a model reads: every episode's samples that carry loss.
+        episodes = [_with_loss(sample) for sample in self.samples]
+        self.sequences = list(itertools.chain.from_iterable(episodes))
+        self.sequence_slots = list(itertools.accumulate((each.loss_tokens for each in self.sequences), initial=0))
+        self._first_sequences = list(itertools.accumulate(map(len, episodes), initial=0))
         self.sampling_sets: SamplingSets | None = None  # one a slot
-        if any(sample.sampling_sets is not None for sample in self.samples):
-            self.sampling_sets = SamplingSets.joined([sample.loss_sets() for sample in self.samples])
+        if any(each.sampling_sets is not None for each in self.sequences):
+            self.sampling_sets = SamplingSets.joined([each.loss_sets() for each in self.sequences])
 
         self._replicas = replicas or Replicas()
         self.device = self._replicas.device
@@ -126,6 +134,10 @@ class Batch(Grouped):
             part.is_whole = False
         return parts
 
+    def sequences_of(self, samples: Iterable[int]) -> list[int]:
+        firsts = self._first_sequences
+        return [sequence for index in samples for sequence in range(firsts[index], firsts[index + 1])]
+
     def slots(self, update: int) -> slice:
         return slice(self.first_slots[self.updates[update].start], self.first_slots[self.updates[update].stop])
 
@@ -136,3 +148,9 @@ class Batch(Grouped):
                 f"{taker} is given {found}, and needs a tensor with one value for each of the batch's "
                 f"{self.size} tokens. To spread one value a sample, index it with batch.sample."
             )
+
+
+def _with_loss(sample: Sample) -> list[Sample]:
+    """Only an episode's last sample keeps its group's number up to date."""
+    earlier = [replace(each, group=sample.group) for each in sample.earlier]
+    return [each for each in (*earlier, sample) if each.loss_tokens]

@@ -1,8 +1,11 @@
-"""A pack's tokens in the order in which a recurrence reads them: whole segments, parents before their children.
+"""A pack's tokens in the order in which a recurrence reads them: segments, cut wherever another branches off,
+parents before their children.
 
 Under context parallelism this covers the rows of all ranks, concatenated. Their padding is a segment of its own.
 """
 
+import bisect
+import itertools
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -34,7 +37,7 @@ def forest(item: Pack, history: int, cp: int, cp_rank: int) -> Forest:
     size = len(item.ids)
     nothing = np.full(history, cp * size)
     depths: list[list[_Node]] = [[]]
-    nodes: dict[range, _Node] = {}
+    nodes: dict[int, _Node] = {}  # by where they stop in the flat run
 
     def add(rows: np.ndarray, parent: _Node | None) -> _Node:
         depth = parent.depth + 1 if parent else 0
@@ -45,10 +48,14 @@ def forest(item: Pack, history: int, cp: int, cp_rank: int) -> Forest:
         depths[depth].append(_Node(rows, before, depth, len(depths[depth]), parent.place if parent else None))
         return depths[depth][-1]
 
-    for segment in item.segments:
-        if segment.tokens:
-            rows = item.home[segment.tokens.start : segment.tokens.stop]
-            nodes[segment.tokens] = add(rows, nodes[segment.parent] if segment.parent else None)
+    forks = sorted({segment.prefix[-1].stop for segment in item.segments if segment.prefix and segment.tokens})
+    for segment in (segment for segment in item.segments if segment.tokens):
+        tokens = segment.tokens
+        within = forks[bisect.bisect_right(forks, tokens.start) : bisect.bisect_left(forks, tokens.stop)]
+        parent = nodes[segment.prefix[-1].stop] if segment.prefix else None
+        for start, stop in itertools.pairwise([tokens.start, *within, tokens.stop]):
+            parent = add(item.home[start:stop], parent)
+            nodes[stop] = parent
     padding = np.setdiff1d(np.arange(cp * size), item.home)
     if len(padding):
         add(padding, None)

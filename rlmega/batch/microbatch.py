@@ -7,45 +7,37 @@ Invariants, which the tests assert:
 """
 
 import bisect
+import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from rlmega.batch.balance import partition
 from rlmega.batch.sample import Sample
+from rlmega.batch.trie import Branch, branches
 
 
 @dataclass
 class Bundle:
-    """Samples that share one copy of their prompt."""
+    """Samples of one group that run together, as a trie."""
 
-    samples: list[int]
+    branches: list[Branch]
     tokens: int
 
 
 def bundle(
-    samples: Sequence[Sample], chosen: Iterable[int], capacity: int, share_prompts: bool, by_routes: bool = False
+    samples: Sequence[Sample], chosen: Iterable[int], capacity: int, share: bool, by_routes: bool = False
 ) -> list[Bundle]:
-    """A group too large for one micro-batch becomes several bundles, each with the prompt.
-
-    With `by_routes`, samples share their prompt only if the engine sent it to the same experts.
-    """
+    """A trie too large for one micro-batch becomes several bundles, each with the prefixes that it needs."""
     bundles: list[Bundle] = []
-    latest: list[Bundle] = []  # of the current prompt, one for each of its routings
-    for index in chosen:
-        sample = samples[index]
-        fed = len(sample.response_ids) - 1  # nothing is predicted from the last token
-        if len(sample.prompt_ids) + fed > capacity:
-            raise ValueError(f"a sample of {len(sample.prompt_ids) + fed} tokens exceeds the budget of {capacity}")
-        if not (share_prompts and latest and sample.same_prompt(samples[latest[0].samples[0]])):
-            latest = []
-        alike = (each for each in latest if not by_routes or sample.same_prompt_routes(samples[each.samples[0]]))
-        last = next(alike, None)
-        if last and last.tokens + fed <= capacity:
-            last.samples.append(index)
-            last.tokens += fed
-        else:
-            bundles.append(Bundle([index], len(sample.prompt_ids) + fed))
-            latest = [each for each in latest if each is not last] + bundles[-1:]
+    for _, group in itertools.groupby(chosen, key=lambda index: samples[index].group if share else index):
+        for branch in branches(samples, list(group), by_routes):
+            if branch.length > capacity:
+                raise ValueError(f"a sample of {branch.length} tokens exceeds the budget of {capacity}")
+            if branch.shared and bundles[-1].tokens + branch.tokens <= capacity:
+                bundles[-1].branches.append(branch)
+                bundles[-1].tokens += branch.tokens
+            else:
+                bundles.append(Bundle([branch._replace(shared=0)], branch.length))
     return bundles
 
 

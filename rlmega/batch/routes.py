@@ -16,15 +16,8 @@ class PackedRoutes(NamedTuple):
 
 def packed_routes(item: Pack, samples: Sequence[Sample], layers: Sequence[int], rows: range) -> PackedRoutes | None:
     """At `rows` of all CP ranks' rows, concatenated. `layers` count the layers that have experts."""
-    pieces = []  # in the order of the flat run
-    start = 0
-    for bundle in item.bundles:
-        for index in bundle.samples:
-            sample = samples[index]
-            shared = 0 if index == bundle.samples[0] else len(sample.prompt_ids)
-            if sample.routes is not None:
-                pieces.append((start, sample.routes[shared:]))
-            start += len(sample.prompt_ids) + len(sample.response_ids) - 1 - shared
+    found = ((segment, samples[segment.sample].routes) for segment in item.segments)
+    pieces = [(segment.tokens.start, routes[segment.shared :]) for segment, routes in found if routes is not None]
     if not pieces or not layers:
         return None
 

@@ -13,7 +13,7 @@ T = TypeVar("T")
 
 
 class Summary(NamedTuple):
-    """What every rank knows of every sample in a step."""
+    """What every rank knows of every episode in a step."""
 
     group: int
     prompt_tokens: int
@@ -28,6 +28,8 @@ class Summary(NamedTuple):
     source: str | None = None
     skipped: bool = False
     oldest_version: int | None = None
+    later_prompt_tokens: int = 0  # in the episode's further samples
+    history_tokens: int = 0  # of those, about as many as are not shared: what the longest adds to the first
 
     @property
     def trainable(self) -> bool:
@@ -74,19 +76,18 @@ class Sample:
     sampling_sets: SamplingSets | None = None  # one a response token, over which its log-prob is normalised
     # The experts that the engine chose, in ascending order: [all tokens but the last, layers with experts, top k].
     routes: np.ndarray | None = field(default=None, compare=False, repr=False)
+    turn_rewards: list[float] | None = None  # the parts of `reward` that lie on each response token, and not at the end
+    # An episode that rewrote its history has several samples. The last stands for it, and holds the others' tokens.
+    earlier: tuple["Sample", ...] = ()
 
     @property
     def loss_tokens(self) -> int:
         return len(self.response_ids) if self.loss_mask is None else sum(self.loss_mask)
 
-    def same_prompt(self, other: "Sample") -> bool:
-        """Images of one size have the same ids."""
-        return self.prompt_ids == other.prompt_ids and self.images == other.images
-
-    def same_prompt_routes(self, other: "Sample") -> bool:
-        if self.routes is None or other.routes is None:
-            return self.routes is other.routes
-        return np.array_equal(self.routes[: len(self.prompt_ids)], other.routes[: len(other.prompt_ids)])
+    @property
+    def episode(self) -> tuple["Sample", ...]:
+        """All of its samples, in the order in which they ended."""
+        return *self.earlier, self
 
     def loss_sets(self) -> SamplingSets:
         """The sampling sets of the tokens that carry loss."""
@@ -100,6 +101,10 @@ class Sample:
             return [math.nan] * self.loss_tokens
         return self._with_loss(self.logprobs)
 
+    def loss_rewards(self) -> list[float]:
+        """The turns' rewards at the tokens that carry loss."""
+        return [0.0] * self.loss_tokens if self.turn_rewards is None else self._with_loss(self.turn_rewards)
+
     def staleness(self, step: int) -> list[int]:
         """Of the tokens that carry loss, when that step trains them. Without versions they count as fresh."""
         if self.versions is None:
@@ -110,11 +115,14 @@ class Sample:
         return values if self.loss_mask is None else list(itertools.compress(values, self.loss_mask))
 
     def summary(self) -> Summary:
+        """Of its whole episode."""
+        episode = self.episode
+        versions = (version for each in episode if each.versions for version in each._with_loss(each.versions))
         return Summary(
             group=self.group,
-            prompt_tokens=len(self.prompt_ids),
-            response_tokens=len(self.response_ids),
-            loss_tokens=self.loss_tokens,
+            prompt_tokens=len(episode[0].prompt_ids),
+            response_tokens=sum(len(each.response_ids) for each in episode),
+            loss_tokens=sum(each.loss_tokens for each in episode),
             reward=self.reward,
             truncated=self.truncated,
             extras=self.extras,
@@ -123,5 +131,7 @@ class Sample:
             data_source=self.data_source,
             source=self.source,
             skipped=self.skipped,
-            oldest_version=min(self._with_loss(self.versions), default=None) if self.versions else None,
+            oldest_version=min(versions, default=None),
+            later_prompt_tokens=sum(len(each.prompt_ids) for each in episode[1:]),
+            history_tokens=max(len(each.prompt_ids) for each in episode) - len(episode[0].prompt_ids),
         )

@@ -4,14 +4,16 @@ Queries come in runs. Each run has its own list of keys, and its last query is i
 aligned to the lower right. That one rule covers whole sequences, responses that continue a shared prompt, and the
 pieces of either that a context-parallel rank holds. In bf16 on a GPU no tokens x tokens mask is built,
 unless there are sinks and no flash-attn-4.
+
+Each run gets a copy of its keys. Where many short runs share long prefixes, they take turns, and no copy is kept.
 """
 
 import functools
 import importlib
 import inspect
 import itertools
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -19,9 +21,11 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.bias import causal_lower_right
 from torch.nn.attention.varlen import varlen_attn
+from torch.utils.checkpoint import checkpoint
 
 # torch 2.11 groups query heads unasked; later versions want to be told.
 _GROUPED: dict[str, Any] = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
+MOST_KEY_COPIES = 8  # of each row, on average, at one time
 _FLASH_HEADS = (64, 128, 256)
 _HOPPER = 9
 _BLACKWELL = 10
@@ -41,11 +45,48 @@ class Runs:
         return cls(queries, keys, None if key_index is None else key_index.to(device), offsets[0], offsets[1])
 
 
+@dataclass
+class Turn:
+    """Some of the runs, whose keys are listed only while they attend."""
+
+    runs: Runs
+    spans: Tensor  # [2, spans]: the first key of each, and its length
+
+    @classmethod
+    def on(cls, device: torch.device, queries: list[int], keys: Sequence[Sequence[range]]) -> "Turn":
+        spans = torch.tensor([(span.start, len(span)) for run in keys for span in run]).T
+        return cls(Runs.on(device, queries, [sum(map(len, run)) for run in keys], None), spans.to(device))
+
+    def listed(self) -> Runs:
+        starts, lengths = self.spans
+        count = sum(self.runs.key_lengths)
+        shifts = (starts + lengths - lengths.cumsum(0)).repeat_interleave(lengths, output_size=count)
+        return replace(self.runs, key_index=shifts + torch.arange(count, device=shifts.device))
+
+
+def arrange_runs(
+    device: torch.device, queries: list[int], keys: Sequence[Sequence[range]], rows: int
+) -> Runs | list[Turn]:
+    """For `packed_attention`, given each run's keys as spans of the `rows` that it will get."""
+    firsts = [0]
+    copies = 0
+    for number, length in enumerate(sum(map(len, run)) for run in keys):
+        if copies + length > MOST_KEY_COPIES * rows:
+            firsts.append(number)
+            copies = 0
+        copies += length
+    turns = [Turn.on(device, queries[a:b], keys[a:b]) for a, b in itertools.pairwise([*firsts, len(queries)])]
+    if len(turns) > 1:
+        return turns
+    edges = [0, *(edge for run in keys for span in run for edge in (span.start, span.stop)), rows]
+    return turns[0].runs if edges[::2] == edges[1::2] else turns[0].listed()
+
+
 def packed_attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    runs: Runs,
+    runs: Runs | list[Turn],
     scale: float | None = None,
     window: int | None = None,
     sinks: Tensor | None = None,
@@ -55,6 +96,8 @@ def packed_attention(
     A value's dim may differ from the others', and is then the result's. A query sees at most `window` keys, its own
     among them. `sinks` holds a further score for each head, whose value is zero.
     """
+    if isinstance(runs, list):
+        return _in_turns(query, key, value, runs, scale, window, sinks)
     if runs.key_index is not None:
         key, value = (repeat_rows(tensor, runs.key_index) for tensor in (key, value))
     size = query.shape[-1]
@@ -66,6 +109,18 @@ def packed_attention(
         if sinks is None:
             return _with_varlen(query, key, value, runs, scale, window)
     return _run_by_run(query, key, value, runs, scale, window, sinks)
+
+
+def _in_turns(query: Tensor, key: Tensor, value: Tensor, turns: list[Turn], *options: Any) -> Tensor:
+    """The backward pass attends again. Keys and values go in as fp32, so that the turns' gradients add up in it."""
+
+    def attend(own: Tensor, keys: Tensor, values: Tensor, turn: Turn) -> Tensor:
+        return packed_attention(own, keys.to(own.dtype), values.to(own.dtype), turn.listed(), *options)
+
+    both = key.float(), value.float()
+    parts = zip(query.split([sum(turn.runs.query_lengths) for turn in turns]), turns, strict=True)
+    again = functools.partial(checkpoint, attend, use_reentrant=False, preserve_rng_state=False)
+    return torch.cat([again(own, *both, turn) for own, turn in parts])
 
 
 def _flash_takes(device: torch.device, head_size: int, window: int | None) -> bool:

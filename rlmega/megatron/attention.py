@@ -12,7 +12,7 @@ from megatron.core.tensor_parallel import (
 from megatron.core.transformer import MegatronModule, TransformerConfig
 from torch import Tensor
 
-from rlmega.kernels.attention import Runs, packed_attention
+from rlmega.kernels.attention import Runs, Turn, packed_attention
 from rlmega.kernels.pointwise import rotate
 from rlmega.megatron.layers import Modules, WithShardedWeights, linear_options, recomputed, sharded
 from rlmega.megatron.layout import TokenLayout
@@ -31,7 +31,7 @@ class PackedAttention(WithShardedWeights):
         self._window = window
         self.softmax_offset = sharded(config, sinks) if sinks else None
 
-    def forward(self, query: Tensor, key: Tensor, value: Tensor, runs: Runs) -> Tensor:
+    def forward(self, query: Tensor, key: Tensor, value: Tensor, runs: Runs | list[Turn]) -> Tensor:
         if self._cp_group.size() > 1:  # its backward returns each key's gradient to its owner
             both = gather_from_sequence_parallel_region(torch.cat([key, value], dim=-1), group=self._cp_group)
             key, value = both.split([key.shape[-1], value.shape[-1]], dim=-1)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from rlmega.batch.forest import forest
 from rlmega.batch.pack import Pack
-from rlmega.kernels.attention import Runs
+from rlmega.kernels.attention import Runs, Turn, arrange_runs
 from rlmega.kernels.delta import Depth
 from rlmega.megatron.mesh import Mesh
 from rlmega.megatron.rope import Angles, Rotary
@@ -38,7 +38,7 @@ class Routes:
 class TokenLayout:
     """Travels to every layer in the place of Megatron's PackedSeqParams, which cannot describe a shared prompt."""
 
-    runs: Runs
+    runs: Runs | list[Turn]
     angles: dict[str, Angles]  # by the name of a RoPE table
     recurrence: Recurrence | None  # for delta nets
     routes: Routes | None
@@ -52,10 +52,9 @@ class Layouts:
 
     def of(self, item: Pack, routes: Routes | None) -> TokenLayout:
         device = self._mesh.device
-        key_index = None if item.key_index is None else torch.from_numpy(item.key_index)
         positions = torch.from_numpy(item.positions).to(device)
         return TokenLayout(
-            Runs.on(device, item.query_lengths, item.key_lengths, key_index),
+            arrange_runs(device, item.query_lengths, item.keys, len(item.ids) * self._mesh.parallel.cp),
             {name: rotary(positions) for name, rotary in self._rotaries.items()},
             self._recurrence(item, self._delta_net) if self._delta_net else None,
             routes,

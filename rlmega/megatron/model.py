@@ -204,13 +204,15 @@ class Model:
         """All replicas get the same number."""
         mesh = self.mesh
         parallel = mesh.parallel
-        bundles = bundle(batch.samples, chosen, self.capacity, self.role.share_prompts, by_routes=as_drawn)
+        bundles = bundle(
+            batch.sequences, batch.sequences_of(chosen), self.capacity, self.role.share_prompts, by_routes=as_drawn
+        )
         needed = len(fit(bundles, self.capacity)) or 1
         count = int(mesh.largest(torch.tensor(needed, device=mesh.device)))
         if parallel.vpp:  # the interleaved schedule runs micro-batches in rounds of PP
             count += -count % parallel.pp
         return [
-            pack(batch.samples, batch.first_slots, microbatch, parallel.cp, mesh.cp_rank, align=parallel.tp)
+            pack(batch.sequences, batch.sequence_slots, microbatch, parallel.cp, mesh.cp_rank, align=parallel.tp)
             for microbatch in spread(bundles, self.capacity, count)
         ]
 
@@ -224,7 +226,7 @@ class Model:
             sets = Sets(uploaded(own.ids), uploaded(own.sizes), bool(own.sizes.all())) if len(own.ids) else None
         return _MicroBatch(
             ids=uploaded(item.ids)[None],
-            layout=self._layouts.of(item, self._routes.of(item, batch.samples) if as_drawn else None),
+            layout=self._layouts.of(item, self._routes.of(item, batch.sequences) if as_drawn else None),
             targets=Targets(uploaded(item.rows), uploaded(item.labels), sets),
             slots=uploaded(item.slots),
             images=self._encoder.prepare(item, last) if self._encoder else None,

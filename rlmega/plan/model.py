@@ -103,8 +103,9 @@ class ModelPlan:
         # batch/pack.py gives every run of queries its own copy of its keys, the shared prompt's included. Under CP
         # a rank has an early and a late piece of each segment, and the keys of the two add up to a little over one.
         own = prompt + sharing * response
-        repeated = sharing * prompt if sharing > 1 else 0
+        repeated = (sharing - 1) * prompt
         keys = 1 + repeated / own if cp == 1 else cp + 0.5 + 2 * cp * repeated / own
+        keys = min(keys, MOST_KEY_COPIES * cp)
         # Short responses let a micro-batch take more prompts. SFT does not say where a row's prompt ends.
         prompts = min(groups * prompt / min(tokens, capacity), 1) if job.backend else 1
         return Batches(math.ceil(min(tokens, capacity) / cp), number, keys, math.ceil(tokens / cp), prompts)

@@ -7,10 +7,13 @@ beside these files, each once, under a hash of its content.
 import functools
 import hashlib
 import io
+import itertools
 import json
 import math
 import re
-from collections.abc import Callable, Iterable
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +28,11 @@ from rlmega.rollout.records import parse_routes, parse_sets
 from rlmega.support.disk import replacing
 
 FORMAT = 1
+# Those in which the samples of an episode differ.
+_OWN_KEYS = (
+    *("prompt_ids", "response_ids", "loss_mask", "logprobs", "versions", "images"),
+    *("sampling_sets", "routes", "turn_rewards"),
+)
 
 
 def step_file(folder: Path, step: int) -> Path:
@@ -62,33 +70,49 @@ def _write_step(folder: Path, step: int, samples: Iterable[Sample]) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     write_image = functools.cache(functools.partial(_write_image, folder))
     with replacing(step_file(folder, step)) as partial, partial.open("w", encoding="utf-8") as file:
-        for sample in samples:
-            row = {key: value for key, value in vars(sample).items() if key == "reward" or value is not None}
-            row |= {key: row[key].tolist() for key in ("sampling_sets", "routes") if key in row}
-            if not sample.skipped:
-                del row["skipped"]
-            if sample.extras:  # JSON has no NaN
-                row["extras"] = {name: value for name, value in sample.extras.items() if math.isfinite(value)}
-            else:
-                del row["extras"]
-            if row.pop("images"):
-                row["images"] = [write_image(image) for image in sample.images]
-            file.write(json.dumps(row) + "\n")
+        for sample, episode in _numbered(samples):
+            for each in sample.earlier:  # with what is known of the whole episode
+                tokens = {name: getattr(each, name) for name in _OWN_KEYS}
+                file.write(json.dumps(_row(replace(sample, **tokens), episode, write_image)) + "\n")
+            file.write(json.dumps(_row(sample, episode, write_image)) + "\n")
+
+
+def _numbered(samples: Iterable[Sample]) -> Iterator[tuple[Sample, int]]:
+    """Each with its episode's number in its group."""
+    counts: defaultdict[int, Iterator[int]] = defaultdict(itertools.count)
+    return ((sample, next(counts[sample.group])) for sample in samples)
+
+
+def _row(sample: Sample, episode: int, write_image: Callable[[Image], dict[str, Any]]) -> dict[str, Any]:
+    row = {key: value for key, value in vars(sample).items() if key == "reward" or value is not None}
+    del row["earlier"]
+    row["episode"] = episode
+    row |= {key: row[key].tolist() for key in ("sampling_sets", "routes") if key in row}
+    row["extras"] = {name: value for name, value in sample.extras.items() if math.isfinite(value)}  # JSON has no NaN
+    row["images"] = [write_image(image) for image in sample.images]
+    return {key: value for key, value in row.items() if value or key not in ("skipped", "extras", "images")}
 
 
 def read_step(folder: Path, step: int, vocab_size: int, routing: Routing | None = None) -> list[Sample]:
-    """Routes are read only with the model's `routing`."""
+    """One for each episode. Routes are read only with the model's `routing`."""
     read_image = functools.cache(lambda name: (folder / name).read_bytes())  # so a group holds one copy
-    samples = []
+    episodes: dict[object, list[Sample]] = {}
     for place, row in read_jsonl(step_file(folder, step)):
         sample = _parse(place, row, vocab_size, read_image)
         sample.sampling_sets = parse_sets(place, row.get("sampling_sets"), sample, vocab_size)
         if routing and sample.summary().trainable:
             sample.routes = parse_routes(place, row.get("routes"), sample, routing)
-        samples.append(sample)
-    if not samples:
+        number = row.get("episode")
+        episode = episodes.setdefault((sample.group, number) if type(number) is int else object(), [])
+        if episode and episode[0].reward != sample.reward:
+            raise InputError(
+                f"{place}: the rows of an episode share one reward, and episode {number} of group {sample.group} has "
+                f"{episode[0].reward} and {sample.reward}. Give each the whole episode's."
+            )
+        episode.append(sample)
+    if not episodes:
         raise InputError(f"{step_file(folder, step)} has no rows.")
-    return samples
+    return [replace(last, earlier=tuple(earlier)) for *earlier, last in episodes.values()]
 
 
 def check_images(file: Path, samples: Iterable[Sample], tower: Tower | None) -> None:
@@ -156,6 +180,7 @@ def _parse(place: str, row: dict[str, Any], vocab_size: int, read_image: Callabl
     per_token: list[tuple[str, Callable[[Any], bool], str]] = [
         ("loss_mask", (0, 1).__contains__, "0s and 1s"),
         ("logprobs", is_number, "numbers"),
+        ("turn_rewards", is_number, "numbers"),
         ("versions", lambda version: type(version) is int and 0 <= version < 2**31, "numbers of steps"),
     ]
     for key, accepts, wanted in per_token:
@@ -200,6 +225,7 @@ def _parse(place: str, row: dict[str, Any], vocab_size: int, read_image: Callabl
         source=source,
         skipped=skipped,
         versions=row.get("versions"),
+        turn_rewards=row.get("turn_rewards"),
     )
 
 

@@ -114,7 +114,7 @@ class LiveSource:
         if not self._penalises or all(summary.reward is None for summary in scored.summaries):
             return scored.samples, scored.summaries
         lowest = lowest_score(scored.generated)
-        samples = [replace(each, reward=lowest) if each.summary().failed_response else each for each in scored.samples]
+        samples = [_failed_with(each, lowest) if each.summary().failed_response else each for each in scored.samples]
         if self._greedy:
             samples = [replace(each, baseline=lowest) if each.baseline is None else each for each in samples]
         return samples, penalised(scored.summaries, lowest)
@@ -195,6 +195,12 @@ class LiveSource:
                     check_extras(self._extras, prompts[summary.group].row.place)
                 except InputError as error:
                     raise RolloutError(str(error)) from None
+
+
+def _failed_with(sample: Sample, reward: float) -> Sample:
+    """What its turns had earned goes too."""
+    earlier = tuple(replace(each, turn_rewards=None) for each in sample.earlier)
+    return replace(sample, reward=reward, turn_rewards=None, earlier=earlier)
 
 
 def _with_groups(step: Scored, new: Scored, places: dict[int, int]) -> Scored:

@@ -27,7 +27,8 @@ def rollout_metrics(summaries: Sequence[Summary]) -> dict[str, float]:
         "response_length/max": max(lengths),
         "response_length/clip_ratio": fmean(summary.truncated for summary in summaries),
         "prompt_length/mean": fmean(summary.prompt_tokens for summary in summaries),
-        "perf/total_num_tokens": sum(lengths) + sum(summary.prompt_tokens for summary in summaries),
+        "perf/total_num_tokens": sum(lengths)
+        + sum(each.prompt_tokens + each.later_prompt_tokens for each in summaries),
     }
 
 

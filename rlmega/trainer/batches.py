@@ -3,6 +3,7 @@
 from collections.abc import Container, Iterable, Sequence
 
 import torch
+from torch import Tensor
 
 from rlmega.batch.balance import Update, plan_updates
 from rlmega.batch.batch import Batch
@@ -35,7 +36,15 @@ def new_batch(samples: Iterable[Sample], plan: Sequence[Update], mesh: Mesh, loc
     """With the columns that the samples themselves give."""
     batch = Batch(samples, plan, mesh.replica, lockstep)
     batch.name = f"batch {next(lockstep.batch_numbers)}"
-    drawn = [value for sample in batch.samples for value in sample.loss_logprobs()]
+    drawn = [value for sample in batch.sequences for value in sample.loss_logprobs()]
     batch.columns["rollout_logprobs"] = torch.tensor(drawn, dtype=torch.float32, device=mesh.device)
-    batch.columns["rewards"] = batch.at_ends(batch.scores)
+    batch.columns["rewards"] = _rewards(batch)
     return batch
+
+
+def _rewards(batch: Batch) -> Tensor:
+    """Each turn's on its last token, and the rest of an episode's score at its end."""
+    if all(sample.turn_rewards is None for sample in batch.sequences):
+        return batch.at_ends(batch.scores)
+    by_turn = batch.scores.new_tensor([value for sample in batch.sequences for value in sample.loss_rewards()])
+    return by_turn + batch.at_ends(batch.scores - batch.per_sample(by_turn))

@@ -77,7 +77,7 @@ class RolloutFeed:
         samples = all_to_all(scored.samples, plan, parts.mesh)
         parts.handoff.to_trainer()
         batch = new_batch(samples, plan, parts.mesh, parts.lockstep)
-        staleness = [each for sample in batch.samples for each in sample.staleness(step)]
+        staleness = [each for sample in batch.sequences for each in sample.staleness(step)]
         batch.columns["staleness"] = torch.tensor(staleness, dtype=torch.float32, device=batch.device)
         if config.old_logprobs == "rollout":
             batch.columns["old_logprobs"] = batch["rollout_logprobs"]

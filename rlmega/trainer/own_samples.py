@@ -25,7 +25,7 @@ def checked(samples: Sequence[Sample], models: Sequence[Model]) -> list[Sample]:
             raise UsageError(
                 f"make_batch takes a list of rlmega.Sample, and item {number} is a {type(sample).__name__}."
             )
-        problem = _problem(sample, vocabulary, longest)
+        problem = next(filter(None, (_problem(each, vocabulary, longest) for each in sample.episode)), None)
         if problem:
             raise UsageError(f"make_batch cannot take sample {number}: {problem}.")
         copies.append(
@@ -49,7 +49,8 @@ def _problem(sample: Sample, vocabulary: int, longest: int) -> str | None:
     for name, ids in (("prompt_ids", sample.prompt_ids), ("response_ids", sample.response_ids)):
         if not len(ids) or not all(isinstance(token, Integral) and 0 <= int(token) < vocabulary for token in ids):
             return f"its {name} must be a list of one or more token ids below {vocabulary}"
-    for name, values in (("loss_mask", sample.loss_mask), ("logprobs", sample.logprobs)):
+    for name in ("loss_mask", "logprobs", "turn_rewards"):
+        values = getattr(sample, name)
         if values is not None and len(values) != len(sample.response_ids):
             return f"its {name} has {len(values)} values, and its response {len(sample.response_ids)} tokens"
     if sample.sampling_sets is not None and not _sets_fit(sample):

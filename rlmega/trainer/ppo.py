@@ -62,7 +62,7 @@ def _add_old_logprobs(run: Run, batch: Batch) -> None:
 
 
 def _penalise_length(run: Run, batch: Batch) -> None:
-    lengths = batch.scores.new_tensor([len(sample.response_ids) for sample in batch.samples])
+    lengths = batch.scores.new_tensor([max(len(each.response_ids) for each in last.episode) for last in batch.samples])
     penalties = rlmega.overlong_penalties(lengths, run.config.rollout.max_response_tokens, run.config.algorithm)
     batch["rewards"] = batch["rewards"] - batch.at_ends(penalties)
     run.log({"actor/overlong_penalty": run.total(penalties.sum()) / batch.total_samples})

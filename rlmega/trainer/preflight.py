@@ -210,15 +210,16 @@ def _for_replay(config: Config, placement: Placement) -> Inputs:
     for step in range(1, steps + 1):
         samples = read_step(folder, step, inputs.policy.hf.vocab_size, inputs.replayed_routing(config))
         file = step_file(folder, step)
-        inputs.replayed = inputs.replayed.holding(samples)
+        sequences = [each for sample in samples for each in sample.episode]
+        inputs.replayed = inputs.replayed.holding(sequences)
         longest = inputs.replayed.longest  # if it is too long, it is this file's: the earlier ones have passed
         check_fits(config, longest, f"The longest sample in {file}")
         _check_length(inputs, longest)
         _check_positions(inputs, longest, f"The longest sample in {file}", "Replay shorter samples")
-        check_images(file, samples, inputs.policy.family.tower)
-        if any(sample.images for sample in samples):
+        check_images(file, sequences, inputs.policy.family.tower)
+        if any(sample.images for sample in sequences):
             _check_critic_sees(inputs)
-        scored = [sample for sample in samples if sample.reward is not None]
+        scored = [sample for sample in sequences if sample.reward is not None]
         require(
             config.algorithm.advantage != "remax" or all(sample.baseline is not None for sample in scored),
             f"{file} has rows without a baseline, which ReMax needs. Dump a ReMax run, or change algorithm.advantage.",

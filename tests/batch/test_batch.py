@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from rlmega.batch.balance import Flops, partition, plan_updates
 from rlmega.batch.batch import Batch
+from rlmega.batch.forest import forest
 from rlmega.batch.microbatch import Bundle, bundle, fit, spread
 from rlmega.batch.pack import pack
 from rlmega.batch.sample import Sample, Summary
@@ -19,16 +20,22 @@ FLOPS = Flops(per_token=1.3e10, per_pair=4e5, per_target=1.1e9)  # near Qwen2-7B
 
 
 @st.composite
-def steps(draw, most_groups=8):
-    """Samples in which no two tokens have the same id, except for a group's prompt, so that an id names a token."""
+def steps(draw, most_groups=8, forks=False):
+    """An id names a token: samples hold the same one only in a prefix that they share, at any depth."""
     fresh = itertools.count(1)
     samples = []
     for group in draw(st.lists(st.integers(0, 99), min_size=1, max_size=most_groups, unique=True)):
         prompt = list(itertools.islice(fresh, draw(st.integers(1, 9))))
-        for length in draw(st.lists(st.sampled_from([1, 2, 3, 7, 12, 31]), min_size=1, max_size=4)):
+        earlier = [prompt]
+        for new in draw(st.lists(st.sampled_from([0, 1, 2, 3, 7, 12, 31]), min_size=1, max_size=5)):
+            other = draw(st.sampled_from(earlier))
+            ids = other[: draw(st.integers(len(prompt), len(other)))] if forks else prompt
+            ids = ids + list(itertools.islice(fresh, new if len(ids) > len(prompt) else max(new, 1)))
+            earlier.append(ids)
+            length = draw(st.integers(1, len(ids) - 1)) if forks else len(ids) - len(prompt)
             mask = draw(st.none() | st.lists(st.integers(0, 1), min_size=length, max_size=length))
             reward = draw(st.sampled_from([1.0, 0.0, 0.5, None]))
-            samples.append(Sample(group, prompt, list(itertools.islice(fresh, length)), reward, mask))
+            samples.append(Sample(group, ids[:-length], ids[-length:], reward, mask))
     return samples
 
 
@@ -114,18 +121,19 @@ def test_the_busiest_replica_is_within_2_percent_of_the_best_possible(seed, sigm
         assert max(loads) <= 1.02 * max(sum(loads) / 16, *(costs[group] for group in chosen))
 
 
-@given(steps(), st.integers(0, 60), st.integers(0, 4), st.booleans())
+@given(steps(forks=True), st.integers(0, 60), st.integers(0, 4), st.booleans())
 def test_micro_batches_hold_every_sample_once_and_within_budget(samples, slack, extra, share):
     capacity = smallest_capacity(samples) + slack
     bundles = bundle(samples, range(len(samples)), capacity, share)
     for item in bundles:
-        assert len({samples[index].group for index in item.samples}) == 1 and (share or len(item.samples) == 1)
-        assert item.tokens == len(fed([samples[index] for index in item.samples], share=True))
+        members = [samples[branch.sample] for branch in item.branches]
+        assert len({sample.group for sample in members}) == 1 and (share or len(members) == 1)
+        assert item.tokens == len(fed(members, share=True))
     fewest = fit(bundles, capacity)
     evened = spread(bundles, capacity, len(fewest) + extra)
     assert len(evened) == len(fewest) + extra
     for batches in (fewest, evened):
-        assert sorted(index for batch in batches for item in batch for index in item.samples) == [*range(len(samples))]
+        assert sorted(b.sample for batch in batches for item in batch for b in item.branches) == [*range(len(samples))]
         assert all(sum(item.tokens for item in batch) <= capacity for batch in batches)
     sizes = [sum(item.tokens for item in batch) for batch in evened]
     peak = sizes.index(max(sizes))  # small at both ends, where a pipeline fills and drains
@@ -144,7 +152,7 @@ def test_micro_batches_that_are_all_full_stay_within_budget():
 
 def test_a_sample_over_the_budget_is_never_cut():
     with pytest.raises(ValueError, match="5 tokens exceeds the budget of 4"):
-        bundle([Sample(0, [1, 2], [3, 4, 5, 6])], [0], 4, share_prompts=True)
+        bundle([Sample(0, [1, 2], [3, 4, 5, 6])], [0], 4, share=True)
 
 
 def row_contexts(packs):
@@ -152,10 +160,9 @@ def row_contexts(packs):
     ids = np.concatenate([item.ids for item in packs])
     found = []
     for rank, item in enumerate(packs):
-        keys = np.arange(len(ids)) if item.key_index is None else item.key_index
-        assert len(keys) == sum(item.key_lengths)
         rows = []
-        for queries, run in zip(item.query_lengths, np.split(keys, np.cumsum(item.key_lengths)[:-1]), strict=True):
+        for queries, spans in zip(item.query_lengths, item.keys, strict=True):
+            run = list(itertools.chain(*spans))
             for last in range(len(run) - queries, len(run)):
                 assert last >= 0 and run[last] == rank * len(item.ids) + len(rows)  # itself
                 rows.append(tuple(ids[run[: last + 1]].tolist()))
@@ -164,7 +171,7 @@ def row_contexts(packs):
     return found
 
 
-@given(steps(most_groups=3), st.integers(1, 7), st.integers(1, 8), st.booleans())
+@given(steps(most_groups=3, forks=True), st.integers(1, 7), st.integers(1, 8), st.booleans())
 def test_a_pack_attends_and_predicts_as_its_samples_would_alone(samples, cp, align, share):
     first_slots = [1000 * index for index in range(len(samples))]
     bundles = bundle(samples, range(len(samples)), 10**6, share)
@@ -209,3 +216,23 @@ def test_all_replicas_can_run_the_same_micro_batch_count(samples, replicas, cp, 
             labels += [label for item in packs for label in item.labels]
     wanted = [itertools.compress(sample.response_ids, mask_of(sample)) for sample in samples if trains(sample)]
     assert sorted(labels) == sorted(itertools.chain(*wanted))
+
+
+@given(steps(most_groups=2, forks=True), st.integers(1, 3))
+def test_a_recurrence_reads_each_token_after_exactly_its_prefix(samples, cp):
+    bundles = bundle(samples, range(len(samples)), 10**6, share=True)
+    packs = [pack(samples, [0] * len(samples), bundles, cp, rank) for rank in range(cp)]
+    ids = np.concatenate([item.ids for item in packs])
+    found = forest(packs[0], 3, cp, 0)
+    tokens = iter(ids[found.order].tolist())
+    read = []
+    states = []
+    for lengths, parents in zip(found.lengths, found.parents, strict=True):
+        starts = [states[parent] for parent in parents] if parents else [()] * len(lengths)
+        states = [start + tuple(itertools.islice(tokens, n)) for start, n in zip(starts, lengths, strict=True)]
+        read += [
+            state[: end + 1]
+            for start, state in zip(starts, states, strict=True)
+            for end in range(len(start), len(state))
+        ]
+    assert sorted(context for context in read if context[0]) == sorted(fed(samples, share=True))

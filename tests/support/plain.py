@@ -115,7 +115,9 @@ class PlainTrainer:
             ]
         for sample, penalty in zip(samples, penalties, strict=True):
             sample["rewards"] = -self.kl_coef * penalty
-            sample["rewards"][-1] += sample["reward"]
+            by_turn = torch.tensor(sample.get("turn_rewards", [0] * len(sample["response_ids"])), dtype=torch.float64)
+            sample["rewards"] += by_turn[_mask(sample)]
+            sample["rewards"][-1] += sample["reward"] - by_turn.sum()
             free = self.config.rollout.max_response_tokens - algorithm.overlong_buffer
             excess = len(sample["response_ids"]) - free
             if algorithm.overlong_buffer and excess > 0:

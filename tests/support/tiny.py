@@ -208,3 +208,23 @@ def classifier(folder, family="qwen3", **settings):
     settings = SHAPE | FAMILIES[family] | {"num_labels": 1, "vocab_size": len(own)} | settings
     AutoModelForSequenceClassification.from_config(AutoConfig.for_model(family, **settings)).save_pretrained(folder)
     return folder
+
+
+def tree_steps(steps=2, groups=3, episodes=3, samples=(1, 2, 4), seed=0):
+    """Rows whose prompts go on from any place in an earlier row of their group. Some turns have a reward."""
+    rng = random.Random(seed)
+
+    def ids(counts):
+        return [rng.randrange(VOCABULARY) for _ in range(rng.choice(counts))]
+
+    def group(number):
+        earlier = [ids((6, 20))]
+        for episode in range(episodes):
+            common = {"group": number, "episode": episode, "reward": rng.random()}
+            for _ in range(rng.choice(samples)):
+                other = rng.choice(earlier)
+                row = {"prompt_ids": other[: rng.randint(3, len(other))] + ids((0, 4)), "response_ids": ids((1, 3, 9))}
+                earlier.append(row["prompt_ids"] + row["response_ids"])
+                yield common | row | {"turn_rewards": [rng.choice((0, 0, 0.3)) for _ in row["response_ids"]]}
+
+    return [[row for number in range(groups) for row in group(number)] for _ in range(steps)]

@@ -55,7 +55,7 @@ def with_routes(steps, layers, experts, top_k):
 
 
 def test_top_p_and_top_k_under_tp(tmp_path, qwen2):
-    cuts = {"rollout.top_p": 0.8, "rollout.top_k": 20, "rollout.temperature": 0.15, "rollout.max_staleness": 0}
+    cuts = {"rollout.top_p": 0.8, "rollout.top_k": 20, "rollout.temperature": 0.2, "rollout.max_staleness": 0}
     settings = long_tailed(tmp_path, qwen2) | cuts | {"parallel.tp": 2, "trainer.steps": 2, "actor.lr": 3e-5}
     metrics = run_job(tmp_path / "run", settings, ranks=2)
     first, _ = assert_stream_follows_transformers(tmp_path / "run", settings, metrics)
@@ -63,7 +63,7 @@ def test_top_p_and_top_k_under_tp(tmp_path, qwen2):
 
     model = AutoModelForCausalLM.from_pretrained(qwen2)
     for row in first:
-        assert_sets_are_the_nucleus(model, row, 0.8, 20, temperature=0.15)
+        assert_sets_are_the_nucleus(model, row, 0.8, 20, temperature=0.2)
     sizes = {len(ids) for row in first for ids in row["sampling_sets"]}
     assert min(sizes) < 5 and max(sizes) == 20  # so each cut has been the narrower
 
@@ -139,7 +139,7 @@ def test_a_dump_keeps_them(tmp_path):
     (sample,) = read_step(write_steps(tmp_path, [[ROW]]), 1, 10, ROUTING)
     assert sample.routes.dtype == np.int16
     write_step(tmp_path / "run/rollouts", 1, [sample])
-    assert dumped(tmp_path / "run") == [[ROW | {"truncated": False}]]
+    assert dumped(tmp_path / "run") == [[ROW | {"truncated": False, "episode": 0}]]
 
 
 @pytest.mark.parametrize(
