@@ -8,8 +8,8 @@ folder=${1:?usage: install_sglang_cpu.sh FOLDER}
 "${PYTHON:-python3}" -m venv "$folder"
 install=("$folder/bin/python" -m pip install --quiet --constraint "$(dirname "$0")/../constraints.txt")
 
-"${install[@]}" torch triton transformers aiohttp dill einops fastapi gguf ipython jsonschema loguru msgspec openai \
-  orjson partial-json-parser pillow psutil pybase64 python-multipart pyzmq requests scipy sentencepiece setproctitle \
+"${install[@]}" torch triton transformers aiohttp dill einops fastapi gguf ipython jsonschema loguru msgspec \
+  openai==2.6.1 orjson partial-json-parser pillow psutil pybase64 python-multipart pyzmq requests scipy sentencepiece setproctitle \
   soundfile uvicorn uvloop zstandard
 "${install[@]}" --no-deps sglang compressed-tensors torchvision
 

@@ -24,6 +24,7 @@ from rlmega.rewards.pool import RewardPool
 from rlmega.rewards.score import Response, Score, Turn, check_extras
 from rlmega.rewards.scorers import BUILT_IN, scorer_for
 from rlmega.rollout.conversation import Conversation
+from rlmega.rollout.history import Ask, History
 from rlmega.rollout.template import Template
 from rlmega.runs.inputs import Inputs, SFTInputs
 from rlmega.support.terminal import printable
@@ -117,6 +118,8 @@ def _try_rewards(config: Config, inputs: Inputs, answers: Sequence[str]) -> None
     reward = config.reward
     if reward.model.path:
         _say("\nThe reward model is not tried, since that needs its weights.")
+    if reward.group_function and not reward.scores_each:
+        return _say("\nreward.group_function gives the scores, and is not tried here.")
     if reward.model.alone:
         return
     counts: Counter[str] = Counter()
@@ -141,12 +144,11 @@ def _try_row(config: Config, inputs: Inputs, pool: RewardPool, prompt: Prompt, o
         return _say("It has no scorer, so rollout.function must give its rewards.")
     scorer = f"the built-in scorer {scorer}" if scorer in BUILT_IN else scorer
     _say(f"Scores from {scorer} for {row.place}, whose ground truth is {row.ground_truth!r:.80}:")
-    template = Template(inputs.tokenizer, config.data)
+    template = Template(inputs.tokenizer, config.data, inputs.policy.stop_ids(inputs.tokenizer))
     answers = own or _usual_answers(row.ground_truth, template.opens_reasoning(prompt.ids, row.prompt))
-    stop_ids = inputs.policy.stop_ids(inputs.tokenizer)
     scores = []
     for answer in answers:
-        response = _as_generated(answer, prompt, template, stop_ids, config.rollout.max_response_tokens)
+        response = _as_generated(answer, prompt, template, config.rollout.max_response_tokens)
         scores.append(pool.submit(row, response).result())
         check_extras(scores[-1].extras, row.place)
         _show_score(answer, response, scores[-1])
@@ -167,15 +169,16 @@ def _usual_answers(truth: Any, reasoning_open: bool) -> list[str]:
     return [closing + answer for answer in (*right, "I do not know.", "")]
 
 
-def _as_generated(answer: str, prompt: Prompt, template: Template, stop_ids: tuple[int, ...], budget: int) -> Response:
+def _as_generated(answer: str, prompt: Prompt, template: Template, budget: int) -> Response:
     """What a scorer gets if the model writes that answer and then stops."""
+    stop_ids = template.stop_ids
     written = template.tokenizer.encode(answer.encode(errors="replace").decode(), add_special_tokens=False)
     ids = [*itertools.takewhile(lambda token: token not in stop_ids, written), *stop_ids[:1]]
 
-    async def request(_ids: list[int], max_tokens: int, _turn: int) -> Completion:
-        return Completion(ids[:max_tokens], [])
+    async def request(ask: Ask) -> Completion:
+        return Completion(ids[: ask.max_tokens], [])
 
-    chat = Conversation(prompt, budget, template, stop_ids, request)
+    chat = Conversation(prompt, (), History(template, budget, len(prompt.ids) + budget, request))
     if not ids:  # a model without a stop token cannot give an empty response
         return Response((Turn(""),), truncated=True)
     asyncio.run(chat.generate())

@@ -16,7 +16,7 @@ PATH_KEYS = (
 )
 # These may hold `file.py:name`, alone or in a list or a dict.
 PLUGIN_KEYS = (
-    *("reward.function", "reward.by_source", "rollout.function", "rollout.tools.functions"),
+    *("reward.function", "reward.group_function", "reward.by_source", "rollout.function", "rollout.tools.functions"),
     *("algorithm.advantage", "algorithm.loss"),
 )
 

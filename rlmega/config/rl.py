@@ -47,6 +47,12 @@ class ToolsConfig:
 
 
 @dataclass
+class EndpointConfig:
+    host: str = key("127.0.0.1", "Where the endpoint for a rollout function's clients listens; see agents.md.")
+    max_requests: int = key(1000, "Most requests in one episode. Later ones are refused.", least=1)
+
+
+@dataclass
 class RolloutConfig:
     backend: str = key(
         "auto",
@@ -104,11 +110,12 @@ class RolloutConfig:
     embedded_batch: int = key(64, "Sequences that the embedded engine decodes at once.", least=1)
     dump: bool = key(False, "Write each step's samples to `rollouts/step_N.jsonl`.")
     replay_dir: str | None = key(None, "A folder of `step_N.jsonl` files to train on in place of generating.")
-    function: str | None = key(None, "`file.py:name` of an async function that drives each conversation.", binds=True)
+    function: str | None = key(None, "`file.py:name` of a function that drives each conversation.", binds=True)
     function_timeout_s: float = key(
         600.0, "How long that function may go on between two of the model's turns.", above=0, most=10**6
     )
     tools: ToolsConfig = field(default_factory=ToolsConfig)
+    endpoint: EndpointConfig = field(default_factory=EndpointConfig)
     val: ValidationSampling = field(default_factory=ValidationSampling)
     sglang: SGLangConfig = field(default_factory=SGLangConfig)
 
@@ -138,6 +145,9 @@ class RewardConfig:
     by_source: dict[str, Any] = key(
         {}, "From a `data_source` to its scorer: a built-in one's name, or `file.py:name`.", binds=True
     )
+    group_function: str | None = key(
+        None, "`file.py:name` of a function that scores a whole group at once.", binds=True
+    )
     on_failure: str = key(
         "lowest",
         "A response that cannot be scored gets 0, or the step's lowest score if that is less; or it leaves its group.",
@@ -151,6 +161,11 @@ class RewardConfig:
         64, "Responses that each of those processes scores at once with an `async` scorer.", least=1, most=4096
     )
     model: RewardModelConfig = field(default_factory=RewardModelConfig)
+
+    @property
+    def scores_each(self) -> bool:
+        """Whether each response goes to a scorer. A group function takes the place of the built-in ones."""
+        return not self.model.alone and bool(self.function or self.by_source or not self.group_function)
 
 
 @dataclass

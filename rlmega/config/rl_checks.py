@@ -47,6 +47,10 @@ def check_recipe(config: Config) -> None:
         not config.reward.model.alone or (bool(config.reward.model.path) and not config.reward.function),
         "reward.model.alone needs reward.model.path, and no reward.function.",
     )
+    require(
+        not config.reward.group_function or config.reward.group_function != config.reward.function,
+        "reward.group_function scores a group, and reward.function one response. Give each its own function.",
+    )
 
 
 def recipe_warnings(config: Config) -> Iterator[str]:

@@ -10,7 +10,7 @@ Rule = tuple[bool, tuple[str, ...], str]  # whether it applies, the keys by pref
 
 _GENERATION = (
     *("rollout.samples_per_prompt", "rollout.top_", "rollout.function", "rollout.tools.", "rollout.val."),
-    "algorithm.refill_rounds",
+    *("rollout.endpoint.", "algorithm.refill_rounds"),
 )
 
 
@@ -41,6 +41,7 @@ def _rules(config: Config) -> Iterator[Rule]:
     yield not config.has_critic, ("critic.",), "there is no critic (algorithm.advantage=gae)"
     yield not config.reward.model.path, ("reward.model.",), "reward.model.path is null"
     yield not rollout.tools.functions, ("rollout.tools.max_", "rollout.tools.timeout_s"), "there are no tools"
+    yield not rollout.function, ("rollout.endpoint.",), "rollout.function is null"
     yield not rollout.val.temperature, ("rollout.val.top_",), "validation is greedy (rollout.val.temperature)"
     for name, role in config.trained_roles().items():
         yield role.lr_schedule == "constant", (f"{name}.min_lr",), f"{name}.lr_schedule is constant"

@@ -121,7 +121,7 @@ class ImageLayout:
         )
         names = tokenizer.convert_ids_to_tokens(list(tower.marks))
         require(all(names), "model.path: the tokenizer lacks the model's image tokens. Use the model's own tokenizer.")
-        self._marks = "".join(names)
+        self.marks = "".join(names)
         self.reserved: tuple[int, int] = tower.marks[1], tower.video_token
         self._used = False
 
@@ -138,7 +138,7 @@ class ImageLayout:
         )
         self._used |= images > 0
         return [
-            message | {"content": text.replace(PLACEHOLDER, self._marks)} if isinstance(text, str) else message
+            message | {"content": text.replace(PLACEHOLDER, self.marks)} if isinstance(text, str) else message
             for message, text in ((message, message.get("content")) for message in messages)
         ]
 

@@ -1,7 +1,7 @@
 """Rows become token ids, once, and steps draw from them."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -104,11 +104,6 @@ def check_vocabulary(place: str, token: int, vocabulary: int) -> None:
 def open_template(tokenizer: Any, config: DataConfig) -> ChatTemplate:
     source = read_template(config.chat_template) if config.chat_template else None
     return ChatTemplate(tokenizer, source, config.chat_template_kwargs)
-
-
-def chat_renderer(tokenizer: Any, config: DataConfig) -> Callable[..., str]:
-    """From messages, and optionally a row's own variables, to the text that asks for the model's next turn."""
-    return functools.partial(open_template(tokenizer, config).render, add_generation_prompt=True)
 
 
 def _plain(row: Row, tokenizer: Any) -> str:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from rlmega.config.checks import microbatch_capacity
 from rlmega.config.overrides import megatron_settings
 from rlmega.config.schema import RoleConfig
+from rlmega.kernels.attention import MOST_KEY_COPIES
 from rlmega.models.blocks import Weight
 from rlmega.models.families import Family, Layer
 from rlmega.plan import parameters

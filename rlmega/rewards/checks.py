@@ -15,7 +15,7 @@ _GIVEN_BY_THE_RUN = ("data_source", "solution_str", "ground_truth", "extra_info"
 
 def check_scorable(rows: Iterable[Row], config: RewardConfig) -> None:
     """Checks each row against the scorer that it will get. Users' files are not imported here."""
-    if config.model.alone:
+    if not config.scores_each:
         return
     _check_scorer_names(config)
     scorers: dict[str, str] = {}  # by data_source

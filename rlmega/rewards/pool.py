@@ -9,10 +9,12 @@ import pickle
 import threading
 import time
 from collections import deque
+from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from rlmega.batch.sample import Sample
 from rlmega.config.rl import RewardConfig
 from rlmega.data.rows import Row
 from rlmega.errors import InputError
@@ -28,7 +30,7 @@ def check_scorers(config: RewardConfig) -> None:
 
 
 def no_score(_row: Row, _response: Response) -> Future[Score]:
-    """In the place of `RewardPool.submit`, when a reward model scores alone."""
+    """In the place of `RewardPool.submit`, when only a reward model or a group function scores."""
     return _done(Score(0.0))
 
 
@@ -37,7 +39,9 @@ class RewardPool:
 
     def __init__(self, config: RewardConfig) -> None:
         self._config = config
-        named = dict.fromkeys(str(name) for name in (config.function, *config.by_source.values()) if name)
+        named = dict.fromkeys(
+            str(name) for name in (config.function, config.group_function, *config.by_source.values()) if name
+        )
         self._teams = {name: _Team(name, config) for name in named if name not in BUILT_IN}
         try:
             taken = {word for team in self._teams.values() for word in team.loaded.result()}
@@ -66,6 +70,19 @@ class RewardPool:
                 "extra_info": row.extra_info,
                 "truncated": response.truncated,
                 "reasoning_open": response.turns[0].reasoning_open,
+            }
+        )
+
+    def submit_group(self, row: Row, samples: Sequence[Sample]) -> Future[Score]:
+        """To reward.group_function. The score holds one for each sample."""
+        return self._teams[str(self._config.group_function)].submit(
+            {
+                "data_source": row.data_source,
+                "solution_strs": [sample.response for sample in samples],
+                "ground_truth": row.ground_truth,
+                "extra_info": row.extra_info,
+                "truncated": [sample.truncated for sample in samples],
+                "scores": [sample.reward for sample in samples],
             }
         )
 

@@ -3,7 +3,7 @@
 import math
 import sys
 import traceback
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Set
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -42,6 +42,7 @@ class Score:
     value: float | None  # None after a failure, and for SKIP
     extras: dict[str, float] = field(default_factory=dict)  # they need not be finite
     error: str | None = None  # the cause of a failure
+    members: list["Score"] = field(default_factory=list)  # a group function's, in the place of `value`
 
 
 def read_score(result: Any, who: str) -> Score:
@@ -56,6 +57,13 @@ def read_score(result: Any, who: str) -> Score:
         shown = printable(repr(result))[:100]
         return Score(None, error=f"{who} returned {shown}, not a finite number or a dict with one under 'score'")
     return Score(value, extras)
+
+
+def read_scores(result: Any, who: str) -> Score:
+    """From one result for each response of a group."""
+    if isinstance(result, str | bytes | Mapping | Set) or not isinstance(result, Iterable):
+        return Score(None, error=f"{who} returned {printable(repr(result))[:100]}, not a list of scores")
+    return Score(None, members=[read_score(each, who) for each in result])
 
 
 def read_extras(entries: Mapping[Any, Any]) -> dict[str, float]:

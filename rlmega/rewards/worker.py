@@ -20,7 +20,7 @@ from typing import Any
 from rlmega.config.rl import RewardConfig
 from rlmega.distributed.rank import end_with_parent
 from rlmega.errors import InputError
-from rlmega.rewards.score import Score, failure, read_score
+from rlmega.rewards.score import Score, failure, read_score, read_scores
 from rlmega.rewards.scorers import BUILT_IN
 from rlmega.rewards.truth import for_function
 from rlmega.support.plugins import ending_forks, load_function
@@ -30,10 +30,14 @@ from rlmega.support.threads import ThreadPerCall
 ALIVE = "alive"
 _ALWAYS = ("data_source", "solution_str", "ground_truth", "extra_info")
 _IF_NAMED = ("truncated", "reasoning_open")
+_OF_A_GROUP = ("data_source", "solution_strs", "ground_truth", "extra_info")
+_IF_A_GROUP_NAMES = ("truncated", "scores")
 
 
 def config_key(name: str, config: RewardConfig) -> str:
     """The key that names a user's scorer."""
+    if name == config.group_function:
+        return "reward.group_function"
     sources = [source for source, scorer in config.by_source.items() if scorer == name]
     return f"reward.by_source.{sources[0]}" if sources and name != config.function else "reward.function"
 
@@ -51,7 +55,9 @@ class _Scorer:
         self._function: Callable[..., Any] = BUILT_IN.get(name) or load_function(name, key, own_process=True)
         signature = inspect.signature(self._function)
         takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values())
-        self._names = [*_ALWAYS, *(word for word in _IF_NAMED if word in signature.parameters)]
+        self._of_a_group = name == config.group_function
+        always, if_named = (_OF_A_GROUP, _IF_A_GROUP_NAMES) if self._of_a_group else (_ALWAYS, _IF_NAMED)
+        self._names = [*always, *(word for word in if_named if word in signature.parameters)]
         self.kwargs = {
             word: value for word, value in revealed(config.kwargs).items() if takes_any or word in signature.parameters
         }
@@ -64,7 +70,7 @@ class _Scorer:
             signature.bind(**dict.fromkeys(self._names), **self.kwargs)
         except TypeError as error:
             raise InputError(
-                f"{key} {name} must take the keywords {', '.join(_ALWAYS)}, and get any others from reward.kwargs: "
+                f"{key} {name} must take the keywords {', '.join(always)}, and get any others from reward.kwargs: "
                 f"{error}."
             ) from None
 
@@ -75,9 +81,12 @@ class _Scorer:
         with ending_forks():
             try:
                 result = self._function(**{name: arguments[name] for name in self._names}, **self.kwargs)
-                return result if inspect.isawaitable(result) else read_score(result, "the scorer")
+                return result if inspect.isawaitable(result) else self.read(result)
             except BaseException as error:
                 return failure(error)
+
+    def read(self, result: Any) -> Score:
+        return read_scores(result, "the group function") if self._of_a_group else read_score(result, "the scorer")
 
 
 @dataclass
@@ -129,7 +138,7 @@ class _AsyncServer:
     async def _finish(self, number: int, result: Awaitable[Any]) -> None:
         with ending_forks():
             try:
-                score = read_score(await result, "the scorer")
+                score = self._scorer.read(await result)
             except BaseException as error:
                 score = failure(error)
         if self._calls.pop(number, None):  # else it has been answered as too slow

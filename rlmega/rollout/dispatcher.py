@@ -8,7 +8,7 @@ Invariants:
 
 import asyncio
 import contextvars
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
@@ -17,6 +17,7 @@ from rlmega.inference.engine import MOST_REQUESTS, Completion, Generator, Sampli
 
 T = TypeVar("T")
 _ABORT_AGAIN_S = 0.2  # for a request that was still on its way
+_STRETCH = (32, 256)  # the fewest and the most tokens that are drawn before a look for stop strings
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class TurnRequest:
     validation: bool
     images: tuple[Image, ...] = ()
     reserved: tuple[int, ...] = ()  # ids that an engine would take for further images
+    stop: Callable[[list[int]], int | None] | None = None  # of the drawn tokens, those up to a stop string's end
 
 
 class Dispatcher:
@@ -50,7 +52,9 @@ class Dispatcher:
         while not whole.ended(turn.sampling):
             whole = _before_reserved(whole, turn.reserved)
             drawn = len(whole.ids)
-            sampling = replace(turn.sampling, max_tokens=turn.sampling.max_tokens - drawn)
+            left = turn.sampling.max_tokens - drawn
+            stretch = min(max(drawn, _STRETCH[0]), _STRETCH[1]) if turn.stop else left
+            sampling = replace(turn.sampling, max_tokens=min(left, stretch))
             if whole.routes is not None:
                 sampling = replace(sampling, routes_from=len(turn.ids) + drawn - 1)
             seed = (*turn.seed, 0, 0, drawn) if drawn else turn.seed
@@ -62,6 +66,9 @@ class Dispatcher:
                 await asyncio.wait([call])
             if not call.cancelled() and not call.exception():
                 whole.extend(call.result())
+                stopped_at = turn.stop(whole.ids) if turn.stop else None
+                if stopped_at:  # what came after is as if it had never been drawn
+                    return whole.first(stopped_at)
         return whole
 
     def open(self, validation: bool) -> None:

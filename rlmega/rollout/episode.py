@@ -2,7 +2,9 @@
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable, Callable
+import itertools
+import sys
+from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 
@@ -12,7 +14,9 @@ from rlmega.inference.engine import Completion
 from rlmega.rewards.score import Response, Score, failure, read_extras, read_score
 from rlmega.rollout.conversation import Conversation, RolloutFunction
 from rlmega.rollout.dispatcher import TurnRequest
+from rlmega.rollout.endpoint.server import Endpoint
 from rlmega.rollout.guard import Limit, OutOfTime, run_guarded, unwrapped
+from rlmega.rollout.history import Ask, History
 from rlmega.rollout.request import RolloutRequest
 from rlmega.rollout.template import Template
 
@@ -24,12 +28,14 @@ class RolloutTask:
     """What turns a prompt into a scored sample."""
 
     template: Template
-    stop_ids: tuple[int, ...]
     converse: RolloutFunction
     score: Callable[[Row, Response], Future[Score]]
     seed: int
+    context: int = sys.maxsize  # the most tokens in a sample
     stopping: Callable[[], bool] = lambda: False  # whether the job has been told to end
     timeout_s: float | None = None  # between two turns, if `converse` is the user's own
+    endpoint: Endpoint | None = None  # likewise
+    score_group: Callable[[Row, Sequence[Sample]], Future[Score]] | None = None
 
 
 async def run_episode(
@@ -39,42 +45,65 @@ async def run_episode(
     images: tuple[Image, ...],
     generate: Callable[[TurnRequest], Awaitable[Completion]],
 ) -> Sample:
-    """The group's sample of that index. A failure of the rollout function costs this one sample."""
+    """The group's episode of that index. A failure of the rollout function costs this one episode."""
     prompt = request.prompt
-    greedy = replace(request.sampling, temperature=0, keeps_sets=False, routes_from=None)  # it does not train
-    sampling = request.sampling if index < request.samples else greedy
     limit = Limit(task.timeout_s) if task.timeout_s else None
     ended = False
-    routes_from = sampling.routes_from  # earlier turns keep their routes
 
-    async def draw(ids: list[int], max_tokens: int, turn: int) -> Completion:
-        nonlocal routes_from
+    async def draw(ask: Ask) -> Completion:
         if ended:  # the function has outlived its time limit, or left a task behind
             raise asyncio.CancelledError
-        later = (request.round, turn) if request.round or turn else ()
-        seed = (task.seed, request.validation, request.step, request.group, index, *later)
-        limited = replace(sampling, max_tokens=max_tokens, stop_ids=task.stop_ids, routes_from=routes_from)
         with limit.lifted() if limit else contextlib.nullcontext():
-            reply = await generate(TurnRequest(ids, limited, seed, request.validation, images, prompt.reserved))
-        if reply.routes is not None:
-            routes_from = len(ids) + len(reply.ids) - 1
-        return reply
+            return await generate(_turn_request(task, request, index, ask))
 
-    chat = Conversation(prompt, sampling.max_tokens, task.template, task.stop_ids, draw)
-    try:
-        score, extras = await _converse(task.converse, chat, limit)
-    finally:
-        ended = True
+    history = History(task.template, request.sampling.max_tokens, task.context, draw)
+    serving = task.endpoint.episode(history, prompt.row.variables, limit) if task.endpoint else None
+    with serving or contextlib.nullcontext() as connect:
+        chat = Conversation(prompt, images, history, connect)
+        try:
+            score, extras = await _converse(task.converse, chat, limit)
+        finally:
+            ended = True
     sample = chat.sample(request.group)
+    by_turn = sum(sum(each.turn_rewards or ()) for each in sample.episode)
     if score is None:  # the user's function may have left something in its row for the scorer
         score = await asyncio.wrap_future(task.score(chat.row if limit else prompt.row, chat.response()))
+    if score.value is not None:
+        score = replace(score, value=score.value + by_turn)
+    return _scored(replace(sample, extras=extras), score, prompt.row)
+
+
+async def score_group(task: RolloutTask, row: Row, samples: list[Sample]) -> list[Sample]:
+    """With the rewards of reward.group_function, which sees those that have one so far."""
+    members = {index: sample for index, sample in enumerate(samples) if sample.reward is not None}
+    if not task.score_group or not members:
+        return samples
+    result = await asyncio.wrap_future(task.score_group(row, list(members.values())))
+    if not result.error and len(result.members) != len(members):
+        result = Score(None, error=f"the group function gave {len(result.members)} scores for {len(members)} responses")
+    scores = dict(zip(members, itertools.repeat(result) if result.error else result.members, strict=False))
+    return [_scored(each, scores[index], row) if index in scores else each for index, each in enumerate(samples)]
+
+
+def _turn_request(task: RolloutTask, request: RolloutRequest, index: int, ask: Ask) -> TurnRequest:
+    sampling = replace(request.sampling, max_tokens=ask.max_tokens, stop_ids=task.template.stop_ids)
+    if index == request.samples:  # the greedy one, which does not train
+        sampling = replace(sampling, temperature=0, keeps_sets=False, routes_from=None)
+    if sampling.routes_from is not None:
+        sampling = replace(sampling, routes_from=ask.routes_from)
+    later = (request.round, ask.number) if request.round or ask.number else ()
+    seed = (task.seed, request.validation, request.step, request.group, index, *later)
+    reserved = task.template.layout.reserved if task.template.layout and ask.images else ()
+    return TurnRequest(ask.ids, sampling, seed, request.validation, ask.images, reserved, ask.stop)
+
+
+def _scored(sample: Sample, score: Score, row: Row) -> Sample:
     return replace(
         sample,
-        images=images,
         reward=score.value,
-        extras=extras | score.extras,
+        extras=sample.extras | score.extras,
         error=score.error,
-        source=prompt.row.place if score.error else None,
+        source=row.place if score.error else None,
         skipped=score.value is None and not score.error,
     )
 
@@ -87,7 +116,7 @@ async def _converse(
         result = await (run_guarded(function(chat), limit) if limit else function(chat))
         score = None if result is None else read_score(result, _FAILED + "it")
         if not chat.turns and (score is None or score.value is not None):
-            return Score(None, error=_FAILED + "it returned without calling `generate`"), {}
+            return Score(None, error=_FAILED + "it returned without calling `generate` or the endpoint"), {}
         return score, read_extras(chat.extras)
     except OutOfTime as error:
         return Score(None, error=f"{_FAILED}{error} (rollout.function_timeout_s)"), {}

@@ -1,5 +1,6 @@
 """Chooses what drives each conversation: one turn, the tool loop or the user's function."""
 
+import asyncio
 import inspect
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,10 +10,14 @@ from rlmega.config import Config
 from rlmega.config.checks import require
 from rlmega.config.schema import DataConfig
 from rlmega.data.prompts import Prompt
+from rlmega.data.rows import as_messages
 from rlmega.errors import InputError, first_line
-from rlmega.rollout.conversation import RolloutFunction, one_turn
+from rlmega.rollout.conversation import Conversation, RolloutFunction, one_turn
+from rlmega.rollout.endpoint.server import check_host
+from rlmega.rollout.formats import KNOWN, Call, Reply
+from rlmega.rollout.messages import as_message
 from rlmega.rollout.template import Template
-from rlmega.rollout.tools import OPENING, Toolbox
+from rlmega.rollout.tools import Toolbox
 from rlmega.support.plugins import load_function
 
 
@@ -26,17 +31,29 @@ def open_rollout_function(config: Config) -> tuple[RolloutFunction, DataConfig]:
         function = tools.converse
         data = replace(data, chat_template_kwargs=data.chat_template_kwargs | {"tools": tools.schemas})
     if settings.function:
-        function = load_function(settings.function, "rollout.function")
-        wanted = f"rollout.function {settings.function} must be an `async def` that takes the conversation alone."
-        require(inspect.iscoroutinefunction(function), wanted)
-        try:
-            inspect.signature(function).bind(None)
-        except TypeError:
-            raise InputError(wanted) from None
+        function = _users_function(settings.function)
+        check_host(settings.endpoint)
     return function, data
 
 
-def check_tool_template(tokenizer: Any, data: DataConfig, prompts: Sequence[Prompt]) -> None:
+def _users_function(reference: str) -> RolloutFunction:
+    """A plain `def` gets a thread of its own, and can reach the model only through the endpoint."""
+    function = load_function(reference, "rollout.function")
+    try:
+        inspect.signature(function).bind(None)
+    except TypeError:
+        raise InputError(
+            f"rollout.function {reference} must be a function that takes the conversation alone."
+        ) from None
+
+    async def on_a_thread(chat: Conversation) -> Any:
+        result = await asyncio.to_thread(function, chat)
+        return await result if inspect.isawaitable(result) else result
+
+    return function if inspect.iscoroutinefunction(function) else on_a_thread
+
+
+def check_tool_template(tokenizer: Any, data: DataConfig, stop_ids: tuple[int, ...], prompts: Sequence[Prompt]) -> None:
     """A template that knows no tools, or teaches another syntax, would give a run in which none is ever called."""
     fix = "Set data.chat_template to a template for tools; see docs/tools.md."
     shown = (prompt for prompt in prompts if prompt.row.variables.get("tools", True))  # a row may have its own, or none
@@ -44,13 +61,16 @@ def check_tool_template(tokenizer: Any, data: DataConfig, prompts: Sequence[Prom
     text = tokenizer.decode(first.ids)
     variables = first.row.variables
     tools = (data.chat_template_kwargs | variables)["tools"]
+    template = Template(tokenizer, data, stop_ids)
+    names = [tool.get("function", tool)["name"] for tool in tools]
     require(
-        OPENING in text and all(tool.get("function", tool)["name"] in text for tool in tools),
-        f"{first.row.place}: the prompt does not show the model its tools and the {OPENING} syntax. {fix}",
+        all(name in text for name in names), f"{first.row.place}: the prompt does not show the model its tools. {fix}"
     )
+    require(bool(template.format.example), f"The chat template teaches no syntax that rlmega reads: {KNOWN}. {fix}")
     try:
+        turn = as_message(Reply(calls=[Call(name, {}) for name in names[:1]]), 0)
         result = {"role": "tool", "content": "31415"}
-        ids = Template(tokenizer, data).between_turns(first.ids[-1], [result], variables)
+        ids = template.between_turns(first.ids[-1], [result], variables, [*as_messages(first.row.prompt), turn])
     except Exception as error:  # a template can raise anything
         raise InputError(f"The chat template fails on a tool's message: {first_line(error)}. {fix}") from None
     require("31415" in tokenizer.decode(ids), f"The chat template leaves out messages with the role `tool`. {fix}")

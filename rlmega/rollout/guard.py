@@ -47,6 +47,8 @@ class Limit:
     def __init__(self, seconds: float) -> None:
         self.seconds = seconds
         self.blocked = 0.0  # seconds for which its own steps have held the loop
+        self.step_began: float | None = None  # while one of them does
+        self._lifts = 0
         self._guard = _guard()
         self._start: float | None = self._guard.clock()
 
@@ -57,12 +59,14 @@ class Limit:
 
     @contextlib.contextmanager
     def lifted(self) -> Iterator[None]:
-        """Nothing counts inside, and the time starts again afterwards."""
+        """Nothing counts inside, and the time starts again after the last of several."""
         self._start = None
+        self._lifts += 1
         try:
             yield
         finally:
-            self._start = self._guard.clock()
+            self._lifts -= 1
+            self._start = None if self._lifts else self._guard.clock()
             self.blocked = 0.0
 
 
@@ -142,6 +146,7 @@ class Guard:
         patience = min(limit.seconds, _PATIENCE_AFTER_A_HANG_S) if self.hung else limit.seconds
         helper = self._helper or _Helper()
         self._helper = helper
+        limit.step_began = start
         helper.steps.put(step)
         try:
             while time.monotonic() < min(start + patience, self._stop_at):
@@ -150,6 +155,7 @@ class Guard:
                 with contextlib.suppress(queue.Empty):
                     return helper.outcomes.get(timeout=_POLL_S)
         finally:
+            limit.step_began = None
             elapsed = time.monotonic() - start
             self._blocked += elapsed
             limit.blocked += elapsed

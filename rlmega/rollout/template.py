@@ -1,30 +1,64 @@
-"""The tokens that a chat template puts between two of the model's turns.
+"""The tokens that a chat template makes of a conversation, or puts between two of the model's turns.
 
-A conversation is never rendered whole, since encoding the model's text again could give other ids, and some templates
-rewrite earlier turns. Only the new messages are rendered, after a stand-in for the turn before them.
+A conversation that goes on is not encoded again, since the model's text could give other ids, and some templates
+rewrite earlier turns. It is rendered with a mark for the model's last turn, and only what follows the mark is encoded.
 """
 
+import functools
 import re
 import uuid
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
+from rlmega.batch.sample import Image
+from rlmega.config.checks import require
 from rlmega.config.schema import DataConfig
-from rlmega.data.prompts import chat_renderer
+from rlmega.data.images import ImageLayout, load_images
+from rlmega.data.messages import Message, function_of
+from rlmega.data.prompts import open_template
 from rlmega.data.rows import as_messages
+from rlmega.rollout.formats import Format, Tools, find_format
+
+Variables = Mapping[str, Any]
+_MARK = uuid.uuid4().hex  # no message holds it
+IMAGE = f"{_MARK}image"  # stands for one in a message's text
+_LAST_TURN = f"{_MARK}end"
+_TAGS = ("think>", "tool_call>")  # which prompts name, and the model's own text holds
+_ONE_TURN = ({"role": "user", "content": "?"}, {"role": "assistant", "content": ""})
 
 
 class Template:
-    def __init__(self, tokenizer: Any, config: DataConfig) -> None:
+    def __init__(
+        self, tokenizer: Any, config: DataConfig, stop_ids: tuple[int, ...] = (), layout: ImageLayout | None = None
+    ) -> None:
         self.tokenizer = tokenizer
-        self._config = config
-        self._render = chat_renderer(tokenizer, config)
+        self.stop_ids = stop_ids
+        self.layout = layout
+        self._variables = config.chat_template_kwargs
+        self._chat = open_template(tokenizer, config)
         self._framing = {tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.pad_token_id}
-        self._mark = uuid.uuid4().hex  # no message holds it
+        added = {
+            number: token for number, token in tokenizer.added_tokens_decoder.items() if len(token.content.strip()) > 1
+        }
         # Not only the special ones: <tool_call> and <think> are often added tokens without that flag.
-        names = sorted((name for name in tokenizer.get_added_vocab() if len(name.strip()) > 1), key=len, reverse=True)
-        self._control = re.compile("|".join(map(re.escape, names)) or "(?!)")
+        self._control = _any_of([token.content for token in added.values()])
+        self._special = _any_of([t.content for t in added.values() if t.special and not t.content.endswith(_TAGS)])
+        self._stops = _any_of([added[number].content for number in stop_ids if number in added])
+
+    @functools.cached_property
+    def format(self) -> Format:
+        return find_format(self._chat.render)
+
+    @functools.cached_property
+    def longest_token(self) -> int:
+        """In characters."""
+        return max(map(len, self.tokenizer.get_vocab()))
+
+    def tools(self, variables: Variables) -> Tools:
+        """Those that the model is shown, given a row's own variables."""
+        return {**self._variables, **variables}.get("tools") or ()
 
     def text(self, ids: Sequence[int]) -> str:
         """What the model wrote. Tags are often special tokens, so only BOS, EOS and padding are left out."""
@@ -45,37 +79,91 @@ class Template:
             return bool(re.search(r"assistant\W*$", before[-40:], re.IGNORECASE))
         return asked not in after and all(part in before for part in asked.split("<image>"))
 
+    def render(self, messages: Sequence[Message], variables: Variables) -> str:
+        """The text that asks for the model's next turn."""
+        fitted = [self.format.fit(each) if each["role"] == "assistant" else each for each in messages]
+        return self._chat.render(fitted, variables, add_generation_prompt=True)
+
+    def whole(self, messages: Sequence[Message], variables: Variables) -> list[int]:
+        """If the last message is the assistant's, the model goes on from its words."""
+        quoted: list[str] = []
+        first_turn = next((n for n, each in enumerate(messages) if each["role"] == "assistant"), len(messages))
+        *hidden, last = (self._hidden(each, quoted, number < first_turn) for number, each in enumerate(messages))
+        if last["role"] == "assistant" and hidden and not last.get("tool_calls"):
+            return self._encode(self.render(hidden, variables) + last["content"], quoted)
+        return self._encode(self.render([*hidden, last], variables), quoted)
+
     def between_turns(
-        self, last: int, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any] | None = None
+        self,
+        last: int,
+        messages: Sequence[Mapping[str, Any]],
+        variables: Variables | None = None,
+        history: Sequence[Message] = _ONE_TURN,
     ) -> list[int]:
         """What follows the model's token `last`: the end of its turn, the messages, and the start of its next.
 
-        `variables` are the row's own, for the template.
+        `variables` are the row's own, for the template. `history` ends with the model's turn.
         """
         quoted: list[str] = []
-
-        def hide(match: re.Match[str]) -> str:
-            quoted.append(match[0])
-            return f"{self._mark}x{len(quoted) - 1}x"
-
-        def hidden(value: Any) -> Any:
-            # Half a character, as from a file name, would fail the tokenizer.
-            return self._control.sub(hide, value.encode(errors="replace").decode()) if isinstance(value, str) else value
-
-        before = [{"role": "user", "content": "?"}, {"role": "assistant", "content": f"{self._mark}end"}]
-        added = [{key: hidden(value) for key, value in item.items()} for item in messages]
-        render = self._render
-        if variables:
-            own = self._config.chat_template_kwargs | dict(variables)
-            render = chat_renderer(self.tokenizer, replace(self._config, chat_template_kwargs=own))
-        whole = render(before + added)
-        _, found, text = whole.partition(f"{self._mark}end")
-        if not found:
-            raise ValueError("the chat template leaves out the assistant's messages")
+        added = [self._hidden(each, quoted, opening=False) for each in messages]
+        text = self._after_calls(history, added, variables or {})
+        if text is None:
+            stand_in = {"role": "assistant", "content": _LAST_TURN}
+            _, found, text = self.render([*history[:-1], stand_in, *added], variables or {}).partition(_LAST_TURN)
+            if not found:
+                raise ValueError("the chat template leaves out the assistant's messages")
         ending = self.tokenizer.decode([last])
         if self._control.fullmatch(ending) and text.lstrip().startswith(ending):  # the model has ended its turn itself
             text = text.lstrip().removeprefix(ending)
+        return self._encode(text, quoted)
+
+    def with_images(self, ids: list[int], files: Sequence[bytes], start: int) -> tuple[list[int], tuple[Image, ...]]:
+        """The ids with each image's tokens, and the images, if the ids follow `start` others. Raises InputError."""
+        if not files:
+            return ids, ()
+        require(self.layout is not None, "The messages hold an image, and the model reads only text.")
+        assert self.layout
+        repeats, spans = self.layout.widen("The messages", ids, self.layout.measure("The messages", files))
+        moved = [span._replace(start=start + span.start) for span in spans]
+        return np.repeat(ids, repeats).tolist(), load_images("The messages", files, moved)
+
+    def _after_calls(self, history: Sequence[Message], added: list[Message], variables: Variables) -> str | None:
+        """From the end of a turn that calls tools, if it does. Some templates write a result by its call."""
+        *earlier, last = history[-1].get("tool_calls") or [None]
+        if last is None:
+            return None
+        marked = last | {"function": function_of(last) | {"arguments": {"value": _LAST_TURN}}}
+        turn = {"role": "assistant", "tool_calls": [*earlier, marked]}
+        text = self.render([*history[:-1], turn, *added], variables).partition(_LAST_TURN)[2]
+        end = self._stops.search(text)
+        return text[end.start() :] if end else None
+
+    def _hidden(self, message: Mapping[str, Any], quoted: list[str], opening: bool) -> Message:
+        """With its control tokens moved to `quoted`. The model's own tags stay, and so do those that a prompt names."""
+        control = self._special if opening or message["role"] == "assistant" else self._control
+
+        def hide(match: re.Match[str]) -> str:
+            quoted.append(match[0])
+            return f"{_MARK}x{len(quoted) - 1}x"
+
+        def hidden(value: Any) -> Any:
+            if isinstance(value, Mapping):
+                return {key: hidden(each) for key, each in value.items()}
+            if isinstance(value, list):
+                return list(map(hidden, value))
+            # Half a character, as from a file name, would fail the tokenizer.
+            return control.sub(hide, value.encode(errors="replace").decode()) if isinstance(value, str) else value
+
+        return hidden(message)
+
+    def _encode(self, text: str, quoted: list[str]) -> list[int]:
+        text = text.replace(IMAGE, self.layout.marks if self.layout else "")
         pieces: list[str] = []
-        for index, part in enumerate(re.split(f"{self._mark}x([0-9]+)x", text)):
+        for index, part in enumerate(re.split(f"{_MARK}x([0-9]+)x", text)):
             pieces += list(quoted[int(part)]) if index % 2 else [part]  # a character at a time, it is only text
-        return [token for ids in self.tokenizer(pieces, add_special_tokens=False)["input_ids"] for token in ids]
+        encoded = self.tokenizer(pieces, add_special_tokens=False, verbose=False)["input_ids"]
+        return [token for ids in encoded for token in ids]
+
+
+def _any_of(names: list[str]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, sorted(names, key=len, reverse=True))) or "(?!)")

@@ -3,7 +3,6 @@
 import asyncio
 import inspect
 import json
-import re
 from collections.abc import Callable
 from typing import Any
 
@@ -12,11 +11,10 @@ from rlmega.config.rl import ToolsConfig
 from rlmega.errors import InputError, first_line
 from rlmega.rewards.score import describe
 from rlmega.rollout.conversation import Conversation
+from rlmega.rollout.formats import Call
 from rlmega.rollout.guard import Limit, OutOfTime, run_guarded, unwrapped
 from rlmega.support.plugins import load_function
 
-OPENING = "<tool_call>"
-_CALL = re.compile(f"{OPENING}(.*?)(?:</tool_call>|\\Z)", re.DOTALL)
 _KEY = "rollout.tools.functions"
 _TYPES: dict[str, tuple[type, ...]] = {
     "string": (str,),
@@ -56,11 +54,12 @@ class Toolbox:
         """The model speaks, and its calls are answered, until it makes none or meets a limit."""
         calls = errors = 0
         while True:
-            found = _CALL.findall(await chat.generate())
+            await chat.generate()
+            found = chat.reply.calls
             if not found or chat.turns >= self._config.max_turns:
                 break
             if not chat.truncated:
-                results = await asyncio.gather(*map(self.call, found))
+                results = await asyncio.gather(*(self._call(call, chat) for call in found))
                 calls = calls + len(results)
                 errors = errors + sum(failed for _, failed in results)
                 chat.add(*({"role": "tool", "content": text} for text, _ in results))
@@ -68,11 +67,11 @@ class Toolbox:
                 break
         chat.extras |= {"turns": chat.turns, "tool_calls": calls, "tool_errors": errors}
 
-    async def call(self, request: str) -> tuple[str, bool]:
+    async def _call(self, call: Call | None, chat: Conversation) -> tuple[str, bool]:
         """What goes back to the model, and whether it is an error."""
         failed = True
         try:
-            function, arguments = self._parse(request)
+            function, arguments = self._checked(call, chat)
             result = await run_guarded(_run(function, arguments), Limit(self._config.timeout_s))
             text = result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
             failed = False
@@ -83,15 +82,13 @@ class Toolbox:
         most = self._config.max_output_chars
         return text if len(text) <= most else f"{text[:most]}... (cut)", failed
 
-    def _parse(self, request: str) -> tuple[Callable[..., Any], dict[str, Any]]:
-        try:
-            call = json.loads(request)
-            name = call["name"]
-            arguments = dict(call.get("arguments", {}))
-        except (ValueError, TypeError, KeyError):
-            raise _BadCall('write a call as {"name": ..., "arguments": {...}}') from None
-        if str(name) not in self._tools:
-            raise _BadCall(f"there is no tool {name}. The tools are: {', '.join(self._tools)}")
+    def _checked(self, call: Call | None, chat: Conversation) -> tuple[Callable[..., Any], dict[str, Any]]:
+        if not call:
+            raise _BadCall(f"write a call as {chat.call_example}")
+        name, arguments = call
+        offered = [tool["function"]["name"] for tool in chat.tools]  # a row may have only some of the run's
+        if name not in offered:
+            raise _BadCall(f"there is no tool {name}. The tools are: {', '.join(offered)}")
         function, parameters = self._tools[name]
         for key, value in arguments.items():
             wanted = parameters.get(key, {})

@@ -2,13 +2,10 @@
 
 import contextlib
 import functools
-from collections.abc import Callable
-from concurrent.futures import Future
 
 import torch
 
 from rlmega.config import Config
-from rlmega.data.rows import Row
 from rlmega.distributed.watchdog import Watchdog
 from rlmega.distributed.world import World
 from rlmega.inference import fp8
@@ -17,14 +14,16 @@ from rlmega.inference.embedded import EmbeddedEngine
 from rlmega.inference.engine import Engine
 from rlmega.inference.sglang import SGLangEngine
 from rlmega.inference.sync import InProcessSync, IpcSync, WeightSync
+from rlmega.models.positions import positions
 from rlmega.rewards.pool import RewardPool, no_score
-from rlmega.rewards.score import Response, Score
+from rlmega.rollout.endpoint.server import Endpoint
 from rlmega.rollout.episode import RolloutTask
 from rlmega.rollout.function import open_rollout_function
 from rlmega.rollout.scheduler import Scheduler
 from rlmega.rollout.template import Template
 from rlmega.runs.inputs import Inputs
 from rlmega.trainer.handoff import Inference, probe_ids
+from rlmega.trainer.preflight import image_layout
 
 _PROBE_TOKENS = 128
 
@@ -54,16 +53,18 @@ def _open_engine(
 
 
 def open_task(config: Config, inputs: Inputs, watchdog: Watchdog, stack: contextlib.ExitStack) -> RolloutTask:
-    score: Callable[[Row, Response], Future[Score]] = no_score
-    if not config.reward.model.alone:
-        score = stack.enter_context(contextlib.closing(RewardPool(config.reward))).submit
+    reward = config.reward
+    pool = stack.enter_context(contextlib.closing(RewardPool(reward)))
     converse, data = open_rollout_function(config)
+    own = config.rollout.function
     return RolloutTask(
-        Template(inputs.tokenizer, data),
-        inputs.policy.stop_ids(inputs.tokenizer),
+        Template(inputs.tokenizer, data, inputs.policy.stop_ids(inputs.tokenizer), image_layout(config, inputs)),
         converse,
-        score,
+        pool.submit if reward.scores_each else no_score,
         config.trainer.seed,
+        context=min(config.context, *(positions(source.family.hf) for source in inputs.sources)),
         stopping=lambda: watchdog.terminated,
-        timeout_s=config.rollout.function_timeout_s if config.rollout.function else None,
+        timeout_s=config.rollout.function_timeout_s if own else None,
+        endpoint=stack.enter_context(contextlib.closing(Endpoint(config.rollout.endpoint))) if own else None,
+        score_group=pool.submit_group if reward.group_function else None,
     )

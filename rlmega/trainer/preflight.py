@@ -140,7 +140,7 @@ def encode_data(
         "Lower that or data.max_prompt_tokens",
     )
     if config.rollout.tools.functions:
-        check_tool_template(inputs.tokenizer, data, inputs.train)
+        check_tool_template(inputs.tokenizer, data, inputs.policy.stop_ids(inputs.tokenizer), inputs.train)
     inputs.steps = config.trainer.steps or data.epochs * len(inputs.train) // data.prompts_per_step
 
 

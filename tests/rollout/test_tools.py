@@ -1,10 +1,8 @@
 """Conversations of several turns: on a scripted engine, and as whole jobs with a model that calls tools."""
 
-import asyncio
 import contextlib
 import json
 import re
-from concurrent.futures import Future
 from pathlib import Path
 
 import pytest
@@ -12,22 +10,16 @@ import tiny
 import torch
 from ranks import configure, run_job
 from recipes import FORKING_PYTHON
+from scripted import END, TEMPLATE, Scripted, call, drawn_text, spelled
 from tiny import prompt_rows, read_jsonl, write_jsonl, write_model
 from transformers import AutoModelForCausalLM
 
 from rlmega.config.rl import ToolsConfig
 from rlmega.config.schema import DataConfig
-from rlmega.data.prompts import Prompt
-from rlmega.data.rows import Row
 from rlmega.distributed.launch import Placement
 from rlmega.errors import InputError, RolloutError
-from rlmega.inference.engine import Completion, Sampling
-from rlmega.rewards.score import Score
 from rlmega.rollout.conversation import one_turn
 from rlmega.rollout.dumps import read_step, write_step
-from rlmega.rollout.episode import RolloutTask
-from rlmega.rollout.request import RolloutRequest
-from rlmega.rollout.scheduler import Scheduler
 from rlmega.rollout.template import Template
 from rlmega.rollout.tools import Toolbox
 from rlmega.support.plugins import load_function
@@ -35,8 +27,6 @@ from rlmega.trainer.preflight import preflight
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 CALCULATOR = f"{EXAMPLES}/calculator.py:calculator"
-END = 2
-TEMPLATE = "{% for t in tools or [] %}{{ t.function.name }} <tool_call>{% endfor %}" + tiny.TEMPLATE
 OWN = '''
 import asyncio, threading
 
@@ -89,70 +79,9 @@ def own(tmp_path):
     return tmp_path / "own.py"
 
 
-def call(name, **arguments):
-    return f"<tool_call>{json.dumps({'name': name, 'arguments': arguments})}</tool_call>"
-
-
-def spelled(text):
-    """A character a token, which is not how the tokenizer would encode it."""
-    return [ids[0] for ids in tiny.tokenizer()(list(text), add_special_tokens=False)["input_ids"]]
-
-
-class Scripted:
-    """Prompt i is answered with the turns of script i. An exception among them is raised, once."""
-
-    index = 0
-    capacity = 64
-    failure = None
-    restartable = True
-
-    def __init__(self, converse, scripts, budget=900, samples=1):
-        def score(row, response):
-            future = Future()
-            future.set_result(Score(len(response.text)))
-            return future
-
-        self.scheduler = Scheduler(
-            self, RolloutTask(Template(tiny.tokenizer(), DataConfig()), (1, END), converse, score, 0)
-        )
-        prompts = [Prompt([10 + i], Row(f"row {i}", "", "", "7", {})) for i in range(len(scripts))]
-        self.scripts = scripts
-        self.requests = []
-        self.unfinished = set(range(len(scripts)))
-        self.groups = {i: RolloutRequest(prompt, samples, Sampling(budget), 1, i) for i, prompt in enumerate(prompts)}
-        self.scheduler.submit(self.groups)
-
-    async def serve(self):
-        await asyncio.Event().wait()
-
-    async def generate(self, ids, sampling, seed, images):
-        script = self.scripts[ids[0] - 10]
-        turn = tiny.tokenizer().decode(ids).count("assistant:")
-        if isinstance(script[turn], Exception):
-            await asyncio.sleep(0.1)
-            raise script.pop(turn)
-        reply = [*spelled(script[turn]), END][: sampling.max_tokens]
-        self.requests.append((ids, reply, seed))
-        return Completion(reply, [-1.0] * len(reply), [turn] * len(reply))
-
-    def fail(self, error):
-        self.lost = str(error)
-
-    def samples(self):
-        """None at all if the engine fails."""
-        self.scheduler.open(validation=False)
-        while self.unfinished:
-            progress = self.scheduler.progress(wait=True, validation=False)
-            self.unfinished -= set(progress.finished)
-            if progress.failure:
-                return []
-        results = self.scheduler.take(self.groups)
-        self.scheduler.close()
-        return [sample for result in results.values() for sample in result.samples]
-
-
-def toolbox(own, *names, **limits):
-    return Toolbox(ToolsConfig([CALCULATOR, *(f"{own}:{name}" for name in names)], **limits))
+def with_tools(own, names, scripts, budget=900, **limits):
+    tools = Toolbox(ToolsConfig([CALCULATOR, *(f"{own}:{name}" for name in names.split())], **limits))
+    return Scripted(tools.converse, scripts, budget, variables={"tools": tools.schemas})
 
 
 def masked_text(sample):
@@ -165,7 +94,7 @@ def test_the_trainer_gets_the_ids_that_the_engine_saw_and_only_the_models_carry_
         call("repeat", text="c", times=2),
         "done",
     ]
-    engine = Scripted(toolbox(own, "repeat").converse, [turns])
+    engine = with_tools(own, "repeat", [turns])
     (sample,) = engine.samples()
     whole = sample.prompt_ids + sample.response_ids
     drawn = []
@@ -213,26 +142,68 @@ def test_between_turns_is_what_the_template_writes_and_control_tokens_stay_text(
     ],
 )
 def test_what_goes_wrong_in_a_call_goes_back_to_the_model(own, request_, answer):
-    tools = toolbox(own, "wait", "nap", "block", "cancel", "leave", "repeat", timeout_s=0.5, max_output_chars=90)
-    (sample,) = Scripted(tools.converse, [[request_, "oh"]]).samples()
+    names = "wait nap block cancel leave repeat"
+    (sample,) = with_tools(own, names, [[request_, "oh"]], timeout_s=0.5, max_output_chars=90).samples()
     assert masked_text(sample).startswith(f"tool: {answer}")
     assert sample.extras["tool_errors"] == answer.startswith("Error") and sample.reward is not None
 
 
+def test_a_call_in_the_reasoning_is_not_run_and_a_tag_in_the_arguments_ends_none(own):
+    turns = [f"<think>I could {call('repeat', text='no')}</think>{call('repeat', text='a </tool_call> b')}"]
+    (sample,) = with_tools(own, "repeat", [[*turns, f"<think>Or {call('repeat', text='no')}"]]).samples()
+    assert masked_text(sample) == "tool: a </tool_call> b<|end|>assistant:" and sample.extras["tool_calls"] == 1
+
+
+def test_later_turns_are_rendered_within_the_whole_conversation():
+    async def game(chat):
+        chat.add({"role": "user", "content": "reset"})
+        for _ in range(3):
+            await chat.generate()
+            chat.add({"role": "user", "content": "on"})
+
+    numbered = tiny.TEMPLATE.replace(
+        "{{ m.role }}:", "{% if m.role == 'user' %}{{ loop.index }} {% endif %}{{ m.role }}:"
+    )
+    (sample,) = Scripted(game, [["a", "b", "c"]], template=numbered).samples()
+    assert tiny.tokenizer().decode(sample.prompt_ids) == "<s>1 user: hi<|end|>2 user: reset<|end|>assistant:"
+    assert masked_text(sample) == "4 user: on<|end|>assistant:6 user: on<|end|>assistant:"
+
+
+def test_a_turn_has_its_own_limit_stop_strings_and_reward():
+    said = []
+
+    async def play(chat):
+        for reward, options in ((0.5, {"max_tokens": 3}), (0, {"stop": ["never", "STOP"]}), (2, {"max_tokens": 9})):
+            said.append((await chat.generate(**options), chat.truncated))
+            chat.reward(reward)
+            chat.add({"role": "user", "content": "on"})
+        chat.reward(0.25, turn=0)
+        return 10
+
+    engine = Scripted(play, [["abcdef", "x" * 62 + "STOP" + "y" * 500, "ok"]])
+    (sample,) = engine.samples()
+    assert said == [("abc", False), ("x" * 62, False), ("ok", False)]
+    assert drawn_text(sample) == "abc" + "x" * 62 + "STOPok<|end|>"
+    assert masked_text(sample) == "<|end|>user: on<|end|>assistant:" * 2
+    assert sum(len(reply) for _, reply, _ in engine.requests) < 150  # it did not draw on to the end
+    assert {place: value for place, value in enumerate(sample.loss_rewards()) if value} == {2: 0.75, 71: 2}
+    assert sample.reward == 12.75
+
+
 def test_a_slow_tool_stalls_no_other_conversation(own):
     scripts = [[call("wait"), "ok"], [call("repeat", text="a"), call("release"), "ok"]]
-    waiter, _ = Scripted(toolbox(own, "wait", "release", "repeat").converse, scripts).samples()
+    waiter, _ = with_tools(own, "wait release repeat", scripts).samples()
     assert masked_text(waiter).startswith("tool: true")  # released by the other's second turn
 
 
 def test_limits_on_turns_and_tokens(own):
     turn = call("calculator", expression="1")
-    (sample,) = Scripted(toolbox(own, max_turns=2).converse, [[turn] * 9]).samples()
+    (sample,) = with_tools(own, "", [[turn] * 9], max_turns=2).samples()
     assert (sample.extras["turns"], sample.extras["tool_calls"], sample.truncated) == (2, 1, False)
     first = len(turn) + 1
     between = sample.loss_mask.count(0)
     for budget, length in ((5, 5), (first, first), (first + between, first), (first + between + 1,) * 2):
-        (sample,) = Scripted(toolbox(own).converse, [[turn] * 9], budget).samples()
+        (sample,) = with_tools(own, "", [[turn] * 9], budget).samples()
         assert (len(sample.response_ids), sample.truncated) == (length, True)
 
 
@@ -290,11 +261,12 @@ def test_the_calculator_does_arithmetic_and_nothing_else():
         ({"tools": {"functions": [CALCULATOR] * 2}}, TEMPLATE, "two tools named calculator"),
         ({"tools": {"functions": [CALCULATOR]}}, tiny.TEMPLATE, "does not show the model its tools"),
         ({"tools": {"functions": [CALCULATOR]}}, TEMPLATE.replace("messages", "messages[:2]"), "the role `tool`"),
-        ({"function": "OWN:bare"}, TEMPLATE, "must be an `async def`"),
+        ({"tools": {"functions": [CALCULATOR]}}, TEMPLATE.replace("<tool_call>", "[CALL]"), "teaches no syntax"),
+        ({"function": "OWN:bare", "endpoint": {"host": "a" * 70}}, TEMPLATE, "cannot listen on"),
         ({"function": "OWN:nap"}, TEMPLATE, "takes the conversation alone"),
         ({"function": "OWN:nap", "tools": {"functions": [CALCULATOR]}}, TEMPLATE, "Set only one"),
     ],
-    ids=["hints", "twice", "no-tools", "no-role", "sync", "arguments", "both"],
+    ids=["hints", "twice", "no-tools", "no-role", "syntax", "host", "arguments", "both"],
 )
 def test_what_cannot_work_is_refused_before_training(tmp_path, llama, own, rollout, template, message):
     (tmp_path / "chat.jinja").write_text(template)

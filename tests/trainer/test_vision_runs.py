@@ -5,6 +5,7 @@ import json
 import random
 import shutil
 from statistics import fmean
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -32,6 +33,7 @@ from tiny import read_jsonl, tokenizer, write_jsonl
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast, Qwen2VLImageProcessorPil
 
+from rlmega.batch.sample import Image
 from rlmega.config import load_config
 from rlmega.config.schema import DataConfig
 from rlmega.data.prompts import Prompt
@@ -39,6 +41,7 @@ from rlmega.data.rows import Row
 from rlmega.errors import InputError
 from rlmega.inference.engine import Completion
 from rlmega.rollout.conversation import Conversation
+from rlmega.rollout.history import History
 from rlmega.rollout.template import Template
 
 COLOURS = ["red", "green", "blue", "yellow"]
@@ -202,7 +205,8 @@ def test_a_conversation_does_not_go_on_after_the_model_writes_an_image_token():
         prompt = Prompt([5], Row("row 1", "", "", "", {}), reserved=(PAD,))
         words = tokenizer()
         words.add_tokens(MARKS)
-        chat = Conversation(prompt, 99, Template(words, DataConfig()), (1,), request)
+        template = Template(words, DataConfig(), (1,), SimpleNamespace(reserved=(PAD,), marks=""))
+        chat = Conversation(prompt, (Image(b"", 0, 1, 1),), History(template, 99, 999, request))
         await chat.generate()
         chat.add({"role": "user", "content": "Sure?"})
         await chat.generate()

@@ -1,0 +1,177 @@
+"""One episode's requests: which earlier exchange each goes on from. It lives on the scheduler's event loop."""
+
+import asyncio
+import hashlib
+import json
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from rlmega.data.messages import Message
+from rlmega.errors import InputError, first_line
+from rlmega.rollout.endpoint.protocol import ChatReply, ChatRequest, Refusal, too_long, wrong_key
+from rlmega.rollout.formats import KNOWN
+from rlmega.rollout.history import Exchange, History
+from rlmega.rollout.messages import as_message
+from rlmega.rollout.template import Variables
+
+
+@dataclass
+class Pending:
+    """A request that has been checked and encoded."""
+
+    request: ChatRequest
+    exchange: Exchange
+    digests: list[bytes]  # of its tools and its first messages, from none of them to all
+
+
+class Session:
+    def __init__(self, history: History, variables: Variables, most_requests: int) -> None:
+        """`variables` are the row's own, for the template."""
+        self._history = history
+        self._template = history.template
+        self._variables = variables
+        self._most = most_requests
+        self._requests = 0
+        self._known: dict[bytes, Exchange] = {}  # by the conversation that ends in its reply
+        self._reasoning: dict[Exchange, str] = {}
+        self._attempts: dict[bytes, list[Exchange]] = defaultdict(list)  # by their requests
+        self._drawing: set[asyncio.Task[Any]] = set()
+        self._closed = False
+
+    async def prepare(self, request: ChatRequest, is_retry: bool) -> Pending:
+        """Raises Refusal."""
+        digests = _digests(request)
+        if is_retry:
+            self._give_up_on_one(self._attempts[digests[-1]])
+        if self._requests >= self._most:
+            raise Refusal(400, f"This episode has made its {self._most} requests (rollout.endpoint.max_requests).")
+        self._requests += 1
+        self._check_size(request)
+        try:
+            exchange = await self._encode(request, digests)
+            self._history.check(exchange)
+        except InputError as error:
+            raise Refusal(400, str(error)) from None
+        except Exception as error:  # a template can raise anything
+            raise Refusal(400, f"These messages cannot be encoded: {first_line(error)}") from None
+        room = self._history.room(exchange)
+        if room <= 0:
+            raise too_long(exchange.length() + room, str(exchange.length()))
+        self._attempts[digests[-1]].append(exchange)
+        return Pending(request, exchange, digests)
+
+    async def complete(self, pending: Pending) -> ChatReply:
+        """Raises Refusal if the episode ends first."""
+        request = pending.request
+        exchange = pending.exchange
+        if self._closed:
+            raise wrong_key()
+        task = asyncio.create_task(self._history.draw(exchange, request.max_tokens, request.stop))
+        self._drawing.add(task)
+        try:
+            await asyncio.wait([task])
+        finally:
+            self._drawing.discard(task)
+            task.cancel()
+        if task.cancelled():
+            raise wrong_key()
+        task.result()
+        return self._reply(pending)
+
+    def close(self) -> None:
+        self._closed = True
+        for task in self._drawing:
+            task.cancel()
+
+    def _reply(self, pending: Pending) -> ChatReply:
+        request = pending.request
+        exchange = pending.exchange
+        cut = exchange.ending in ("budget", "max_tokens")
+        tools = request.tools if request.may_call and not cut else ()
+        reply = self._template.format.parse(exchange.text, exchange.reasoning_open, tools)
+        message = as_message(reply, self._history.turns)
+        self._reasoning[exchange] = reply.reasoning.strip()
+        self._known[_after(pending.digests[-1], message, [])] = exchange
+        last = request.messages[-1]
+        if last["role"] == "assistant":  # it has gone on from those words, and a client may join the two
+            joined = message | {"content": last["content"] + message["content"]}
+            self._known[_after(pending.digests[-2], joined, [])] = exchange
+        reason = "length" if cut else "tool_calls" if "tool_calls" in message else "stop"
+        drawn = len(exchange.reply.ids)
+        return ChatReply(message, reason, exchange.length() - drawn, drawn)
+
+    async def _encode(self, request: ChatRequest, digests: list[bytes]) -> Exchange:
+        template = self._template
+        messages = request.messages
+        variables = {**self._variables, "tools": request.tools or None}
+        if request.tools and not template.format.example:
+            raise InputError(f"The chat template teaches no syntax for tools that rlmega reads: {KNOWN}.")
+        seen, parent = next(self._continued(request, digests, variables), (0, None))
+        if parent is None:
+            ids = template.whole(messages, variables)
+        elif seen == len(messages) and parent.ending != "token":  # it asks for the rest of that reply
+            ids = []
+        else:
+            ids = template.between_turns(parent.reply.ids[-1], messages[seen:], variables, messages[:seen])
+        files = [file for images in request.images[seen:] for file in images]
+        exchange = Exchange(parent, ids)
+        if files:
+            start = parent.length() if parent else 0
+            exchange = Exchange(parent, *await asyncio.to_thread(template.with_images, ids, files, start))
+        exchange.reasoning_open = template.opens_reasoning(ids, messages[seen:])
+        if parent and not ids:
+            exchange.reasoning_open = template.format.is_thinking(parent.text, parent.reasoning_open)
+        return exchange
+
+    def _continued(
+        self, request: ChatRequest, digests: list[bytes], variables: Variables
+    ) -> Iterator[tuple[int, Exchange]]:
+        """The exchanges that the request's first messages end in, the latest first, each with the number of those.
+
+        Where the client or the template drops a turn's reasoning, history is rewritten, as it will be in use.
+        """
+        text = None
+        for seen in range(len(request.messages), 0, -1):
+            exchange = self._known.get(digests[seen])
+            if not exchange:
+                continue
+            thoughts = [self._reasoning[each] for each in exchange.chain() if self._reasoning[each]]
+            if seen == len(request.messages) and exchange.ending != "token":
+                thoughts = []
+            if thoughts and text is None:
+                text = self._template.render(request.messages, variables)
+            if all(thought in (text or "") for thought in thoughts):
+                yield seen, exchange
+
+    def _check_size(self, request: ChatRequest) -> None:
+        """Before the tokenizer and Pillow, which would take long over what cannot fit."""
+        context = self._history.context
+        characters = sum(len(each["content"]) + len(str(each.get("tool_calls", ""))) for each in request.messages)
+        least = (characters + len(str(request.tools))) // self._template.longest_token
+        if max(least, len(request.messages), sum(map(len, request.images))) > context:
+            raise too_long(context, f"more than {context}")
+
+    @staticmethod
+    def _give_up_on_one(attempts: list[Exchange]) -> None:
+        """A retry says that one reply to this request never arrived. That may be known already."""
+        if attempts:
+            lost = next((each for each in attempts if each.abandoned), attempts[-1])
+            lost.abandoned = True
+            attempts.remove(lost)
+
+
+def _digests(request: ChatRequest) -> list[bytes]:
+    digests = [hashlib.sha256(json.dumps(request.tools, sort_keys=True).encode()).digest()]
+    for message, images in zip(request.messages, request.images, strict=True):
+        digests.append(_after(digests[-1], message, images))
+    return digests
+
+
+def _after(digest: bytes, message: Message, images: list[bytes]) -> bytes:
+    """Clients trim a reply, write its arguments anew and rename its calls, and it stays the same message."""
+    calls = [call["function"] for call in message.get("tool_calls", ())]
+    content = message["content"].strip() if message["role"] == "assistant" else message["content"]
+    said = json.dumps([message["role"], content, calls], sort_keys=True).encode()
+    return hashlib.sha256(b"".join([digest, said, *images])).digest()

@@ -1,0 +1,266 @@
+"""The endpoint, through the official client, on a scripted engine: what is recorded, and what is refused."""
+
+import asyncio
+import contextlib
+import http.client
+import json
+import socket
+import ssl
+from urllib.parse import urlsplit
+
+import openai
+import psutil
+import pytest
+from scripted import TEMPLATE, WORDS, Scripted, call, drawn_text
+
+from rlmega.rollout.endpoint import server
+
+USER = {"role": "user", "content": "What is 6 x 7?"}
+TOOLS = [{"type": "function", "function": {"name": "times", "parameters": {"type": "object", "properties": {}}}}]
+KEEPS_REASONING = TEMPLATE.replace("{{ m.content }}", "{{ m.reasoning_content }}{{ m.content }}")
+NO_TLS = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # loading the certificates takes longer than a test
+
+
+def client(chat, **options):
+    options = {"api_key": chat.api_key, "max_retries": 0} | options
+    return openai.AsyncOpenAI(
+        base_url=chat.base_url, http_client=openai.DefaultAsyncHttpxClient(verify=NO_TLS), **options
+    )
+
+
+async def ask(chat, *messages, **options):
+    async with client(chat) as own:
+        return await own.chat.completions.create(model=chat.model, messages=messages, **options)
+
+
+def said(reply):
+    return reply.choices[0].message.model_dump()
+
+
+def user(text):
+    return {"role": "user", "content": text}
+
+
+def episode(agent, turns, **options):
+    engine = Scripted(agent, [turns], timeout_s=60, **options)
+    (sample,) = engine.samples()
+    assert not sample.error
+    return sample
+
+
+def whole(sample):
+    return WORDS.decode(sample.prompt_ids + sample.response_ids)
+
+
+def test_a_conversation_that_goes_on_is_one_sample_of_the_engines_own_ids():
+    async def agent(chat):
+        first = await ask(chat, USER, tools=TOOLS, temperature=0, max_tokens=10**6)
+        (called,) = first.choices[0].message.tool_calls
+        assert (called.function.name, json.loads(called.function.arguments)) == ("times", {"a": 6, "b": 7})
+        assert (first.choices[0].finish_reason, said(first)["content"]) == ("tool_calls", "So:")
+        turn = said(first)
+        turn["tool_calls"][0]["function"]["arguments"] = '{"b":7,"a":6}'
+        messages = [USER, turn, {"role": "tool", "tool_call_id": called.id, "content": "42<|end|>"}]
+
+        second = await ask(chat, *messages, tools=TOOLS, max_completion_tokens=4)
+        assert (second.choices[0].finish_reason, said(second)["content"]) == ("length", "abcd")
+        messages += [said(second), user([{"type": "text", "text": "More."}])]
+        third = await ask(chat, *messages, tools=TOOLS, stop="END")
+        assert (third.choices[0].finish_reason, said(third)["content"]) == ("stop", " 42 ")
+        chat.extras |= {"drawn": sum(each.usage.completion_tokens for each in (first, second, third))}
+        chat.extras |= {"total": third.usage.total_tokens}
+
+    engine = Scripted(agent, [["So: " + call("times", a=6, b=7), "abcdefgh", " 42 END and more"]], timeout_s=60)
+    (sample,) = engine.samples()
+    assert not sample.error and not sample.earlier and not sample.truncated
+    assert drawn_text(sample) == f"So: {call('times', a=6, b=7)}<|end|>abcd 42 END"
+    assert whole(sample).endswith(
+        "<|end|>tool: 42<|end|><|end|>assistant:abcd<|end|>user: More.<|end|>assistant: 42 END"
+    )
+    ids = sample.prompt_ids + sample.response_ids
+    assert ids.count(2) == 5  # the tool's own is text
+    assert all(ids[: len(asked)] == asked for asked, *_ in engine.requests)
+    assert sample.extras == {"drawn": sample.loss_tokens, "total": len(ids)}
+
+
+def test_rewritten_history_and_branches_are_further_samples_in_which_each_drawn_token_trains_once():
+    async def agent(chat):
+        first = said(await ask(chat, USER))
+        await ask(chat, USER, first, user("a"))
+        chat.reward(3)
+        await ask(chat, USER, first, user("b"))
+        await ask(chat, user("A summary."))
+        await ask(chat, USER, {"role": "assistant", "content": "edited"}, user("c"))
+        return 1
+
+    sample = episode(agent, ["one", "two", "three", "four", "five"])
+    assert [drawn_text(each).replace("<|end|>", " ") for each in sample.episode] == [
+        "one two ",
+        "three ",
+        "four ",
+        "five ",
+    ]
+    main, branch, _, edited = sample.episode
+    shared = len(main.prompt_ids) + len("one") + 1
+    assert branch.prompt_ids[:shared] == (main.prompt_ids + main.response_ids)[:shared]
+    assert "assistant: edited<|end|>user: c" in whole(edited)
+    assert (sample.reward, main.turn_rewards[-1], sample.summary().loss_tokens) == (4, 3, 24)
+
+
+@pytest.mark.parametrize(
+    ("template", "sends_it", "samples"), [(KEEPS_REASONING, True, 1), (KEEPS_REASONING, False, 2), (TEMPLATE, True, 2)]
+)
+def test_reasoning_that_the_history_drops_is_not_shown_again(template, sends_it, samples):
+    async def agent(chat):
+        first = said(await ask(chat, USER))
+        assert (first["reasoning_content"], first["content"]) == ("hmm", "42")
+        await ask(chat, USER, first if sends_it else {"role": "assistant", "content": "42"}, user("Sure?"))
+
+    sample = episode(agent, ["<think>hmm</think>\n42", "yes"], template=template)
+    assert len(sample.episode) == samples and ("hmm" in whole(sample)) == (samples == 1)
+
+
+def test_the_rest_of_a_cut_reply_can_be_asked_for():
+    async def agent(chat):
+        start = said(await ask(chat, USER, max_tokens=2))
+        rest = said(await ask(chat, USER, start))
+        await ask(chat, USER, {"role": "assistant", "content": start["content"] + rest["content"]}, user("a"))
+
+    sample = episode(agent, ["abc", "cd", "e"])
+    assert not sample.earlier and whole(sample).endswith("assistant:abcd<|end|>user: a<|end|>assistant:e<|end|>")
+
+
+def test_a_stream_gives_the_same_reply():
+    async def agent(chat):
+        async with client(chat) as own:
+            assert [model.id async for model in own.models.list()] == [chat.model]
+            options = {"tools": TOOLS, "stream_options": {"include_usage": True}, "stream": True}
+            chunks = [each async for each in await own.chat.completions.create(model="any", messages=[USER], **options)]
+        deltas = [each.choices[0].delta for each in chunks[:-1]]
+        assert "".join(each.content or "" for each in deltas) == "x" * 150
+        assert [called.function.arguments for each in deltas for called in each.tool_calls or ()] == ['{"a": 1}', "{}"]
+        assert chunks[-2].choices[0].finish_reason == "tool_calls"
+        return chunks[-1].usage.completion_tokens
+
+    sample = episode(agent, ["<think>a</think>" + "x" * 150 + call("times", a=1) + call("times")])
+    assert sample.reward == len(sample.response_ids)
+
+
+def post(chat, body, key=None, path="/v1/chat/completions", length=None):
+    address = urlsplit(chat.base_url)
+    with contextlib.closing(http.client.HTTPConnection(address.hostname, address.port, timeout=20)) as connection:
+        body = body if isinstance(body, bytes) else json.dumps(body).encode()
+        headers = {"Authorization": f"Bearer {key or chat.api_key}", "Content-Length": str(length or len(body))}
+        connection.request("POST", path, body, headers)
+        reply = connection.getresponse()
+        return reply.status, json.loads(reply.read()).get("error")
+
+
+MALFORMED = [
+    b"{",
+    b"\xff",
+    b"[" * 10**5,
+    [],
+    {},
+    {"messages": []},
+    *({"messages": [item]} for item in ("hi", {"role": "king", "content": "a"}, {"role": "user"}, user(3), user([3]))),
+    *({"messages": [user([{"type": "image_url", "image_url": {"url": url}}])]} for url in ("a.png", "data:,AAAA", 3)),
+    {"messages": [{"role": "assistant", "tool_calls": [{"function": {"name": "a", "arguments": "{"}}]}]},
+    *({"messages": [USER]} | more for more in ({"max_tokens": 0}, {"max_tokens": "3"}, {"n": 2}, {"stop": [1]})),
+    *({"messages": [USER]} | more for more in ({"tools": [{}]}, {"tools": "a"}, {"stream": "yes"})),
+]
+
+
+def test_what_is_refused_ends_nothing():
+    keys = []
+
+    def agent(chat):
+        assert urlsplit(chat.base_url).hostname == "127.0.0.1"
+        assert [post(chat, {"messages": [USER]}, key)[0] for key in ("wrong", *keys)] == [401] * (1 + len(keys))
+        assert [post(chat, body)[0] for body in MALFORMED] == [400] * len(MALFORMED)
+        assert post(chat, b"", length=server.MOST_BODY_BYTES + 1)[0] == 413
+        assert post(chat, {}, path="/v1/responses")[0] == 404
+        for size in (200, 10**7):
+            status, error = post(chat, {"messages": [user("." * size)]})
+            assert (status, error["code"]) == (400, "context_length_exceeded") and "is 100 tokens" in error["message"]
+        assert post(chat, {"messages": [user("half \ud800")]}) == (200, None)
+        assert "max_requests" in post(chat, {"messages": [USER]})[1]["message"]
+        keys.append(chat.api_key)
+
+    async def one_after_another(chat):
+        while chat.row.place == "row 1" and not keys:
+            await asyncio.sleep(0.05)
+        await asyncio.sleep(0.2 * len(keys))  # for the first episode to end
+        await asyncio.to_thread(agent, chat)
+
+    samples = Scripted(one_after_another, [["ok"]] * 2, timeout_s=60, context=100, max_requests=4).samples()
+    assert [(sample.error, drawn_text(sample)) for sample in samples] == [(None, "ok<|end|>")] * 2
+    assert keys[0] != keys[1]
+
+
+def test_the_jobs_limit_holds_over_all_turns():
+    async def agent(chat):
+        first = await ask(chat, USER, max_tokens=500)
+        assert first.choices[0].finish_reason == "length"
+        with pytest.raises(openai.BadRequestError, match="maximum context length"):
+            await ask(chat, USER, said(first), user("a"))
+
+    sample = episode(agent, ["a" * 50], budget=10)
+    assert (len(sample.response_ids), sample.truncated) == (10, True)
+
+
+def test_a_reply_that_never_arrived_does_not_train():
+    async def agent(chat):
+        async with client(chat, timeout=0.5, max_retries=1) as own:  # the first try is too slow
+            await own.chat.completions.create(model="", messages=[USER])
+            stream = await own.chat.completions.create(model="", messages=[user("a")], stream=True)
+            await anext(stream)
+            await stream.close()
+            await own.chat.completions.create(model="", messages=[user("b")])  # as if it were lost on its way
+            await own.chat.completions.create(
+                model="", messages=[user("b")], extra_headers={"x-stainless-retry-count": "1"}
+            )
+            await asyncio.sleep(1)
+            return chat.turns
+
+    sample = episode(agent, [1.0, "kept", 0.5, "lost", "again"])
+    assert [drawn_text(each) for each in sample.episode] == ["kept<|end|>", "again<|end|>"] and sample.reward == 2
+
+
+def test_a_request_ends_with_its_episode():
+    left = []
+
+    async def agent(chat):
+        await ask(chat, USER)
+        address = urlsplit(chat.base_url)
+        body = json.dumps({"messages": [user("a")]})
+        left.append(socket.create_connection((address.hostname, address.port), timeout=10))
+        head = f"Host: a\r\nAuthorization: Bearer {chat.api_key}\r\nContent-Length: {len(body)}"
+        left[0].sendall(f"POST /v1/chat/completions HTTP/1.1\r\n{head}\r\n\r\n{body}".encode())
+        await asyncio.sleep(0.3)
+
+    async def outlast(chat):
+        await (agent(chat) if chat.row.place == "row 0" else chat.generate())
+
+    first, _ = Scripted(outlast, [["ok", 5.0], [2.0]], timeout_s=60).samples()
+    with left[0]:
+        assert left[0].recv(100).startswith(b"HTTP/1.1 401") and len(first.episode) == 1
+
+
+def test_a_blocking_client_in_an_async_function_is_told_so(monkeypatch):
+    monkeypatch.setattr(server, "_BLOCKED_S", 0.3)
+
+    async def agent(chat):
+        return {"score": post(chat, {"messages": [USER]})[1]["message"]}
+
+    (sample,) = Scripted(agent, [["ok"]], timeout_s=60).samples()
+    assert "is `async` and waits for this reply without `await`" in sample.error
+
+
+def test_no_port_opens_unless_a_function_asks_for_it():
+    async def agent(chat):
+        await chat.generate()
+        return sum(each.status == "LISTEN" for each in psutil.Process().net_connections()) - before
+
+    before = sum(each.status == "LISTEN" for each in psutil.Process().net_connections())
+    assert episode(agent, ["ok"]).reward == 0
