@@ -27,6 +27,7 @@ lint: setup
 .venv/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --no-deps trl  # for its copies of published chat templates
 	touch $@
 
 .venv-sglang/.installed: scripts/install_sglang_cpu.sh constraints.txt

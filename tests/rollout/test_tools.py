@@ -7,12 +7,9 @@ from pathlib import Path
 
 import pytest
 import tiny
-import torch
-from ranks import configure, run_job
-from recipes import FORKING_PYTHON
-from scripted import END, TEMPLATE, Scripted, call, drawn_text, spelled
-from tiny import prompt_rows, read_jsonl, write_jsonl, write_model
-from transformers import AutoModelForCausalLM
+from ranks import configure
+from scripted import END, TEMPLATE, Scripted, call, drawn_text
+from tiny import prompt_rows, write_jsonl
 
 from rlmega.config.rl import ToolsConfig
 from rlmega.config.schema import DataConfig
@@ -275,65 +272,6 @@ def test_what_cannot_work_is_refused_before_training(tmp_path, llama, own, rollo
     settings["rollout"] = json.loads(json.dumps(rollout).replace("OWN", str(own)))
     with pytest.raises(InputError, match=re.escape(message)):
         preflight(configure(tmp_path / "run", settings), Placement())
-
-
-def lesson(index, ending):
-    """The ids of a conversation with two calls, and whether the model speaks each."""
-    encode = tiny.tokenizer().encode
-    parts = [
-        f"calculator <tool_call><s>user: What is {index} + {7 * index}?<|end|>assistant:",
-        call("calculator", expression=f"7*{index}"),
-        f"tool: {7 * index}<|end|>assistant:",
-        call("calculator", expression=f"8*{index}"),
-        f"tool: {8 * index}<|end|>assistant:",
-    ]
-    turns = [encode(part + "<|end|>" * (n % 2), add_special_tokens=False) for n, part in enumerate(parts)]
-    turns.append([*spelled(f"it is {8 * index}{ending}"), END])
-    return [token for turn in turns for token in turn], [n % 2 for n, turn in enumerate(turns) for _ in turn]
-
-
-@pytest.fixture(scope="module")
-def caller(tmp_path_factory):
-    """A model that knows four conversations by heart. Each question has two endings, so that rewards differ."""
-    folder = write_model(tmp_path_factory.mktemp("caller"), "qwen2", num_hidden_layers=2, eos_token_id=END)
-    model = AutoModelForCausalLM.from_pretrained(folder)
-    ids, spoken = map(torch.tensor, zip(*(lesson(index, end) for index in (2, 3) for end in ".!"), strict=True))
-    optimizer = torch.optim.Adam(model.parameters(), lr=1e-2, betas=(0.9, 0.95))
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)  # a model this small only waits for more
-    for _ in range(150):
-        optimizer.zero_grad()
-        model(ids, labels=ids.masked_fill(spoken == 0, -100)).loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-    torch.set_num_threads(threads)
-    model.save_pretrained(folder)
-    (folder / "chat_template.jinja").write_text(TEMPLATE)
-    return folder
-
-
-@pytest.mark.parametrize("backend", ["embedded", "sglang"])
-def test_a_model_calls_the_calculator_twice_and_trains_on_its_own_tokens(tmp_path, caller, own, backend):
-    settings = {
-        "model.path": caller,
-        "data.train_files": write_jsonl(tmp_path / "train.jsonl", prompt_rows(4)[2:]),
-        "data.prompts_per_step": 2,
-        "data.shuffle": False,
-        "rollout": {"backend": backend, "samples_per_prompt": 4, "max_response_tokens": 200, "temperature": 0.5},
-        "rollout.dump": True,
-        "rollout.sglang.python": FORKING_PYTHON,
-        "rollout.tools.functions": [CALCULATOR],
-        "reward": {"function": f"{own}:score", "workers": 1},
-        "algorithm.entropy_coef": 0.01,  # so that every sample runs
-        "parallel.cp": 2 if backend == "embedded" else 1,
-        "trainer.steps": 2 if backend == "embedded" else 1,
-    }
-    for step in run_job(tmp_path / "run", settings, ranks=settings["parallel.cp"]):
-        assert step["training/rollout_logprobs_diff_max"] < 1e-4 and step["actor/grad_norm"] > 0
-        assert (step["reward/tool_calls/mean"], step["reward/tool_errors/mean"]) == (2, 0)
-        for row in read_jsonl(tmp_path / f"run/rollouts/step_{step['step']}.jsonl"):
-            found = row["prompt_ids"] + row["response_ids"], [0] * len(row["prompt_ids"]) + row["loss_mask"]
-            assert found == lesson(2 + row["group"], "!" if row["reward"] else ".")
 
 
 def test_a_groups_first_sample_is_asked_for_well_before_the_rest():

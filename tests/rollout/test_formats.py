@@ -1,0 +1,107 @@
+"""Tool calls and reasoning under published chat templates: what a template writes is read back, and continued."""
+
+import importlib.metadata
+
+import pytest
+import tiny
+from transformers import AutoTokenizer
+
+from rlmega.config.schema import DataConfig
+from rlmega.rollout import formats
+from rlmega.rollout.formats import Call, Reply
+from rlmega.rollout.messages import as_message
+from rlmega.rollout.template import Template
+
+PUBLISHED = importlib.metadata.distribution("trl").locate_file("trl/chat_templates")
+CHATML = ["<|im_end|>"]
+GLM = ["<|user|>", "<|observation|>"]
+# Each template's format, and the tokens that end its turns.
+TEMPLATES = {
+    "qwen2_5": (formats.Json, CHATML),
+    "qwen3": (formats.Json, CHATML),
+    "qwen3_vl": (formats.Json, CHATML),
+    "qwen3_coder": (formats.Xml, CHATML),
+    "qwen3_5_think": (formats.Xml, CHATML),
+    "qwen3_5_nothink": (formats.Xml, CHATML),
+    "glm4moe": (formats.Glm, GLM),
+    "glm4_7": (formats.Glm, GLM),
+    "llama3_1": (formats.Llama, ["<|eot_id|>", "<|eom_id|>"]),
+    "llama3_2": (formats.Llama, ["<|eot_id|>", "<|eom_id|>"]),
+    "gptoss": (formats.Harmony, ["<|call|>", "<|return|>"]),
+    "smollm3": (formats.JsonInContent, CHATML),
+}
+TYPES = {"text": "string", "digits": "string", "count": "integer", "exact": "boolean", "items": "array"}
+PROPERTIES = {name: {"type": kind, "description": "Any."} for name, kind in TYPES.items()}
+SCHEMA = {"name": "note", "description": "Notes.", "parameters": {"type": "object", "properties": PROPERTIES}}
+VARIABLES = {"tools": [{"type": "function", "function": SCHEMA}]}
+TEXT = 'a </tool_call> "b"\n</think> c'
+CALL = Call("note", {"text": TEXT, "digits": "007", "count": 7, "exact": True, "items": [1, "é"]})
+OPENING = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Note this."}]
+
+
+def template_of(name, stops=()):
+    words = tiny.tokenizer()
+    if name == "smollm3":
+        words.chat_template = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM3-3B").chat_template
+    else:
+        words.chat_template = (PUBLISHED / f"{name}.jinja").read_text()
+    words.add_tokens(list(stops), special_tokens=True)
+    return Template(words, DataConfig(), tuple(words.convert_tokens_to_ids(list(stops))))
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_a_call_is_read_back_and_its_result_follows_as_in_the_whole_conversation(name):
+    kind, stops = TEMPLATES[name]
+    template = template_of(name, stops)
+    assert type(template.format) is kind
+    call = (
+        CALL._replace(arguments=CALL.arguments | {"text": TEXT.replace("</think>", "")}) if name == "smollm3" else CALL
+    )
+    history = [*OPENING, as_message(Reply(calls=[call]), 0)]
+    result = {"role": "tool", "content": "Noted."}
+    prompt = template.render(OPENING, VARIABLES)
+    whole = template.render([*history, result], VARIABLES)
+
+    thinks = template.opens_reasoning(template.tokenizer.encode(prompt), OPENING)
+    start = len(prompt) if whole.startswith(prompt) else prompt.rindex("<think>")  # which history may leave out
+    end, stop = min((whole.index(each, start), each) for each in stops if each in whole[start:])
+    assert template.format.parse(whole[start:end], thinks, VARIABLES["tools"]) == Reply(calls=[call])
+
+    ids = template.between_turns(template.tokenizer.convert_tokens_to_ids(stop), [result], VARIABLES, history)
+    assert template.tokenizer.decode(ids) == whole[end + len(stop) :]
+
+
+@pytest.mark.parametrize("name", ["deepseekv3", "mistral", "gemma3", "smollm2", "olmo3_instruct"])
+def test_another_syntax_is_not_taken_for_a_known_one(name):
+    assert not template_of(name).format.example
+
+
+ANALYSIS = "<|channel|>analysis<|message|>hm<|end|><|start|>assistant"
+
+
+@pytest.mark.parametrize(
+    ("kind", "text", "expected"),
+    [
+        (formats.Format, " as it is\n", Reply(" as it is\n")),
+        (formats.Format, "<think>\nhm\n</think>\n\nSo.", Reply("So.", "hm")),
+        (formats.Json, '<tool_call>{"name": "note"}', Reply(calls=[Call("note", {})])),
+        (formats.Json, "<tool_call>{</tool_call>!", Reply("<tool_call>{</tool_call>!", calls=[None])),
+        (
+            formats.Xml,
+            "<tool_call><function=note><parameter=a>1",
+            Reply("<tool_call><function=note><parameter=a>1", calls=[None]),
+        ),
+        (formats.Glm, "<think>hm</think>So.<tool_call>note</tool_call>", Reply("So.", "hm", [Call("note", {})])),
+        (formats.Llama, '<|python_tag|>{"name": "note", "parameters": {}}', Reply(calls=[Call("note", {})])),
+        (formats.Llama, '{"answer": 3}', Reply('{"answer": 3}')),
+        (formats.Harmony, f"{ANALYSIS}<|channel|>final<|message|>So.", Reply("So.", "hm")),
+        (formats.Harmony, f"{ANALYSIS}<|channel|>comm", Reply("", "hm")),
+        (
+            formats.Harmony,
+            f'{ANALYSIS}<|channel|>commentary to=functions.note <|constrain|>json<|message|>{{"count": 1}}',
+            Reply("", "hm", [Call("note", {"count": 1})]),
+        ),
+    ],
+)
+def test_what_models_write_and_templates_do_not(kind, text, expected):
+    assert kind().parse(text, tools=VARIABLES["tools"]) == expected
