@@ -69,7 +69,7 @@ class RoleConfig:
     )
     recompute: bool = key(False, "Recompute each layer's activations in the backward pass.")
     offload_optimizer: bool = key(False, "Keep the master weights and Adam's state in host memory; see parallelism.md.")
-    share_prompts: bool = key(True, "Compute a group's prompt once for all its responses.")
+    share_prompts: bool = key(True, "Compute once any prefix that a group's samples share, such as the prompt.")
     freeze_vision_tower: bool = key(False, "Leave a vision-language model's tower as it is.")
     layers: str = key(
         "auto",
