@@ -54,7 +54,7 @@ def open_run(
     report_uncaught_errors()
     placement = Placement.from_environment()
     config = for_loop(config, models, data)
-    inputs = _preflight(config, placement)
+    inputs = checked_inputs(config, placement)
     logs = config.run_folder / "logs"
     sweep()
     with claim_folder(config, placement):
@@ -71,7 +71,7 @@ def open_run(
                 if config.loop.built_in:  # a user's code after its loop may still need the models
                     yield cast("Run", _Finished(config))
                     return
-            scenario = _scenario(config, inputs, placement)
+            scenario = scenario_of(config, inputs, placement)
             for warning in (*inputs.warnings, *launch_warnings(scenario)):
                 display.say(warning)
             from rlmega.trainer.job import Job  # Megatron is slow and loud to import, so it waits until here
@@ -88,7 +88,7 @@ class _Finished:
         return iter(())
 
 
-def _preflight(config: Config, placement: Placement) -> "Inputs":
+def checked_inputs(config: Config, placement: Placement) -> "Inputs":
     from rlmega.trainer import preflight, sft_preflight
 
     check_versions()
@@ -96,7 +96,7 @@ def _preflight(config: Config, placement: Placement) -> "Inputs":
     return checks[config.loop.data](config, placement)
 
 
-def _scenario(config: Config, inputs: "Inputs", placement: Placement) -> "Scenario":
+def scenario_of(config: Config, inputs: "Inputs", placement: Placement) -> "Scenario":
     from rlmega.plan import launch
     from rlmega.plan.scenario import Cluster, Scenario, largest_step
 

@@ -192,13 +192,19 @@ class Job:
         self._watchdog.phase = phase
         self._display.doing(phase)
 
+    def _describe_model(self, world: World, dtype: torch.dtype) -> str:
+        config = self._config
+        hardware = torch.cuda.get_device_name() if world.device.type == "cuda" else "CPU"
+        layout = "".join(f", {name} {size}" for name, size in vars(config.parallel).items() if size not in (1, None))
+        return (
+            f"model    {config.model.path}, {str(dtype).removeprefix('torch.')}, on {world.size} x {hardware}{layout}"
+        )
+
     def _introduce(self, world: World, dtype: torch.dtype) -> None:
         config = self._config
         start = self._start
         say = self._display.say
-        hardware = torch.cuda.get_device_name() if world.device.type == "cuda" else "CPU"
-        layout = "".join(f", {name} {size}" for name, size in vars(config.parallel).items() if size not in (1, None))
-        say(f"model    {config.model.path}, {str(dtype).removeprefix('torch.')}, on {world.size} x {hardware}{layout}")
+        say(self._describe_model(world, dtype))
         for line in self._inputs.describe(config):
             say(line)
         say(f"output   {config.run_folder}")

@@ -1,0 +1,58 @@
+"""The way into the checks, on every rank. Nothing here imports Megatron until the inputs have passed."""
+
+import copy
+from pathlib import Path
+
+from rlmega.config import Config
+from rlmega.distributed.launch import Placement
+from rlmega.distributed.watchdog import RankFailure, Watchdog
+from rlmega.errors import SharedError
+from rlmega.plan.launch import launch_warnings
+from rlmega.runs.display import open_display
+from rlmega.runs.resume import find_start
+from rlmega.support.scratch import Scratch, sweep
+from rlmega.trainer.entry import checked_inputs, scenario_of
+from rlmega.trainer.needs import for_loop
+from rlmega.verify.request import Request
+
+_QUOTED = 30  # lines of a log
+
+
+def verify(request: Request) -> None:
+    """Raises SharedError on every rank if a check has failed."""
+    sweep()
+    with Scratch("verify") as folder:
+        placement = Placement.from_environment()
+        try:
+            failed = _failed_checks(request, _in_scratch(request.config, folder), placement)
+        except RankFailure as error:  # the log is about to go
+            log = folder / f"logs/rank_{placement.rank}.log"
+            end = log.read_text(errors="replace").splitlines()[-_QUOTED:]
+            raise RankFailure("\n  ".join([f"{error} Its log ends:", *end])) from None
+    if failed:
+        raise SharedError(f"{len(failed)} check(s) FAILED: {', '.join(failed)}. {request.report} has the details.")
+
+
+def _failed_checks(request: Request, config: Config, placement: Placement) -> list[str]:
+    inputs = checked_inputs(config, placement)
+    start = find_start(config, inputs)
+    logs = config.run_folder / "logs"
+    logs.mkdir()
+    with Watchdog(logs, placement) as watchdog, open_display(logs, placement.rank, 1, 0, watchdog.request) as display:
+        watchdog.say = display.say
+        scenario = scenario_of(config, inputs, placement)
+        for warning in (*inputs.warnings, *launch_warnings(scenario)):
+            display.say(warning)
+        from rlmega.verify.job import Verification
+
+        return Verification(request, scenario, inputs, start, display, watchdog).failed_checks(placement)
+
+
+def _in_scratch(job: Config, folder: Path) -> Config:
+    """With that folder as the run's. The GPUs change hands in full, as they do in a run's first step."""
+    config = copy.deepcopy(job)
+    config.trainer.output_dir = str(folder)
+    config.trainer.save_every = None
+    config.rollout.offload = "always"
+    others = {"critic": config.has_critic, "reference": config.has_reference}
+    return for_loop(config, ["actor", *(name for name, needed in others.items() if needed)], config.loop.data)

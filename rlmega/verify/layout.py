@@ -1,0 +1,193 @@
+"""The layout's log-probs, values and gradient against plain transformers."""
+
+import copy
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from rlmega.batch.outputs import Outputs
+from rlmega.config.budget import least_budget
+from rlmega.megatron.mesh import Mesh
+from rlmega.megatron.model import Model
+from rlmega.plan.scenario import Scenario
+from rlmega.trainer.needs import Needed
+from rlmega.verify import bounds, passes
+from rlmega.verify.changes import discarding, zeros_filled
+from rlmega.verify.cut import choose_cut, cut, cut_layout, fewest_layers
+from rlmega.verify.finding import Finding, judged, some
+from rlmega.verify.gradients import added_weights, read_gradient
+from rlmega.verify.plain import PlainModel, PlainWeights, Problem
+from rlmega.verify.probes import IMAGE_TOKENS, Probes
+from rlmega.verify.rounding import bound, rms
+
+_LONGEST = 128  # tokens of a sample
+_TOKENS = 1024  # that carry loss, at least: enough for rounding to average out
+_FIND_AXIS = "Set the parallel keys to 1, one at a time, to find the axis"
+
+
+@dataclass
+class _Solution:
+    """The layout's. The gradient is on the first rank alone."""
+
+    weights: PlainWeights
+    outputs: list[list[Tensor]]  # of a pass without gradients and of the update, sample by sample
+    gradient: dict[str, Tensor]
+    unequal: list[str]  # tensors whose gradient differs between ranks
+    grad_norm: float  # as the optimizer has it
+
+
+@dataclass
+class _Exact:
+    """Transformers' in fp32, and how far its own rounding in the job's dtype lies from that."""
+
+    outputs: list[Tensor]
+    gradient: dict[str, Tensor]
+    output_rounding: float
+    gradient_rounding: bounds.Sizes
+
+
+class LayoutCheck:
+    """It loads a model of its own, so it must run while the job's are not on the device."""
+
+    def __init__(
+        self, needed: Needed, job: Scenario, mesh: Mesh, dtype: torch.dtype, probes: Probes, layers: int | None
+    ) -> None:
+        self.names = ("values", "critic gradient") if needed.head == "values" else ("log-probs", "gradient")
+        self._needed = needed
+        self._job = job
+        self._mesh = mesh
+        self._dtype = dtype
+        self._probes = probes
+        self._layers = layers
+        self._longest = max(min(job.work.longest, _LONGEST), 2 * IMAGE_TOKENS)
+
+    def __call__(self) -> Iterator[Finding]:
+        needed = self._needed
+        mesh = self._mesh
+        choice = mesh.world.gather(choose_cut(needed.source, mesh.parallel, needed.role, mesh.device, self._layers))[0]
+        if not choice:
+            layers = self._layers or fewest_layers(needed.source, mesh.parallel, needed.role)
+            reason = f"one process has too little memory for {layers} layer(s) of the {needed.name} in fp32"
+            yield from (Finding("skipped", name, reason) for name in self.names)
+            return
+        layers, device = choice
+        problem = self._problem()
+        with discarding(self._load(layers)) as model, zeros_filled(model):
+            ours = _solve(model, problem)
+        if mesh.world.rank == 0:
+            exact = _solve_plainly(ours.weights, problem, device)
+            torch.cuda.empty_cache()
+            outputs = self._judge_outputs(ours, exact)
+            yield outputs
+            yield self._judge_gradient(ours, exact, outputs_agree=outputs.status == "ok")
+
+    def _problem(self) -> Problem:
+        """Every replica gets groups with an image and without, if the model sees."""
+        config = self._job.config
+        tower = self._needed.source.family.tower if self._job.actor.tower else None
+        samples = []
+        groups = 0
+        while groups < 2 * self._mesh.replicas or sum(len(each.response_ids) for each in samples) < _TOKENS:
+            samples += self._probes.uneven_group(groups, self._longest, None if groups % 2 else tower)
+            groups += 1
+        generator = torch.Generator().manual_seed(config.trainer.seed)
+        advantages = [torch.randn(len(sample.response_ids), generator=generator) for sample in samples]
+        return Problem(samples, advantages, config.rollout.temperature, config.algorithm.entropy_coef)
+
+    def _load(self, layers: int) -> Model:
+        """With micro-batches that hold a group or two, so that there are several, and with no clipping."""
+        needed = self._needed
+        source = cut(needed.source, layers)
+        mesh = copy.copy(self._mesh)
+        if source is not needed.source:
+            mesh.parallel = cut_layout(mesh.parallel)
+        budget = least_budget(4 * self._longest, mesh.parallel.tp, mesh.parallel.cp)
+        role = replace(needed.role, grad_clip=0.0, tokens_per_microbatch=budget)
+        return Model(needed.name, source, role, mesh, self._dtype, head=needed.head)
+
+    def _judge_outputs(self, ours: _Solution, exact: _Exact) -> Finding:
+        gap = max(_gap(outputs, exact.outputs) for outputs in ours.outputs)
+        limit = bound(exact.output_rounding)
+        tokens = sum(map(len, exact.outputs))
+        layers = len(ours.weights.source.family.layers)
+        text = (
+            f"{gap:.2g} from transformers (bound {limit:.2g}), over {tokens:,} tokens and "
+            f"{layers} of {len(self._needed.source.family.layers)} layers"
+        )
+        cause = None if gap <= limit else f"the layout or a kernel computes another forward pass. {_FIND_AXIS}"
+        return judged(self.names[0], text, cause, gap=gap, bound=limit, rounding=exact.output_rounding, layers=layers)
+
+    def _judge_gradient(self, ours: _Solution, exact: _Exact, outputs_agree: bool) -> Finding:
+        sizes = bounds.sizes(exact.gradient.items())
+        limits = bounds.bounds(sizes, exact.gradient_rounding)
+        errors = bounds.errors(ours.gradient.items(), exact.gradient)
+        shares = {name: _ratio(error, limits[name]) for name, error in errors.items()}
+        ranked = sorted(shares, key=shares.__getitem__, reverse=True)
+        wrong = [name for name in ranked if not shares[name] <= 1]
+        worst = ranked[0]
+        error = _ratio(errors[worst], sizes[worst])
+        limit = _ratio(limits[worst], sizes[worst])
+        text = f"{len(errors) - len(wrong)} of {len(errors)} tensors agree with transformers. "
+        text += f"Closest to its bound is {worst}" if not wrong else f"Not so {some(wrong)}. The first is"
+        text += f"{'' if wrong else ','} {error:.2g} of its norm away (bound {limit:.2g})"
+
+        norm = math.hypot(*sizes.values())
+        cause = None
+        if ours.unequal:
+            cause = (
+                f"a reduction over TP or DP is missing, since ranks hold different gradients of {some(ours.unequal)}"
+            )
+        elif wrong and not outputs_agree:
+            cause = "the forward pass, which differs too"
+        elif wrong:
+            cause = f"a backward pass, or a reduction over TP, CP, PP or DP. {_FIND_AXIS}"
+        elif not abs(ours.grad_norm - norm) <= math.hypot(*limits.values()):
+            cause = (
+                f"the optimizer counts some tensors twice or never: its norm is {ours.grad_norm:.4g}, not {norm:.4g}"
+            )
+        return judged(self.names[1], text, cause, error=error, bound=limit, grad_norm=ours.grad_norm, exact_norm=norm)
+
+
+def _solve(model: Model, problem: Problem) -> _Solution:
+    """The update is a real one, with a learning rate of 0."""
+    samples = problem.samples
+    weights = PlainWeights(model.source, model.dtype, model.role, added_weights(model))
+    outputs = [passes.forward(model, samples, problem.temperature)]
+    batch = passes.batch_of(model, samples)
+    own = [problem.advantages[index] for index in passes.places(batch, samples)]
+    advantages = torch.cat([torch.zeros(0), *own]).to(batch.device)
+
+    def loss(found: Outputs, slots: Tensor) -> Tensor:
+        return problem.loss(found, advantages[slots])
+
+    def review(found: Outputs) -> None:
+        outputs.append(passes.by_sample(model, batch, samples, found.main))
+
+    result = model.update(batch, range(len(batch.samples)), loss, 0.0, problem.temperature, review)
+    return _Solution(weights, outputs, *read_gradient(model), result.grad_norm)
+
+
+def _solve_plainly(weights: PlainWeights, problem: Problem, device: torch.device) -> _Exact:
+    """transformers computes norms and RoPE in fp32 at best, so fp32's own rounding is provoked by other means."""
+    plain = PlainModel(weights, torch.float32, device)
+    outputs = plain.solve(problem)
+    gradient = dict(plain.gradient())
+    del plain
+    rounded = PlainModel(weights, weights.dtype, device)
+    if weights.dtype == torch.float32:
+        rounded.flip_last_bits()
+    output_rounding = _gap(rounded.solve(problem), outputs)
+    return _Exact(outputs, gradient, output_rounding, bounds.errors(rounded.gradient(), gradient))
+
+
+def _gap(found: Sequence[Tensor], exact: Sequence[Tensor]) -> float:
+    return rms(ours - theirs for ours, theirs in zip(found, exact, strict=True))
+
+
+def _ratio(part: float, whole: float) -> float:
+    if not part:
+        return 0.0
+    return part / whole if 0 < whole < math.inf else math.inf

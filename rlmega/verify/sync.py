@@ -1,0 +1,174 @@
+"""Whether every engine follows the trainer, after every tensor has changed."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from rlmega.batch.sample import Sample
+from rlmega.data.prompts import Prompt
+from rlmega.errors import RolloutError
+from rlmega.inference.engine import Sampling
+from rlmega.megatron.model import Model
+from rlmega.plan.scenario import Scenario
+from rlmega.trainer.handoff import Handoff
+from rlmega.verify import passes
+from rlmega.verify.changes import flipped, zeros_filled
+from rlmega.verify.engines import Engines
+from rlmega.verify.finding import Finding, judged, some
+from rlmega.verify.probes import IMAGE_TOKENS, Probes
+from rlmega.verify.rounding import bound, rms
+
+_CHANGE = 2  # the mantissa's bit: every weight moves by an eighth to a quarter
+_FP8_ROUNDING = 5  # E4M3 keeps three bits, and on average rounds by a quarter of the last
+_PROMPTS = 8  # of each kind
+_SAMPLES = 2  # of each prompt
+_PROMPT_TOKENS = 96
+_RESPONSE_TOKENS = 32
+_AUDIT_LOST = "rollout.sglang.python drops PYTHONPATH, so SGLang's weights cannot be looked into"
+
+
+@dataclass
+class _Gaps:
+    """Of each sample's log-probs from the trainer's."""
+
+    samples: list[Sample]
+    engines: list[int]  # that drew each
+    found: list[Tensor]  # the engine's
+    rounding: list[Tensor]  # the trainer's own, once each weight has moved by a rounding
+
+    def of_engine(self, index: int) -> float:
+        return rms(gap for gap, engine in zip(self.found, self.engines, strict=True) if engine == index)
+
+    def agree_without_positions(self) -> bool:
+        """A token that follows a single one depends neither on RoPE nor on the attention's mask."""
+        chosen = [index for index, sample in enumerate(self.samples) if len(sample.prompt_ids) == 1]
+        return rms(self.found[index][:1] for index in chosen) <= bound(rms(self.rounding))
+
+
+class SyncCheck:
+    def __init__(self, job: Scenario, actor: Model, handoff: Handoff, engines: Engines, probes: Probes) -> None:
+        config = job.config
+        self.names = ["sync", "engine", "image"] if job.actor.tower else ["sync", "engine"]
+        self._actor = actor
+        self._handoff = handoff
+        self._engines = engines
+        self._last_bit = _FP8_ROUNDING if config.rollout.quantization else None
+        response = min(_RESPONSE_TOKENS, config.context // 2)
+        room = min(_PROMPT_TOKENS, config.context - response)
+        self._sampling = Sampling(response, config.rollout.temperature)
+        self._prompts = {"engine": [probes.prompt(length) for length in [1, room] * _PROMPTS]}
+        self._no_image = _why_no_image(job, room)
+        if job.actor.tower and not self._no_image:
+            self._prompts["image"] = [probes.prompt(room - IMAGE_TOKENS, job.actor.tower) for _ in range(_PROMPTS)]
+
+    def __call__(self) -> Iterator[Finding]:
+        """The same prompts run under the old weights first, so that whatever an engine keeps of them is stale."""
+        self._engines.sync_afresh()
+        for prompts in self._prompts.values():
+            self._draw(prompts)
+        self._handoff.to_trainer()
+        with self._changed():
+            error, unwritten = self._engines.sync_afresh()
+            drawn = {name: self._draw(prompts) for name, prompts in self._prompts.items()}
+            arrival = self._judge_arrival(error, unwritten)
+            yield arrival
+            self._handoff.to_trainer()
+            known = "the tensors that the sync got wrong" if arrival.status == "FAILED" else None
+            text = self._judge_logprobs("engine", drawn["engine"], known)
+            yield text
+            if "image" in drawn:
+                known = known or ("whatever sets the engine apart on text" if text.cause else None)
+                yield self._judge_logprobs("image", drawn["image"], known)
+        if self._no_image:
+            yield Finding("skipped", "image", self._no_image)
+
+    @contextlib.contextmanager
+    def _changed(self) -> Iterator[None]:
+        with zeros_filled(self._actor), flipped(self._actor, _CHANGE):
+            try:
+                yield
+            finally:
+                self._handoff.to_trainer()
+
+    def _draw(self, prompts: Sequence[Prompt]) -> dict[int, list[Sample]] | RolloutError:
+        try:
+            return self._engines.generate(prompts, _SAMPLES, self._sampling)
+        except RolloutError as error:
+            return error
+
+    def _judge_arrival(self, error: str | None, unwritten: dict[int, list[str]]) -> Finding:
+        engines = self._engines
+        if error:
+            return judged("sync", error, "the trainer and the engine do not know the same tensors, or the engine died")
+        if not engines.audit:
+            return Finding("skipped", "sync", _AUDIT_LOST)
+        if unwritten:
+            cause = "a tensor is dropped on its way, or the engine does not know its name"
+            return judged("sync", f"the sync did not write {_within(unwritten)}", cause)
+        misplaced = engines.of_each(engines.audit.misplaced(self._actor))
+        if misplaced:
+            cause = "tensors are swapped or altered on their way"
+            return judged("sync", f"the trainer has other numbers than {_within(misplaced)}", cause)
+        tensors = len(self._actor.source.policy_tensors())
+        arrived = "hold the same numbers" if engines.audit.compares else "had all their weights overwritten"
+        text = f"{tensors:,} tensors changed, and {engines.count} engine(s) {arrived}"
+        return judged("sync", text, None, tensors=tensors, engines=engines.count)
+
+    def _judge_logprobs(self, name: str, drawn: dict[int, list[Sample]] | RolloutError, known: str | None) -> Finding:
+        """`known` is a cause that an earlier line has found."""
+        if isinstance(drawn, RolloutError):
+            return judged(name, str(drawn), known or "see the engine's log in the report")
+        gaps = self._gaps(drawn)
+        worst = max(drawn, key=gaps.of_engine)
+        gap = gaps.of_engine(worst)
+        rounding = rms(gaps.rounding)
+        limit = bound(rounding)
+        tokens = sum(len(sample.response_ids) for sample in drawn[worst])
+        text = f"its log-probs lie {gap:.2g} from the trainer's (bound {limit:.2g}), over {tokens:,} drawn tokens"
+        if len(drawn) > 1:
+            text += f", in engine {worst}, the furthest of {len(drawn)}"
+        cause = None
+        if not gap <= limit:
+            cause = known or _likely_cause(name, gaps)
+        elif name == "engine" and self._engines.objection:
+            text += f". But a run would stop: {self._engines.objection}"
+            cause = known or "the engine differs under the job's own weights, or this model rounds unusually much"
+        return judged(name, text, cause, gap=gap, bound=limit, rounding=rounding)
+
+    def _gaps(self, drawn: dict[int, list[Sample]]) -> _Gaps:
+        samples = [sample for own in drawn.values() for sample in own]
+        temperature = self._sampling.temperature
+        ours = passes.forward(self._actor, samples, temperature)
+        with flipped(self._actor, self._last_bit):
+            moved = passes.forward(self._actor, samples, temperature)
+        return _Gaps(
+            samples,
+            engines=[index for index, own in drawn.items() for _ in own],
+            found=[torch.tensor(sample.loss_logprobs()) - own for sample, own in zip(samples, ours, strict=True)],
+            rounding=[other - own for other, own in zip(moved, ours, strict=True)],
+        )
+
+
+def _why_no_image(job: Scenario, room: int) -> str | None:
+    """None too for a model that does not see."""
+    if not job.actor.tower:
+        return None
+    if room <= IMAGE_TOKENS:
+        return "data.max_prompt_tokens leaves no room for an image"
+    wrong = list(job.actor.wrong_in_sglang(job.config.context, True)) if job.backend == "sglang" else []
+    return f"SGLang is wrong about {wrong[0]} in this model, so a run refuses images" if wrong else None
+
+
+def _likely_cause(name: str, gaps: _Gaps) -> str:
+    if name == "image":
+        return "the engine's tower, its pixels, its positions of an image, or a cache of encoded images"
+    if gaps.agree_without_positions():
+        return "a sequence's first token agrees, so look at the engine's RoPE settings, its attention or its KV cache"
+    return "even a sequence's first token differs, so the engine has tensors swapped or stale, or another config"
+
+
+def _within(names: dict[int, list[str]]) -> str:
+    return f"{some(name for own in names.values() for name in own)} in engine {some(map(str, names))}"
