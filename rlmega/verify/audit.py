@@ -56,12 +56,13 @@ class EmbeddedAudit:
         return rlmega_audit.zero_erased(self._views.items())
 
     def misplaced(self, actor: Model) -> list[str]:
-        """An engine may hold LoRA's base, and the adapters beside it, or the merged weights."""
+        """Under LoRA an engine may hold a matrix merged, or its base with the adapter beside it."""
         actor.residency.restore_weights()
         names = self._differing(Weights(actor.chunks, actor.source, critic=False).export())
         if actor.chunks[0].adapters is None:
             return names
-        return min(names, self._differing(actor.hf_weights()), key=len)
+        unlike_merged = set(self._differing(actor.hf_weights()))
+        return [name for name in names if name in unlike_merged]
 
     def _differing(self, tensors: NamedTensors) -> list[str]:
         views = self._views

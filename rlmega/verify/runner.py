@@ -42,7 +42,7 @@ class Runner:
         error = next(filter(None, errors), None)
         found = {finding.check: finding for finding in firsts[0]}
         for name in names:
-            self._report.add(found.get(name) or Finding("FAILED", name, f"could not be checked: {error}"))
+            self._report.add(found.get(name) or _stopped(name, error))
         return error is None
 
     def skip(self, names: Sequence[str], reason: str) -> None:
@@ -62,7 +62,11 @@ class Runner:
         except RuntimeError:
             if not error:
                 raise
-            self._report.add(Finding("FAILED", names[0], f"could not be checked: {error}"))
+            self._report.add(_stopped(names[0], error))
             raise RankFailure(
                 f"Rank {self._team.rank} failed alone in the check {', '.join(names)}, so no later one ran: {error}"
             ) from None
+
+
+def _stopped(name: str, error: str | None) -> Finding:
+    return Finding("FAILED", name, "it stopped with an error", (error or "").rstrip("."))

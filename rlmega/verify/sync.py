@@ -22,10 +22,11 @@ from rlmega.verify.probes import IMAGE_TOKENS, Probes
 from rlmega.verify.rounding import bound, rms
 
 _CHANGE = 2  # the mantissa's bit: every weight moves by an eighth to a quarter
-_FP8_ROUNDING = 5  # E4M3 keeps three bits, and on average rounds by a quarter of the last
-_PROMPTS = 8  # of each kind
+_FP8_BIT = 4  # E4M3 keeps three bits. Only the weights are rounded so, and on average by half of the most
+_PROMPTS = 16
 _SAMPLES = 2  # of each prompt
 _PROMPT_TOKENS = 96
+_BESIDE_IMAGE = 4  # tokens of text: so few that the response depends on the image
 _RESPONSE_TOKENS = 32
 _AUDIT_LOST = "rollout.sglang.python drops PYTHONPATH, so SGLang's weights cannot be looked into"
 
@@ -37,7 +38,7 @@ class _Gaps:
     samples: list[Sample]
     engines: list[int]  # that drew each
     found: list[Tensor]  # the engine's
-    rounding: list[Tensor]  # the trainer's own, once each weight has moved by a rounding
+    rounding: list[Tensor]  # half of what the weights' last bit makes: a rounding moves a number by no more
 
     def of_engine(self, index: int) -> float:
         return rms(gap for gap, engine in zip(self.found, self.engines, strict=True) if engine == index)
@@ -55,14 +56,15 @@ class SyncCheck:
         self._actor = actor
         self._handoff = handoff
         self._engines = engines
-        self._last_bit = _FP8_ROUNDING if config.rollout.quantization else None
+        self._last_bit = _FP8_BIT if config.rollout.quantization else None
         response = min(_RESPONSE_TOKENS, config.context // 2)
         room = min(_PROMPT_TOKENS, config.context - response)
         self._sampling = Sampling(response, config.rollout.temperature)
-        self._prompts = {"engine": [probes.prompt(length) for length in [1, room] * _PROMPTS]}
+        self._prompts = {"engine": [probes.prompt(length) for length in [1, room] * (_PROMPTS // 2)]}
         self._no_image = _why_no_image(job, room)
         if job.actor.tower and not self._no_image:
-            self._prompts["image"] = [probes.prompt(room - IMAGE_TOKENS, job.actor.tower) for _ in range(_PROMPTS)]
+            text = min(room - IMAGE_TOKENS, _BESIDE_IMAGE)
+            self._prompts["image"] = [probes.prompt(text, job.actor.tower) for _ in range(_PROMPTS)]
 
     def __call__(self) -> Iterator[Finding]:
         """The same prompts run under the old weights first, so that whatever an engine keeps of them is stale."""
@@ -148,7 +150,7 @@ class SyncCheck:
             samples,
             engines=[index for index, own in drawn.items() for _ in own],
             found=[torch.tensor(sample.loss_logprobs()) - own for sample, own in zip(samples, ours, strict=True)],
-            rounding=[other - own for other, own in zip(moved, ours, strict=True)],
+            rounding=[(other - own) / 2 for other, own in zip(moved, ours, strict=True)],
         )
 
 
