@@ -17,7 +17,6 @@ from rlmega.inference.sglang import SGLangEngine
 from rlmega.inference.sglang_server import interpreter
 from rlmega.inference.sync import NamedTensors, WeightSync
 from rlmega.megatron.model import Model
-from rlmega.megatron.weights import Weights
 from rlmega.models.families import CARRIED, Family
 from rlmega.verify.in_sglang import rlmega_audit
 
@@ -58,7 +57,7 @@ class EmbeddedAudit:
     def misplaced(self, actor: Model) -> list[str]:
         """Under LoRA an engine may hold a matrix merged, or its base with the adapter beside it."""
         actor.residency.restore_weights()
-        names = self._differing(Weights(actor.chunks, actor.source, critic=False).export())
+        names = self._differing(actor._loaded.weights.export())
         if actor.chunks[0].adapters is None:
             return names
         unlike_merged = set(self._differing(actor.hf_weights()))

@@ -21,8 +21,10 @@ from rlmega.verify.finding import Finding, judged, some
 from rlmega.verify.probes import IMAGE_TOKENS, Probes
 from rlmega.verify.rounding import bound, rms
 
-_CHANGE = 2  # the mantissa's bit: every weight moves by an eighth to a quarter
-_FP8_BIT = 4  # E4M3 keeps three bits. Only the weights are rounded so, and on average by half of the most
+# Bits of the mantissa, by rollout.quantization. The change moves every weight by 3 to 6%, or under FP8 by twice that.
+# After a much larger one, a trained model would amplify its own rounding until no fault showed beside it.
+_CHANGE_BIT = {None: 4, "fp8": 3}
+_ROUNDING_BIT = {None: None, "fp8": 4}  # E4M3 keeps three, but holds only the layers' matrices
 _PROMPTS = 16
 _SAMPLES = 2  # of each prompt
 _PROMPT_TOKENS = 96
@@ -56,7 +58,7 @@ class SyncCheck:
         self._actor = actor
         self._handoff = handoff
         self._engines = engines
-        self._last_bit = _FP8_BIT if config.rollout.quantization else None
+        self._quantization = config.rollout.quantization
         response = min(_RESPONSE_TOKENS, config.context // 2)
         room = min(_PROMPT_TOKENS, config.context - response)
         self._sampling = Sampling(response, config.rollout.temperature)
@@ -89,7 +91,7 @@ class SyncCheck:
 
     @contextlib.contextmanager
     def _changed(self) -> Iterator[None]:
-        with zeros_filled(self._actor), flipped(self._actor, _CHANGE):
+        with zeros_filled(self._actor), flipped(self._actor, _CHANGE_BIT[self._quantization]):
             try:
                 yield
             finally:
@@ -144,7 +146,7 @@ class SyncCheck:
         samples = [sample for own in drawn.values() for sample in own]
         temperature = self._sampling.temperature
         ours = passes.forward(self._actor, samples, temperature)
-        with flipped(self._actor, self._last_bit):
+        with flipped(self._actor, _ROUNDING_BIT[self._quantization]):
             moved = passes.forward(self._actor, samples, temperature)
         return _Gaps(
             samples,
