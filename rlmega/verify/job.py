@@ -98,7 +98,7 @@ class Verification(job.Job):
         timing = Timing(self._scenario, actor, handoff, metrics, self._probes)
         if engines:
             runner.run(["generation time"], functools.partial(timing.generation, engines, self._inputs))
-        for model in trained:
+        for model in reversed(trained):  # the critic first, as in a step
             name = "update time" if model is actor else f"{model.name} time"
             runner.run([name], functools.partial(timing.update, name, model))
         if engines:

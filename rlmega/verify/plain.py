@@ -70,6 +70,8 @@ class PlainModel:
         with device, no_init_weights():
             self._model = kind.from_config(config, dtype=dtype, attn_implementation="eager").eval()
         self._model.tie_weights()
+        # transformers withholds that row's gradient. rlmega pads nothing, and the token may also be a real one.
+        self._model.get_input_embeddings().padding_idx = None
         _use_torch_kernels(self._model)
         self._added = {name: tensor.to(device, torch.float32, copy=True) for name, tensor in weights.added.items()}
         self._head = {name: self._added[name].requires_grad_() for name in self._added if name.startswith("score.")}

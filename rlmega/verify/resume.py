@@ -69,6 +69,7 @@ class ResumeCheck:
         for model in self._models:
             self._handoff.make_room_for(model)
             _step(model)
+            self._handoff.offload(model)  # they need not fit on a GPU together
         metrics = Metrics(self._world.device, lambda phase: None)
         quiet = Display(Console(quiet=True), steps=1)
         saver = Saver(config, start, self._models, self._handoff.offload, metrics, quiet)
@@ -96,7 +97,7 @@ def _judge(differences: dict[str, dict[str, list[str]]], size: int) -> Finding:
             if found[part]:
                 return judged("resume", f"the resumed {model} differs in its {part}: {some(found[part])}", cause)
     text = f"weights, optimizer state and the next update of the {' and the '.join(differences)} are the same"
-    return judged("resume", f"{text}, bit for bit, from a checkpoint of {size / 2**30:.2g} GiB", None, bytes=size)
+    return judged("resume", f"{text}, bit for bit, from a checkpoint of {size / 2**20:,.0f} MiB", None, bytes=size)
 
 
 def _trace(model: Model) -> dict[str, Checksums]:

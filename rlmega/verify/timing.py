@@ -32,6 +32,7 @@ class Timing:
 
     def __init__(self, job: Scenario, actor: Model, handoff: Handoff, metrics: Metrics, probes: Probes) -> None:
         self._job = job
+        self._actor = actor
         self._handoff = handoff
         self._metrics = metrics
         self._probes = probes
@@ -64,6 +65,7 @@ class Timing:
 
         phase = f"update_{model.name}"
         self._handoff.make_room_for(model)
+        self._actor.residency.restore_weights()  # in a step they wait out the critic's turn
         model.residency.restore_for_update()
         self._metrics.take()
         with self._metrics.phase(phase):
