@@ -60,7 +60,7 @@ class Engines:
 
     def of_each(self, names: list[str]) -> dict[int, list[str]]:
         """From the names that each rank has found in its engine."""
-        return {index: found for index, found in self._world.gather((self.index, names)) if found}
+        return {index: found for index, found in self._world.gather((self.index or 0, names)) if found}
 
     def generate(self, prompts: Sequence[Prompt], samples: int, sampling: Sampling) -> dict[int, list[Sample]]:
         """Each engine's samples, in groups that are numbered over all engines. Raises RolloutError."""

@@ -14,6 +14,7 @@ from rlmega.config.rl import ToolsConfig
 from rlmega.distributed.launch import Placement
 from rlmega.distributed.watchdog import Watchdog
 from rlmega.distributed.world import World, pick_dtype
+from rlmega.errors import RlmegaError
 from rlmega.inference.embedded import EmbeddedEngine
 from rlmega.inference.sglang import SGLangEngine
 from rlmega.megatron.mesh import Mesh
@@ -126,7 +127,12 @@ class Verification(job.Job):
         return Handoff(self._models, None, metrics, self._config.rollout, staged), None
 
     def _wait_for(self, engines: Engines, handoff: Handoff) -> Iterator[Finding]:
-        handoff.start()
+        try:
+            handoff.start()
+        except RlmegaError:
+            if self._inference and isinstance(self._inference.engine, SGLangEngine):
+                self._inference.engine.team.barrier()  # at which the server's other ranks wait for it to sleep
+            raise
         yield judged("engine start", f"{engines.count} x {self._inputs.backend}", None, engines=engines.count)
 
     def _open_inference(self, world: World, dtype: torch.dtype) -> None:

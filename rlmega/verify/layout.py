@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from rlmega.batch.outputs import Outputs
+from rlmega.batch.sample import Sample
 from rlmega.config.budget import least_budget
 from rlmega.megatron.mesh import Mesh
 from rlmega.megatron.model import Model
@@ -88,7 +89,7 @@ class LayoutCheck:
         """Every replica gets groups with an image and without, if the model sees."""
         config = self._job.config
         tower = self._needed.source.family.tower if self._job.actor.tower else None
-        samples = []
+        samples: list[Sample] = []
         groups = 0
         while groups < 2 * self._mesh.replicas or sum(len(each.response_ids) for each in samples) < _TOKENS:
             samples += self._probes.uneven_group(groups, self._longest, None if groups % 2 else tower)

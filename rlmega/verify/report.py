@@ -6,6 +6,7 @@ import json
 import math
 import platform
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +42,9 @@ class Report:
         return [finding.check for finding in self.findings if finding.status == "FAILED"]
 
     def add(self, finding: Finding) -> None:
+        """An error may name a log, whose folder will be gone."""
+        if finding.cause:
+            finding = replace(finding, cause=finding.cause.replace(f"{self._logs}/", "the report's "))
         self.findings.append(finding)
         self._say(finding.line)
         self._write()

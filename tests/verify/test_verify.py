@@ -132,6 +132,19 @@ def check_the_sync_again_with_a_fault():
     patch(Runner, "run", and_again)
 
 
+def test_the_trainers_checks_go_on_if_the_engine_does_not_start(tmp_path, llama):
+    """The server's interpreter is a stand-in, which passes for SGLang's and then exits."""
+    python = tmp_path / "python"
+    python.write_text('#!/bin/sh\n[ "$2" = -c ] || { read flags; echo "Error: no such card"; exit 3; }\n')
+    python.chmod(0o755)
+    settings = {"rollout.backend": "sglang", "rollout.sglang.python": python, "rollout.tp": 2}
+    checks = run_verify(tmp_path, live_settings(tmp_path, llama) | settings, ranks=2, timeout=60)
+    assert failed(checks) == {"engine start"}
+    assert "the report's sglang_0.log" in checks["engine start"]["cause"]
+    assert "no such card" in json.loads((tmp_path / "report.json").read_text())["logs"]["sglang_0.log"]
+    assert checks["sync"]["status"] == "skipped" and checks["resume"]["status"] == "ok"
+
+
 def test_a_replay_has_no_engine_and_is_cut_to_fit(tmp_path):
     """The padding token is in the text too, and transformers would give its embedding no gradient."""
     token = uneven_steps(1)[0][0]["response_ids"][0]
