@@ -125,31 +125,31 @@ class LayoutCheck:
         sizes = bounds.sizes(exact.gradient.items())
         limits = bounds.bounds(sizes, exact.gradient_rounding)
         errors = bounds.errors(ours.gradient.items(), exact.gradient)
-        shares = {name: _ratio(error, limits[name]) for name, error in errors.items()}
-        ranked = sorted(shares, key=shares.__getitem__, reverse=True)
-        wrong = [name for name in ranked if not shares[name] <= 1]
+        ranked = sorted(errors, key=lambda name: _ratio(errors[name], limits[name]), reverse=True)
+        wrong = [name for name in ranked if _ratio(errors[name], limits[name]) > 1]
         worst = ranked[0]
         error = _ratio(errors[worst], sizes[worst])
         limit = _ratio(limits[worst], sizes[worst])
-        text = f"{len(errors) - len(wrong)} of {len(errors)} tensors agree with transformers. "
-        text += f"Closest to its bound is {worst}" if not wrong else f"Not so {some(wrong)}. The first is"
-        text += f"{'' if wrong else ','} {error:.2g} of its norm away (bound {limit:.2g})"
-
+        which = f"Not so {some(wrong)}. The first" if wrong else f"Closest to its bound, {worst}"
+        text = (
+            f"{len(errors) - len(wrong)} of {len(sizes)} tensors agree with transformers. "
+            f"{which} is off by {error:.2g} of its norm (bound {limit:.2g})"
+        )
         norm = math.hypot(*sizes.values())
-        cause = None
-        if ours.unequal:
-            cause = (
-                f"a reduction over TP or DP is missing, since ranks hold different gradients of {some(ours.unequal)}"
-            )
-        elif wrong and not outputs_agree:
-            cause = "the forward pass, which differs too"
-        elif wrong:
-            cause = f"a backward pass, or a reduction over TP, CP, PP or DP. {_FIND_AXIS}"
-        elif not abs(ours.grad_norm - norm) <= math.hypot(*limits.values()):
-            cause = (
-                f"the optimizer counts some tensors twice or never: its norm is {ours.grad_norm:.4g}, not {norm:.4g}"
-            )
+        cause = _gradient_cause(ours.unequal, bool(wrong), outputs_agree)
+        if not cause and not abs(ours.grad_norm - norm) <= math.hypot(*limits.values()):
+            cause = f"the optimizer miscounts tensors: its norm is {ours.grad_norm:.4g}, and the true one {norm:.4g}"
         return judged(self.names[1], text, cause, error=error, bound=limit, grad_norm=ours.grad_norm, exact_norm=norm)
+
+
+def _gradient_cause(unequal: list[str], is_wrong: bool, outputs_agree: bool) -> str | None:
+    if unequal:
+        return f"a reduction over TP or DP is missing, since ranks hold different gradients of {some(unequal)}"
+    if not is_wrong:
+        return None
+    if outputs_agree:
+        return f"a backward pass, or a reduction over TP, CP, PP or DP. {_FIND_AXIS}"
+    return "the forward pass, which differs too"
 
 
 def _solve(model: Model, problem: Problem) -> _Solution:

@@ -14,8 +14,11 @@ _INTEGERS = {2: torch.int16, 4: torch.int32}
 
 
 def bound(rounding: float, size: float = 1.0) -> float:
-    """On the error of something of that size, given the error that rounding has been seen to cause in it."""
-    return MARGIN * rounding + SUMMATION * size
+    """On the error of something of that size, given the error that rounding has been seen to cause in it.
+
+    If that was not finite, nothing is known, and no error passes.
+    """
+    return MARGIN * rounding + SUMMATION * size if math.isfinite(rounding) else 0.0
 
 
 def rms(differences: Iterable[Tensor]) -> float:

@@ -66,6 +66,14 @@ def mirror_the_engines_images():
     patch(embedded, "decode", lambda image: decode(image)[:, ::-1].copy())
 
 
+def scale_the_trainers_rope():
+    """Its angles are those of other positions, in every pass."""
+    from rlmega.megatron.rope import Rotary
+
+    angles = Rotary.__call__
+    patch(Rotary, "__call__", lambda self, positions: angles(self, 2 * positions))
+
+
 def skip_the_tp_reduction():
     """Under sequence parallelism, each rank then keeps the norms' gradient of its own tokens."""
     finalize = importlib.import_module("megatron.core.distributed.finalize_model_grads")

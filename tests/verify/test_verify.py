@@ -83,6 +83,7 @@ FAULTS = {  # the lines that fail, and words of the first
     planted.drop_a_norm_silently: (["sync", "engine"], planted.NORM),
     planted.swap_two_tensors: (["sync", "engine"], ", ".join(planted.SWAPPED)),
     planted.give_the_engine_another_rope_base: (["engine"], "RoPE"),
+    planted.scale_the_trainers_rope: (["log-probs", "gradient", "engine"], "another forward pass"),
     planted.halve_one_gradient: (["gradient"], "Not so model.norm.weight."),
     planted.save_no_moments: (["resume"], "lacks optimizer.state.exp_avg"),
     planted.lose_the_count_of_steps: (["resume"], "next update"),
