@@ -8,6 +8,7 @@ from rlmega.config.keys import key
 ADVANTAGE_NAMES = ("grpo", "gae", "rloo", "reinforce++", "remax")
 GROUP_BASELINES = ("grpo", "rloo")  # the advantages that compare a sample with its group
 GROUP_SIZE = 8
+LARGEST_NUCLEUS = 512  # ids in a sampling set, where top-k does not bound it
 LOSS_NAMES = ("ppo", "gspo", "cispo")
 KL_ESTIMATORS = ("k1", "k2", "k3", "abs")
 AGGREGATIONS = ("token-mean", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm")
@@ -46,6 +47,12 @@ class ToolsConfig:
 
 
 @dataclass
+class EndpointConfig:
+    host: str = key("127.0.0.1", "Where the endpoint for a rollout function's clients listens; see agents.md.")
+    max_requests: int = key(1000, "Most requests in one episode. Later ones are refused.", least=1)
+
+
+@dataclass
 class RolloutConfig:
     backend: str = key(
         "auto",
@@ -65,7 +72,13 @@ class RolloutConfig:
         512, "Longest response, with all its turns and the messages between them.", least=1, binds=True
     )
     temperature: float = key(1.0, "Used for sampling and for the trainer's log-probs alike.", above=0, binds=True)
-    top_p: float = key(1.0, "Nucleus sampling; 1 is off.", above=0, most=1, binds=True)
+    top_p: float = key(
+        1.0,
+        f"Nucleus sampling; 1 is off. Without `top_k`, it keeps at most {LARGEST_NUCLEUS} tokens.",
+        above=0,
+        most=1,
+        binds=True,
+    )
     top_k: int = key(-1, "Top-k sampling; -1 is off.", least=-1, binds=True)
     max_staleness: int = key(
         0,
@@ -97,13 +110,21 @@ class RolloutConfig:
     embedded_batch: int = key(64, "Sequences that the embedded engine decodes at once.", least=1)
     dump: bool = key(False, "Write each step's samples to `rollouts/step_N.jsonl`.")
     replay_dir: str | None = key(None, "A folder of `step_N.jsonl` files to train on in place of generating.")
-    function: str | None = key(None, "`file.py:name` of an async function that drives each conversation.", binds=True)
+    function: str | None = key(None, "`file.py:name` of a function that drives each conversation.", binds=True)
     function_timeout_s: float = key(
         600.0, "How long that function may go on between two of the model's turns.", above=0, most=10**6
     )
     tools: ToolsConfig = field(default_factory=ToolsConfig)
+    endpoint: EndpointConfig = field(default_factory=EndpointConfig)
     val: ValidationSampling = field(default_factory=ValidationSampling)
     sglang: SGLangConfig = field(default_factory=SGLangConfig)
+
+    @property
+    def largest_set(self) -> int | None:
+        """The top-k that training samples with. None if it draws from the whole vocabulary."""
+        if self.top_k > 0:
+            return self.top_k
+        return LARGEST_NUCLEUS if self.top_p < 1 else None
 
 
 @dataclass
@@ -124,6 +145,9 @@ class RewardConfig:
     by_source: dict[str, Any] = key(
         {}, "From a `data_source` to its scorer: a built-in one's name, or `file.py:name`.", binds=True
     )
+    group_function: str | None = key(
+        None, "`file.py:name` of a function that scores a whole group at once.", binds=True
+    )
     on_failure: str = key(
         "lowest",
         "A response that cannot be scored gets 0, or the step's lowest score if that is less; or it leaves its group.",
@@ -137,6 +161,11 @@ class RewardConfig:
         64, "Responses that each of those processes scores at once with an `async` scorer.", least=1, most=4096
     )
     model: RewardModelConfig = field(default_factory=RewardModelConfig)
+
+    @property
+    def scores_each(self) -> bool:
+        """Whether each response goes to a scorer. A group function takes the place of the built-in ones."""
+        return not self.model.alone and bool(self.function or self.by_source or not self.group_function)
 
 
 @dataclass

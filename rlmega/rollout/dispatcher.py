@@ -2,13 +2,13 @@
 
 Invariants:
 - A request reaches the engine only while its gate is open. Training has one gate, and validation another.
-- A turn that is cut goes on from its tokens so far, within what is left of its budget.
+- A turn that is cut goes on from its tokens so far, within what is left of its budget. They keep their routes.
 - An engine's failure loses only the tokens that it had not yet returned.
 """
 
 import asyncio
 import contextvars
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
@@ -17,6 +17,7 @@ from rlmega.inference.engine import MOST_REQUESTS, Completion, Generator, Sampli
 
 T = TypeVar("T")
 _ABORT_AGAIN_S = 0.2  # for a request that was still on its way
+_STRETCH = (32, 256)  # the fewest and the most tokens that are drawn before a look for stop strings
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class TurnRequest:
     validation: bool
     images: tuple[Image, ...] = ()
     reserved: tuple[int, ...] = ()  # ids that an engine would take for further images
+    stop: Callable[[list[int]], int | None] | None = None  # of the drawn tokens, those up to a stop string's end
 
 
 class Dispatcher:
@@ -48,9 +50,13 @@ class Dispatcher:
         whole = Completion()
         gate = self._gates[turn.validation]
         while not whole.ended(turn.sampling):
-            _drop_reserved(whole, turn.reserved)
+            whole = _before_reserved(whole, turn.reserved)
             drawn = len(whole.ids)
-            sampling = replace(turn.sampling, max_tokens=turn.sampling.max_tokens - drawn)
+            left = turn.sampling.max_tokens - drawn
+            stretch = min(max(drawn, _STRETCH[0]), _STRETCH[1]) if turn.stop else left
+            sampling = replace(turn.sampling, max_tokens=min(left, stretch))
+            if whole.routes is not None:
+                sampling = replace(sampling, routes_from=len(turn.ids) + drawn - 1)
             seed = (*turn.seed, 0, 0, drawn) if drawn else turn.seed
             await gate.wait()
             async with self._places:
@@ -59,9 +65,10 @@ class Dispatcher:
                 call = self._start(self._engine.generate(turn.ids + whole.ids, sampling, seed, turn.images))
                 await asyncio.wait([call])
             if not call.cancelled() and not call.exception():
-                whole.ids += call.result().ids
-                whole.logprobs += call.result().logprobs
-                whole.versions += call.result().versions
+                whole.extend(call.result())
+                stopped_at = turn.stop(whole.ids) if turn.stop else None
+                if stopped_at:  # what came after is as if it had never been drawn
+                    return whole.first(stopped_at)
         return whole
 
     def open(self, validation: bool) -> None:
@@ -111,8 +118,6 @@ class Dispatcher:
             self._cancel()
 
 
-def _drop_reserved(cut: Completion, reserved: tuple[int, ...]) -> None:
+def _before_reserved(cut: Completion, reserved: tuple[int, ...]) -> Completion:
     """Such a token cannot be part of a prompt, so a cut response goes on from before it."""
-    keep = next((place for place, token in enumerate(cut.ids) if token in reserved), len(cut.ids))
-    for values in (cut.ids, cut.logprobs, cut.versions):
-        del values[keep:]
+    return next((cut.first(place) for place, token in enumerate(cut.ids) if token in reserved), cut)

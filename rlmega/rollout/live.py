@@ -84,7 +84,14 @@ class LiveSource:
 
     def _request(self, prompt: Prompt, step: int, group: int, round: int = 0) -> RolloutRequest:
         settings = self._config.rollout
-        sampling = Sampling(settings.max_response_tokens, settings.temperature, settings.top_p, settings.top_k)
+        sampling = Sampling(
+            settings.max_response_tokens,
+            settings.temperature,
+            settings.top_p,
+            top_k=settings.largest_set or settings.top_k,
+            keeps_sets=settings.largest_set is not None,
+            routes_from=0 if self._config.actor.replay_routing else None,
+        )
         return RolloutRequest(prompt, settings.samples_per_prompt, sampling, step, group, round, greedy=self._greedy)
 
     def _request_at(self, place: int) -> RolloutRequest:
@@ -107,7 +114,7 @@ class LiveSource:
         if not self._penalises or all(summary.reward is None for summary in scored.summaries):
             return scored.samples, scored.summaries
         lowest = lowest_score(scored.generated)
-        samples = [replace(each, reward=lowest) if each.summary().failed_response else each for each in scored.samples]
+        samples = [_failed_with(each, lowest) if each.summary().failed_response else each for each in scored.samples]
         if self._greedy:
             samples = [replace(each, baseline=lowest) if each.baseline is None else each for each in samples]
         return samples, penalised(scored.summaries, lowest)
@@ -188,6 +195,12 @@ class LiveSource:
                     check_extras(self._extras, prompts[summary.group].row.place)
                 except InputError as error:
                     raise RolloutError(str(error)) from None
+
+
+def _failed_with(sample: Sample, reward: float) -> Sample:
+    """What its turns had earned goes too."""
+    earlier = tuple(replace(each, turn_rewards=None) for each in sample.earlier)
+    return replace(sample, reward=reward, turn_rewards=None, earlier=earlier)
 
 
 def _with_groups(step: Scored, new: Scored, places: dict[int, int]) -> Scored:

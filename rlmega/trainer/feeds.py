@@ -55,7 +55,7 @@ class RolloutFeed:
             config, inputs.train, start.position, inputs.steps, scheduler, world, host
         )
         self._source: RolloutSource = self._live or ReplaySource(
-            config.replay_folder, inputs.policy.hf.vocab_size, world
+            config.replay_folder, inputs.policy.hf.vocab_size, inputs.replayed_routing(config), world
         )
         for warning in recipe_warnings(config):
             parts.display.say(f"warning: {warning}")
@@ -77,7 +77,7 @@ class RolloutFeed:
         samples = all_to_all(scored.samples, plan, parts.mesh)
         parts.handoff.to_trainer()
         batch = new_batch(samples, plan, parts.mesh, parts.lockstep)
-        staleness = [each for sample in batch.samples for each in sample.staleness(step)]
+        staleness = [each for sample in batch.sequences for each in sample.staleness(step)]
         batch.columns["staleness"] = torch.tensor(staleness, dtype=torch.float32, device=batch.device)
         if config.old_logprobs == "rollout":
             batch.columns["old_logprobs"] = batch["rollout_logprobs"]

@@ -6,7 +6,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from numbers import Integral
 
+import numpy as np
+
 from rlmega.batch.sample import Sample
+from rlmega.batch.sets import SamplingSets
 from rlmega.errors import UsageError
 from rlmega.megatron.model import Model
 from rlmega.models.positions import positions
@@ -22,7 +25,7 @@ def checked(samples: Sequence[Sample], models: Sequence[Model]) -> list[Sample]:
             raise UsageError(
                 f"make_batch takes a list of rlmega.Sample, and item {number} is a {type(sample).__name__}."
             )
-        problem = _problem(sample, vocabulary, longest)
+        problem = next(filter(None, (_problem(each, vocabulary, longest) for each in sample.episode)), None)
         if problem:
             raise UsageError(f"make_batch cannot take sample {number}: {problem}.")
         copies.append(
@@ -46,9 +49,14 @@ def _problem(sample: Sample, vocabulary: int, longest: int) -> str | None:
     for name, ids in (("prompt_ids", sample.prompt_ids), ("response_ids", sample.response_ids)):
         if not len(ids) or not all(isinstance(token, Integral) and 0 <= int(token) < vocabulary for token in ids):
             return f"its {name} must be a list of one or more token ids below {vocabulary}"
-    for name, values in (("loss_mask", sample.loss_mask), ("logprobs", sample.logprobs)):
+    for name in ("loss_mask", "logprobs", "turn_rewards"):
+        values = getattr(sample, name)
         if values is not None and len(values) != len(sample.response_ids):
             return f"its {name} has {len(values)} values, and its response {len(sample.response_ids)} tokens"
+    if sample.sampling_sets is not None and not _sets_fit(sample):
+        return "its sampling_sets are not those of its response. Set them to None"
+    if sample.routes is not None and len(sample.routes) != len(sample.prompt_ids) + len(sample.response_ids) - 1:
+        return "its routes are not those of its tokens. Set them to None"
     if any(flag not in (0, 1) for flag in sample.loss_mask or ()):
         return "its loss_mask must hold 0s and 1s"
     if not isinstance(sample.group, Integral) or not math.isfinite(sample.reward or 0):
@@ -60,3 +68,11 @@ def _problem(sample: Sample, vocabulary: int, longest: int) -> str | None:
             "Shorten it, or raise tokens_per_microbatch"
         )
     return None
+
+
+def _sets_fit(sample: Sample) -> bool:
+    """A loop may have changed the tokens of a sample that it collected."""
+    sets = sample.sampling_sets
+    if not isinstance(sets, SamplingSets) or len(sets) != len(sample.response_ids):
+        return False
+    return bool((sets.ids == np.repeat(sample.response_ids, sets.sizes)).sum() == np.count_nonzero(sets.sizes))

@@ -42,6 +42,9 @@ def preflight(config: Config, placement: Placement) -> Inputs:
     check_folder(config)
     _try_plugins(config, placement)
     inputs = _for_replay(config, placement) if config.replays else _for_generation(config, placement)
+    if config.actor.replay_routing and not inputs.policy.family.routing:
+        inputs.warnings.append("warning: no effect, since the model has no experts: actor.replay_routing.")
+        config.actor.replay_routing = False
     check_weights(config, inputs)
     return inputs
 
@@ -137,7 +140,7 @@ def encode_data(
         "Lower that or data.max_prompt_tokens",
     )
     if config.rollout.tools.functions:
-        check_tool_template(inputs.tokenizer, data, inputs.train)
+        check_tool_template(inputs.tokenizer, data, inputs.policy.stop_ids(inputs.tokenizer), inputs.train)
     inputs.steps = config.trainer.steps or data.epochs * len(inputs.train) // data.prompts_per_step
 
 
@@ -205,17 +208,18 @@ def _for_replay(config: Config, placement: Placement) -> Inputs:
     inputs.steps = steps
     lacks_logprobs = None
     for step in range(1, steps + 1):
-        samples = read_step(folder, step, inputs.policy.hf.vocab_size)
+        samples = read_step(folder, step, inputs.policy.hf.vocab_size, inputs.replayed_routing(config))
         file = step_file(folder, step)
-        inputs.replayed = inputs.replayed.holding(samples)
+        sequences = [each for sample in samples for each in sample.episode]
+        inputs.replayed = inputs.replayed.holding(sequences)
         longest = inputs.replayed.longest  # if it is too long, it is this file's: the earlier ones have passed
         check_fits(config, longest, f"The longest sample in {file}")
         _check_length(inputs, longest)
         _check_positions(inputs, longest, f"The longest sample in {file}", "Replay shorter samples")
-        check_images(file, samples, inputs.policy.family.tower)
-        if any(sample.images for sample in samples):
+        check_images(file, sequences, inputs.policy.family.tower)
+        if any(sample.images for sample in sequences):
             _check_critic_sees(inputs)
-        scored = [sample for sample in samples if sample.reward is not None]
+        scored = [sample for sample in sequences if sample.reward is not None]
         require(
             config.algorithm.advantage != "remax" or all(sample.baseline is not None for sample in scored),
             f"{file} has rows without a baseline, which ReMax needs. Dump a ReMax run, or change algorithm.advantage.",
