@@ -15,8 +15,9 @@ from rlmega.config.rl import SGLangConfig
 from rlmega.inference.embedded import EmbeddedEngine
 from rlmega.inference.sglang import SGLangEngine
 from rlmega.inference.sglang_server import interpreter
-from rlmega.inference.sync import NamedTensors, WeightSync
+from rlmega.inference.sync import WeightSync
 from rlmega.megatron.model import Model
+from rlmega.megatron.weights import Weights
 from rlmega.models.families import CARRIED, Family
 from rlmega.verify.in_sglang import rlmega_audit
 
@@ -55,16 +56,11 @@ class EmbeddedAudit:
         return rlmega_audit.zero_erased(self._views.items())
 
     def misplaced(self, actor: Model) -> list[str]:
-        """Under LoRA an engine may hold a matrix merged, or its base with the adapter beside it."""
-        actor.residency.restore_weights()
-        names = self._differing(actor._loaded.weights.export())
-        if actor.chunks[0].adapters is None:
-            return names
-        unlike_merged = set(self._differing(actor.hf_weights()))
-        return [name for name in names if name in unlike_merged]
-
-    def _differing(self, tensors: NamedTensors) -> list[str]:
+        """They are read off the ranks anew, without the calls that the sync makes, unless there are adapters."""
         views = self._views
+        actor.residency.restore_weights()
+        has_adapters = actor.chunks[0].adapters is not None
+        tensors = actor.engine_weights() if has_adapters else Weights(actor.chunks, actor.source, critic=False).export()
         converted = self._sync.convert(tensors) if self._sync.convert else tensors
         return [name for name, tensor in converted if not views[name].equal(tensor.to(views[name].dtype))]
 

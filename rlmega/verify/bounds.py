@@ -14,7 +14,7 @@ Sizes = dict[str, float]
 
 
 def sizes(tensors: Iterable[tuple[str, Tensor]]) -> Sizes:
-    """Their norms. A layer's experts count as one tensor, since rounding sends some tokens to other experts."""
+    """Their norms. A layer's experts count as one tensor, since in bf16 transformers reroutes some tokens."""
     squares: Sizes = defaultdict(float)
     for name, tensor in tensors:
         norm = float(torch.linalg.vector_norm(tensor, dtype=torch.float32))

@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -33,8 +34,8 @@ _FIND_AXIS = "Set the parallel keys to 1, one at a time, to find the axis"
 class _Solution:
     """The layout's. The gradient is on the first rank alone."""
 
-    weights: PlainWeights
-    outputs: list[list[Tensor]]  # of a pass without gradients and of the update, sample by sample
+    forward: list[Tensor]  # sample by sample, from a pass without gradients in which the routers choose
+    update: list[Tensor]  # likewise from the update, which follows transformers' routes
     gradient: dict[str, Tensor]
     unequal: list[str]  # tensors whose gradient differs between ranks
     grad_norm: float  # as the optimizer has it
@@ -45,6 +46,7 @@ class _Exact:
     """Transformers' in fp32, and how far its own rounding in the job's dtype lies from that."""
 
     outputs: list[Tensor]
+    routes: list[np.ndarray | None]
     gradient: dict[str, Tensor]
     output_rounding: float
     gradient_rounding: bounds.Sizes
@@ -77,11 +79,10 @@ class LayoutCheck:
         layers, device = choice
         problem = self._problem()
         with discarding(self._load(layers)) as model, zeros_filled(model):
-            ours = _solve(model, problem)
-        if mesh.world.rank == 0:
-            exact = _solve_plainly(ours.weights, problem, device)
-            torch.cuda.empty_cache()
-            outputs = self._judge_outputs(ours, exact)
+            exact = _solve_on_first_rank(model, problem, device)
+            ours = _solve(model, problem, mesh.world.gather(exact.routes if exact else [])[0])
+        if exact:
+            outputs = self._judge_outputs(ours, exact, len(model.source.family.layers))
             yield outputs
             yield self._judge_gradient(ours, exact, outputs_agree=outputs.status == "ok")
 
@@ -109,11 +110,12 @@ class LayoutCheck:
         role = replace(needed.role, grad_clip=0.0, tokens_per_microbatch=budget)
         return Model(needed.name, source, role, mesh, self._dtype, head=needed.head)
 
-    def _judge_outputs(self, ours: _Solution, exact: _Exact) -> Finding:
-        gap = max(_gap(outputs, exact.outputs) for outputs in ours.outputs)
+    def _judge_outputs(self, ours: _Solution, exact: _Exact, layers: int) -> Finding:
+        """Where the routers choose, rounding sends a few tokens to other experts. The median does not see those."""
+        typical = _median_gap if self._needed.source.family.routing else _gap
+        gap = max(typical(ours.forward, exact.outputs), _gap(ours.update, exact.outputs))
         limit = bound(exact.output_rounding)
         tokens = sum(map(len, exact.outputs))
-        layers = len(ours.weights.source.family.layers)
         text = (
             f"{gap:.2g} from transformers (bound {limit:.2g}), over {tokens:,} tokens and "
             f"{layers} of {len(self._needed.source.family.layers)} layers"
@@ -152,11 +154,12 @@ def _gradient_cause(unequal: list[str], is_wrong: bool, outputs_agree: bool) -> 
     return "the forward pass, which differs too"
 
 
-def _solve(model: Model, problem: Problem) -> _Solution:
-    """The update is a real one, with a learning rate of 0."""
-    samples = problem.samples
-    weights = PlainWeights(model.source, model.dtype, model.role, added_weights(model))
-    outputs = [passes.forward(model, samples, problem.temperature)]
+def _solve(model: Model, problem: Problem, routes: Sequence[np.ndarray | None]) -> _Solution:
+    """The update is a real one, with a learning rate of 0. It replays the routes, since one token that rounding sent
+    to another expert can outweigh all the rest of a router's error."""
+    forward = passes.forward(model, problem.samples, problem.temperature)
+    samples = [replace(sample, routes=own) for sample, own in zip(problem.samples, routes, strict=True)]
+    outputs: list[Tensor] = []
     batch = passes.batch_of(model, samples)
     own = [problem.advantages[index] for index in passes.places(batch, samples)]
     advantages = torch.cat([torch.zeros(0), *own]).to(batch.device)
@@ -165,10 +168,22 @@ def _solve(model: Model, problem: Problem) -> _Solution:
         return problem.loss(found, advantages[slots])
 
     def review(found: Outputs) -> None:
-        outputs.append(passes.by_sample(model, batch, samples, found.main))
+        outputs.extend(passes.by_sample(model, batch, samples, found.main))
 
-    result = model.update(batch, range(len(batch.samples)), loss, 0.0, problem.temperature, review)
-    return _Solution(weights, outputs, *read_gradient(model), result.grad_norm)
+    result = model.update(batch, range(len(batch.samples)), loss, 0.0, problem.temperature, review, as_drawn=True)
+    return _Solution(forward, outputs, *read_gradient(model), result.grad_norm)
+
+
+def _solve_on_first_rank(model: Model, problem: Problem, device: torch.device) -> _Exact | None:
+    """With the model's weights, while the model itself is off the device."""
+    weights = PlainWeights(model.source, model.dtype, model.role, added_weights(model))
+    exact = None
+    with model.mesh.world.together("transformers"):
+        if model.mesh.world.rank == 0:
+            model.residency.offload()
+            exact = _solve_plainly(weights, problem, device)
+            torch.cuda.empty_cache()
+    return exact
 
 
 def _solve_plainly(weights: PlainWeights, problem: Problem, device: torch.device) -> _Exact:
@@ -176,16 +191,21 @@ def _solve_plainly(weights: PlainWeights, problem: Problem, device: torch.device
     plain = PlainModel(weights, torch.float32, device)
     outputs = plain.solve(problem)
     gradient = dict(plain.gradient())
+    routes = plain.routes
     del plain
     rounded = PlainModel(weights, weights.dtype, device)
     if weights.dtype == torch.float32:
         rounded.flip_last_bits()
     output_rounding = _gap(rounded.solve(problem), outputs)
-    return _Exact(outputs, gradient, output_rounding, bounds.errors(rounded.gradient(), gradient))
+    return _Exact(outputs, routes, gradient, output_rounding, bounds.errors(rounded.gradient(), gradient))
 
 
 def _gap(found: Sequence[Tensor], exact: Sequence[Tensor]) -> float:
     return rms(ours - theirs for ours, theirs in zip(found, exact, strict=True))
+
+
+def _median_gap(found: Sequence[Tensor], exact: Sequence[Tensor]) -> float:
+    return float((torch.cat(list(found)) - torch.cat(list(exact))).abs().median().nan_to_num(math.inf))
 
 
 def _ratio(part: float, whole: float) -> float:

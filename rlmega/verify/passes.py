@@ -32,6 +32,6 @@ def by_sample(model: Model, batch: Batch, samples: Sequence[Sample], column: Ten
 
 
 def forward(model: Model, samples: Sequence[Sample], temperature: float) -> list[Tensor]:
-    """Each sample's log-probs or values."""
+    """Each sample's log-probs or values, under any sampling sets and routes that it has."""
     batch = batch_of(model, samples)
-    return by_sample(model, batch, samples, model.forward(batch, temperature).main)
+    return by_sample(model, batch, samples, model.forward(batch, temperature, as_drawn=True).main)

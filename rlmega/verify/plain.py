@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import PIL.Image
 import torch
 import torch.nn.functional as F
@@ -18,6 +19,7 @@ from transformers.initialization import no_init_weights
 from rlmega.batch.outputs import Outputs
 from rlmega.batch.sample import Sample
 from rlmega.config.schema import RoleConfig
+from rlmega.inference.embedded_routes import RouteRecorder
 from rlmega.inference.views import checkpoint_views
 from rlmega.models.bridge import TOWER
 from rlmega.models.checkpoint.adapted import DOWN, UP
@@ -76,6 +78,8 @@ class PlainModel:
         self._added = {name: tensor.to(device, torch.float32, copy=True) for name, tensor in weights.added.items()}
         self._head = {name: self._added[name].requires_grad_() for name in self._added if name.startswith("score.")}
         self._load()
+        self._recorder = RouteRecorder(self._model, family.routing) if family.routing else None
+        self.routes: list[np.ndarray | None] = []  # of each sample that has run
 
     def flip_last_bits(self) -> None:
         flip_bit(self._model.parameters())
@@ -87,6 +91,7 @@ class PlainModel:
             outputs = self._forward(sample, problem.temperature)
             problem.loss(outputs, advantages.to(self._device)).backward()
             found.append(outputs.main.detach().cpu())
+            self.routes.append(self._recorder.latest(1)[0] if self._recorder else None)
         return found
 
     def gradient(self) -> Iterator[tuple[str, Tensor]]:

@@ -44,7 +44,9 @@ def replayed(folder, model):
 
 
 def test_a_healthy_layout_passes_in_bf16(tmp_path, moe):
-    checks = run_verify(tmp_path, live_settings(tmp_path, moe) | BF16 | layout(tp=2, ep=2, etp=1), ranks=2)
+    settings = live_settings(tmp_path, moe) | BF16 | layout(tp=2, ep=2, etp=1)
+    settings |= {"rollout.top_p": 0.8, "rollout.top_k": 20, "actor.replay_routing": True}
+    checks = run_verify(tmp_path, settings, ranks=2)
     assert_all_ok(checks)
     assert checks["sync"]["numbers"]["engines"] == 2
     for name in ("generation time", "update time", "sync time"):
