@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from rlmega.config.schema import RoleConfig
-from rlmega.models.checkpoint.adapted import DOWN, UP, is_routed
+from rlmega.models.pairs import DOWN, UP, is_routed
 from rlmega.models.source import ModelSource
 
 

@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from rlmega.inference.adapters import Served
-from rlmega.models.checkpoint.adapted import DOWN, UP
 from rlmega.models.families import Family
+from rlmega.models.pairs import DOWN, UP
 
 
 def attach_adapters(model: torch.nn.Module, family: Family, served: Served) -> dict[str, Tensor]:

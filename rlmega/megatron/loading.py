@@ -15,9 +15,10 @@ from rlmega.megatron.mesh import Mesh
 from rlmega.megatron.optimizer import Optimizer
 from rlmega.megatron.weights import Weights
 from rlmega.models.bridge import TOWER
-from rlmega.models.checkpoint.adapted import is_routed, saved_projections
+from rlmega.models.checkpoint.adapted import saved_projections
 from rlmega.models.checkpoint.manifest import SHARDS, read_lora
 from rlmega.models.checkpoint.shards import Piece, Reader
+from rlmega.models.pairs import is_routed
 from rlmega.models.source import ModelSource
 
 

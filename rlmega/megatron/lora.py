@@ -26,8 +26,9 @@ from rlmega.megatron.gpt import Chunk, ValueHead
 from rlmega.megatron.layers import Adaptable, ColumnLinear, RowLinear, replicated
 from rlmega.megatron.weights import global_name, halves
 from rlmega.models.bridge import Bridge, expert_name, is_expert_stack
-from rlmega.models.checkpoint.adapted import DOWN, UP, as_one_pair, merged, no_pair
+from rlmega.models.checkpoint.adapted import as_one_pair, merged, no_pair
 from rlmega.models.families import Family
+from rlmega.models.pairs import DOWN, UP
 
 _GROUPED_ALIGNMENT = 8  # a grouped matrix product wants rows of a multiple of 16 bytes
 _MERGED_AT_ONCE = 8  # experts, whose sum is in fp32

@@ -16,7 +16,7 @@ from rlmega.inference.engine import Sampling
 from rlmega.rewards.score import check_extras
 from rlmega.rollout.cursor import Cursor
 from rlmega.rollout.ledger import Ledger
-from rlmega.rollout.request import RolloutRequest
+from rlmega.rollout.request import RolloutRequest, training_sampling
 from rlmega.rollout.scheduler import Scheduler
 from rlmega.rollout.source import Scored
 from rlmega.rollout.stream import EngineHost, Stream, Supply, Taken
@@ -84,14 +84,7 @@ class LiveSource:
 
     def _request(self, prompt: Prompt, step: int, group: int, round: int = 0) -> RolloutRequest:
         settings = self._config.rollout
-        sampling = Sampling(
-            settings.max_response_tokens,
-            settings.temperature,
-            settings.top_p,
-            top_k=settings.largest_set or settings.top_k,
-            keeps_sets=settings.largest_set is not None,
-            routes_from=0 if self._config.actor.replay_routing else None,
-        )
+        sampling = training_sampling(self._config, settings.max_response_tokens)
         return RolloutRequest(prompt, settings.samples_per_prompt, sampling, step, group, round, greedy=self._greedy)
 
     def _request_at(self, place: int) -> RolloutRequest:

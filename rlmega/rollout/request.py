@@ -3,8 +3,21 @@
 from dataclasses import dataclass
 
 from rlmega.batch.sample import Sample
+from rlmega.config import Config
 from rlmega.data.prompts import Prompt
 from rlmega.inference.engine import Sampling
+
+
+def training_sampling(config: Config, max_tokens: int) -> Sampling:
+    rollout = config.rollout
+    return Sampling(
+        max_tokens,
+        rollout.temperature,
+        rollout.top_p,
+        top_k=rollout.largest_set or rollout.top_k,
+        keeps_sets=rollout.largest_set is not None,
+        routes_from=0 if config.actor.replay_routing else None,
+    )
 
 
 @dataclass(frozen=True)

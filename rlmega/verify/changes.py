@@ -13,7 +13,7 @@ from rlmega.megatron.offload import OffloadBuffer
 from rlmega.megatron.state import model_pieces
 from rlmega.megatron.weights import global_name
 from rlmega.models.bridge import HEAD, VALUE_BIAS
-from rlmega.models.checkpoint.adapted import UP
+from rlmega.models.pairs import UP
 from rlmega.verify.rounding import flip_bit
 
 _FILL = 0.2  # with it, an adapter adds about a tenth to its matrix

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from rlmega.batch.sample import Sample
-from rlmega.config import Config
 from rlmega.data.prompts import Prompt
 from rlmega.errors import RolloutError, RunError, SharedError
 from rlmega.inference.engine import Sampling
@@ -13,19 +12,6 @@ from rlmega.megatron.model import Model
 from rlmega.rollout.request import RolloutRequest
 from rlmega.trainer.handoff import Handoff, Inference
 from rlmega.verify.audit import Audit
-
-
-def job_sampling(config: Config, max_tokens: int) -> Sampling:
-    """As the job samples, with its sampling sets and routes."""
-    rollout = config.rollout
-    return Sampling(
-        max_tokens,
-        rollout.temperature,
-        rollout.top_p,
-        top_k=rollout.largest_set or rollout.top_k,
-        keeps_sets=rollout.largest_set is not None,
-        routes_from=0 if config.actor.replay_routing else None,
-    )
 
 
 class Engines:

@@ -13,7 +13,7 @@ from rlmega.megatron.model import Model
 from rlmega.megatron.state import model_pieces
 from rlmega.megatron.weights import Weights
 from rlmega.models.bridge import HEAD, VALUE_BIAS
-from rlmega.models.checkpoint.adapted import DOWN, UP, is_routed
+from rlmega.models.pairs import DOWN, UP, is_routed
 from rlmega.verify.rounding import bound
 
 _VALUE_HEAD = {HEAD: "score.weight", VALUE_BIAS: "score.bias"}

@@ -22,7 +22,7 @@ from rlmega.config.schema import RoleConfig
 from rlmega.inference.embedded_routes import RouteRecorder
 from rlmega.inference.views import checkpoint_views
 from rlmega.models.bridge import TOWER
-from rlmega.models.checkpoint.adapted import DOWN, UP
+from rlmega.models.pairs import DOWN, UP
 from rlmega.models.source import ModelSource
 from rlmega.verify.rounding import flip_bit
 

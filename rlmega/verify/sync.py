@@ -12,10 +12,11 @@ from rlmega.data.prompts import Prompt
 from rlmega.errors import RolloutError
 from rlmega.megatron.model import Model
 from rlmega.plan.scenario import Scenario
+from rlmega.rollout.request import training_sampling
 from rlmega.trainer.handoff import Handoff
 from rlmega.verify import passes
 from rlmega.verify.changes import flipped, zeros_filled
-from rlmega.verify.engines import Engines, job_sampling
+from rlmega.verify.engines import Engines
 from rlmega.verify.finding import Finding, judged, some
 from rlmega.verify.probes import IMAGE_TOKENS, Probes
 from rlmega.verify.rounding import bound, rms
@@ -60,7 +61,7 @@ class SyncCheck:
         self._quantization = config.rollout.quantization
         response = min(_RESPONSE_TOKENS, config.context // 2)
         room = min(_PROMPT_TOKENS, config.context - response)
-        self._sampling = job_sampling(config, response)
+        self._sampling = training_sampling(config, response)
         self._prompts = {"engine": [probes.prompt(length) for length in [1, room] * (_PROMPTS // 2)]}
         self._no_image = _why_no_image(job, room)
         if job.actor.tower and not self._no_image:

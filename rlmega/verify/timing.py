@@ -13,11 +13,12 @@ from rlmega.errors import RunError
 from rlmega.megatron.model import Model
 from rlmega.plan.phases import Estimate
 from rlmega.plan.scenario import GIB, Scenario
+from rlmega.rollout.request import training_sampling
 from rlmega.runs.inputs import Inputs
 from rlmega.runs.metrics import Metrics
 from rlmega.trainer.handoff import Handoff
 from rlmega.verify import passes
-from rlmega.verify.engines import Engines, job_sampling
+from rlmega.verify.engines import Engines
 from rlmega.verify.finding import Finding, judged
 from rlmega.verify.probes import Probes
 
@@ -50,7 +51,7 @@ class Timing:
         engines.sync_afresh()
         self._metrics.take()
         with self._metrics.phase("gen"):
-            drawn = engines.generate(prompts, group, job_sampling(config, limit))
+            drawn = engines.generate(prompts, group, training_sampling(config, limit))
         lengths = [len(sample.response_ids) for own in drawn.values() for sample in own]
         yield self._finding("generation time", "gen", f"{len(lengths):,} responses", sum(lengths))
 

@@ -13,21 +13,15 @@ from rlmega.models.bridge import HEAD, VALUE_BIAS
 from rlmega.models.checkpoint.manifest import SHARDS, LoraRecord
 from rlmega.models.checkpoint.shards import Reader
 from rlmega.models.families import CARRIED
+from rlmega.models.pairs import DOWN, UP
 from rlmega.models.source import ModelSource
 
-DOWN = ".lora_A.weight"
-UP = ".lora_B.weight"  # after a projection's name
 _VALUE_HEAD = {"score.weight": HEAD, "score.bias": VALUE_BIAS}
 
 
 def merged(weight: Tensor, down: Tensor, up: Tensor, scale: float) -> Tensor:
     """A new tensor, summed in fp32 and rounded once."""
     return weight.to(torch.float32, copy=True).addmm_(up.float(), down.float(), alpha=scale).to(weight.dtype)
-
-
-def is_routed(projection: str) -> bool:
-    """Whether the name stands for all of a layer's experts, whose pairs are stacked."""
-    return "{}" in projection
 
 
 def as_one_pair(pairs: Sequence[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:

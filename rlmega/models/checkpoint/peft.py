@@ -9,9 +9,10 @@ from typing import Any
 
 from torch import Tensor
 
-from rlmega.models.checkpoint.adapted import DOWN, UP, SavedAdapters, as_one_pair, is_routed, no_pair
+from rlmega.models.checkpoint.adapted import SavedAdapters, as_one_pair, no_pair
 from rlmega.models.families import Family
 from rlmega.models.fused import module_form
+from rlmega.models.pairs import DOWN, UP, is_routed
 
 
 def peft_adapter(saved: SavedAdapters, family: Family) -> tuple[dict[str, Any], dict[str, Tensor]]:

@@ -42,6 +42,8 @@ class _Episode:
 
 def check_host(config: EndpointConfig) -> None:
     """Raises InputError."""
+    if not config.host.strip():  # a socket would take that for every interface
+        raise InputError("rollout.endpoint.host is empty. Give an address, or leave the key out for loopback.")
     try:
         _listen(config.host).close()
     except (OSError, TypeError, UnicodeError) as error:
