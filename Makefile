@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+SHOW_PACKAGES := import sysconfig; print(sysconfig.get_path("purelib"))
 QUICK := $(addprefix tests/,algorithms batch data plan models/test_families.py rewards/test_answers.py rewards/test_rewards.py \
 	config/test_config.py commands/test_data_check.py rollout/test_ledger.py rollout/test_dispatcher.py \
 	runs/test_checkpoint_format.py trainer/test_handoff.py trainer/test_parity.py) \
@@ -12,7 +13,7 @@ setup: .venv/.installed
 demo: setup
 	$(BIN)/rlmega ppo --config quickstart trainer.output_dir=outputs/demo-$$(date +%Y%m%d-%H%M%S)
 
-test: setup .venv-sglang/.installed
+test: setup .venv-sglang/.installed .venv-verifiers/.installed
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
 
 test-quick: setup
@@ -32,4 +33,11 @@ lint: setup
 
 .venv-sglang/.installed: scripts/install_sglang_cpu.sh constraints.txt
 	PYTHON=$(PYTHON) scripts/install_sglang_cpu.sh .venv-sglang
+	touch $@
+
+# verifiers needs an older openai than .venv has. This environment sees .venv's packages, and holds only those that differ.
+.venv-verifiers/.installed: .venv/.installed
+	$(BIN)/python -m venv --clear --without-pip $(@D)
+	$(BIN)/python -c '$(SHOW_PACKAGES)' > "$$($(@D)/bin/python -c '$(SHOW_PACKAGES)')/dev.pth"
+	$(@D)/bin/python -m pip install --quiet --no-warn-conflicts --constraint constraints.txt verifiers
 	touch $@
