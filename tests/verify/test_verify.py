@@ -14,7 +14,7 @@ import pytest
 import seeing
 import torch
 from faults import patch
-from recipes import PYTHON, layout, tiny
+from recipes import FORKING_PYTHON, PYTHON, layout, tiny
 from tiny import CHATML, chat, uneven_steps, write_jsonl, write_model, write_steps
 from verifying import assert_all_ok, failed, live_settings, run_verify
 
@@ -109,7 +109,7 @@ def test_an_engine_that_sees_otherwise_fails_the_image_alone(tmp_path):
 def test_sglang_follows_and_shows_the_one_tensor_that_was_dropped(tmp_path, moe):
     """The sync is checked twice: as it is, and then with the fault."""
     assert PYTHON.exists(), "run `make test`, or name SGLang's interpreter in RLMEGA_TEST_SGLANG_PYTHON"
-    settings = live_settings(tmp_path, moe) | {"rollout.backend": "sglang", "rollout.sglang.python": PYTHON}
+    settings = live_settings(tmp_path, moe) | {"rollout.backend": "sglang", "rollout.sglang.python": FORKING_PYTHON}
     checks = run_verify(tmp_path, settings, before=check_the_sync_again_with_a_fault)
     assert failed(checks) == {"faulty sync", "faulty engine"}
     assert checks["sync"]["status"] == checks["engine"]["status"] == "ok"
