@@ -2,12 +2,13 @@
 
 Invariants, which the tests assert:
 - Every sample is in exactly one bundle, and every bundle in exactly one micro-batch.
-- No micro-batch holds more than `capacity` tokens.
+- No micro-batch holds more than `capacity` tokens, and no other cuts of a trie repeat fewer.
 - `spread` gives exactly the number of micro-batches asked for, so that all replicas run the same number.
 """
 
 import bisect
 import itertools
+from collections import deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -30,15 +31,35 @@ def bundle(
     """A trie too large for one micro-batch becomes several bundles, each with the prefixes that it needs."""
     bundles: list[Bundle] = []
     for _, group in itertools.groupby(chosen, key=lambda index: samples[index].group if share else index):
-        for branch in branches(samples, list(group), by_routes):
-            if branch.length > capacity:
-                raise ValueError(f"a sample of {branch.length} tokens exceeds the budget of {capacity}")
-            if branch.shared and bundles[-1].tokens + branch.tokens <= capacity:
-                bundles[-1].branches.append(branch)
-                bundles[-1].tokens += branch.tokens
-            else:
-                bundles.append(Bundle([branch._replace(shared=0)], branch.length))
+        found = branches(samples, list(group), by_routes)
+        longest = max(branch.length for branch in found)
+        if longest > capacity:
+            raise ValueError(f"a sample of {longest} tokens exceeds the budget of {capacity}")
+        for start, stop in itertools.pairwise(_cuts(found, capacity)):
+            own = [found[start]._replace(shared=0), *found[start + 1 : stop]]
+            bundles.append(Bundle(own, sum(branch.tokens for branch in own)))
     return bundles
+
+
+def _cuts(trie: Sequence[Branch], capacity: int) -> list[int]:
+    """Where bundles start, and the end. A cut repeats what its branch shares, and these repeat the least in all."""
+    before = [0, *itertools.accumulate(branch.tokens for branch in trie)]
+    starts = []  # for the first n + 1 branches, that of their last bundle
+    candidates: deque[tuple[int, int]] = deque()  # the tokens repeated up to a start, ascending, and that start
+    repeated = 0
+    for place, branch in enumerate(trie):
+        cost = repeated + branch.shared
+        while candidates and candidates[-1][0] >= cost:
+            candidates.pop()
+        candidates.append((cost, place))
+        while trie[candidates[0][1]].shared + before[place + 1] - before[candidates[0][1]] > capacity:
+            candidates.popleft()
+        repeated, start = candidates[0]
+        starts.append(start)
+    cuts = [len(trie)]
+    while cuts[-1]:
+        cuts.append(starts[cuts[-1] - 1])
+    return cuts[::-1]
 
 
 def fit(bundles: Sequence[Bundle], capacity: int) -> list[list[Bundle]]:

@@ -12,15 +12,13 @@ from rlmega.data.images import PLACEHOLDER
 from rlmega.data.messages import Message
 from rlmega.data.prompts import Prompt
 from rlmega.data.rows import Row, as_messages
-from rlmega.rewards.answer import open_mark
 from rlmega.rewards.score import Response
 from rlmega.rewards.truth import for_function
-from rlmega.rollout.formats import Reply
+from rlmega.rollout.formats import Call, Reply
 from rlmega.rollout.history import Exchange, History
 from rlmega.rollout.messages import as_message, read_content, with_image_parts
 from rlmega.rollout.template import IMAGE
 
-_TAIL_TOKENS = 32  # enough for any mark that a prompt ends in
 MODEL = "rlmega"
 
 
@@ -85,7 +83,7 @@ class Conversation:
     @property
     def truncated(self) -> bool:
         """Whether the budget has run out."""
-        if self._next and self._history.room(self._next) <= 0:
+        if self._history.out_of_room or (self._next and self._history.room(self._next) <= 0):
             return True
         return any(each.ending == "budget" for each in self._history.exchanges[-1:])
 
@@ -102,9 +100,9 @@ class Conversation:
         """How this model is to write a tool call."""
         return self._template.format.example
 
-    async def generate(self, max_tokens: int | None = None, stop: str | Sequence[str] = ()) -> str:
+    async def generate(self, max_tokens: int | None = None, stop: str | Sequence[str] | None = None) -> str:
         """The model's next turn, without its stop token or the stop string that ended it."""
-        stop = [stop] if isinstance(stop, str) else list(stop)
+        stop = [stop] if isinstance(stop, str) else list(stop or ())
         exchange = self._checked_next(max_tokens, stop)
         asked = (
             self._pending if self._last else self._past + self._pending if self._pending else self._prompt.row.prompt
@@ -116,7 +114,7 @@ class Conversation:
         finally:
             self._busy = False
         if not self._last and not self._pending:
-            exchange.opening = self._opening(exchange.reply.ids)
+            exchange.opening = self._template.opening(exchange.added, self._past[-1], exchange.reply.ids)
         self._past += self._pending
         self._pending = []
         self._pending_files = []
@@ -180,7 +178,11 @@ class Conversation:
         """Where the prompt ended in the assistant's opening words, the turn holds those."""
         if self._last and self._last.opening and self._past[-1]["role"] == "assistant":
             self._past.pop()
-        self._past.append(as_message(self.reply, self.turns))
+        reply = self.reply
+        reply.calls = [
+            call or Call("unknown", {}) for call in reply.calls
+        ]  # some templates refuse a result without one
+        self._past.append(as_message(reply, self.turns))
 
     def _add_pending(self, message: Mapping[str, Any]) -> None:
         message = dict(message)
@@ -196,16 +198,6 @@ class Conversation:
         ids = self._template.whole(own + self._pending, self._prompt.row.variables)
         files = [image.png for image in self._images] + self._pending_files
         return Exchange(None, *self._template.with_images(ids, files, 0))
-
-    def _opening(self, drawn: list[int]) -> str:
-        """The words of the first turn that stand in the prompt."""
-        text = self._template.text
-        tail = self._prompt.ids[-_TAIL_TOKENS:]
-        last = self._past[-1]
-        words = last.get("content", "") if last["role"] == "assistant" else open_mark(text(tail))
-        # Some tokenizers drop the space that a text starts with.
-        spaced = words and text(tail + drawn[:1]) == f"{text(tail)} {text(drawn[:1])}"
-        return f"{words} " if spaced else words
 
 
 # It returns what a scorer may return, or None to leave the reward to the scorer.

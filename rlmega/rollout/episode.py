@@ -11,9 +11,10 @@ from dataclasses import dataclass, replace
 from rlmega.batch.sample import Image, Sample
 from rlmega.data.rows import Row
 from rlmega.inference.engine import Completion
-from rlmega.rewards.score import Response, Score, failure, read_extras, read_score
+from rlmega.rewards.score import Response, Score, describe, failure, read_extras, read_score
 from rlmega.rollout.conversation import Conversation, RolloutFunction
 from rlmega.rollout.dispatcher import TurnRequest
+from rlmega.rollout.endpoint.protocol import TOO_LONG_WORDS
 from rlmega.rollout.endpoint.server import Endpoint
 from rlmega.rollout.guard import Limit, OutOfTime, run_guarded, unwrapped
 from rlmega.rollout.history import Ask, History
@@ -61,20 +62,27 @@ async def run_episode(
     with serving or contextlib.nullcontext() as connect:
         chat = Conversation(prompt, images, history, connect)
         try:
-            score, extras = await _converse(task.converse, chat, limit)
+            score, extras = await _converse(task.converse, chat, history, limit)
         finally:
             ended = True
     sample = chat.sample(request.group)
-    by_turn = sum(sum(each.turn_rewards or ()) for each in sample.episode)
     if score is None:  # the user's function may have left something in its row for the scorer
         score = await asyncio.wrap_future(task.score(chat.row if limit else prompt.row, chat.response()))
-    if score.value is not None:
-        score = replace(score, value=score.value + by_turn)
     return _scored(replace(sample, extras=extras), score, prompt.row)
 
 
-async def score_group(task: RolloutTask, row: Row, samples: list[Sample]) -> list[Sample]:
-    """With the rewards of reward.group_function, which sees those that have one so far."""
+async def settle_group(task: RolloutTask, row: Row, samples: list[Sample]) -> list[Sample]:
+    """With each episode's whole reward: its score, and what its turns were given."""
+
+    def with_turns(sample: Sample) -> Sample:
+        by_turn = sum(sum(each.turn_rewards or ()) for each in sample.episode)
+        return replace(sample, reward=sample.reward + by_turn) if by_turn and sample.reward is not None else sample
+
+    return list(map(with_turns, await _score_group(task, row, samples)))
+
+
+async def _score_group(task: RolloutTask, row: Row, samples: list[Sample]) -> list[Sample]:
+    """With the scores of reward.group_function, which sees those that have one so far."""
     members = {index: sample for index, sample in enumerate(samples) if sample.reward is not None}
     if not task.score_group or not members:
         return samples
@@ -109,16 +117,20 @@ def _scored(sample: Sample, score: Score, row: Row) -> Sample:
 
 
 async def _converse(
-    function: RolloutFunction, chat: Conversation, limit: Limit | None
+    function: RolloutFunction, chat: Conversation, history: History, limit: Limit | None
 ) -> tuple[Score | None, dict[str, float]]:
     """The score, unless that is left to the scorer, and the function's extras."""
     try:
         result = await (run_guarded(function(chat), limit) if limit else function(chat))
         score = None if result is None else read_score(result, _FAILED + "it")
         if not chat.turns and (score is None or score.value is not None):
-            return Score(None, error=_FAILED + "it returned without calling `generate` or the endpoint"), {}
+            refused = f"its last request was refused: {history.refusal.rstrip('.')}"
+            cause = refused if history.refusal else "it returned without calling `generate` or the endpoint"
+            return Score(None, error=_FAILED + cause), {}
         return score, read_extras(chat.extras)
     except OutOfTime as error:
         return Score(None, error=f"{_FAILED}{error} (rollout.function_timeout_s)"), {}
     except Exception as error:
+        if history.out_of_room and chat.turns and TOO_LONG_WORDS in describe(error):  # as when `generate` is cut
+            return None, read_extras(chat.extras)
         return failure(unwrapped(error), _FAILED), {}

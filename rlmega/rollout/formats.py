@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from rlmega.data.chat import MARK
 from rlmega.data.messages import Message, function_of
@@ -36,6 +36,9 @@ class Format:
 
     example = ""  # of a call, for a model that has written a broken one
     tagged = False  # whether calls stand in <tool_call>
+    endings: ClassVar[
+        Mapping[str, str]
+    ] = {}  # tokens that end the model's turn, with what its template writes for each
 
     def parse(self, text: str, reasoning_open: bool = False, tools: Tools = ()) -> Reply:
         """Without `tools`, a call is only text. So is one inside the reasoning."""
@@ -152,6 +155,7 @@ class Llama(Format):
     """Llama 3.1 to 3.3: a whole turn is one call."""
 
     example = '{"name": ..., "parameters": {...}}'
+    endings: ClassVar = {"<|eom_id|>": "<|eot_id|>"}
 
     def parse(self, text: str, reasoning_open: bool = False, tools: Tools = ()) -> Reply:
         reply = super().parse(text, reasoning_open)
@@ -170,6 +174,7 @@ class Harmony(Format):
     """gpt-oss: a turn is several messages, each with a header that names its channel and any recipient."""
 
     example = "<|channel|>commentary to=functions.NAME<|message|>{...}"
+    endings: ClassVar = {"<|return|>": "<|end|>"}
 
     def parse(self, text: str, reasoning_open: bool = False, tools: Tools = ()) -> Reply:
         reply = Reply()
@@ -248,10 +253,18 @@ def _loaded(text: str, otherwise: Any = None) -> Any:
 
 def _typed(text: str, schema: Any) -> Any:
     """An argument that may be a string is one, as it stands."""
-    options = [schema, *schema.get("anyOf", ())] if isinstance(schema, dict) else []
-    if any("string" in str(option.get("type")) for option in options if isinstance(option, dict)):
+    schema = schema if isinstance(schema, dict) else {}
+    options = [each for each in (schema, *_listed(schema.get("anyOf"))) if isinstance(each, dict)]
+    kinds = str([option.get("type") for option in options])
+    if "null" in kinds and text.strip() in ("null", "None"):
+        return None
+    if "string" in kinds or any(text in _listed(option.get("enum")) for option in options):
         return text
     return _PYTHONS[text.strip()] if text.strip() in _PYTHONS else _loaded(text, otherwise=text)
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else []
 
 
 def _trimmed(reply: Reply) -> Reply:

@@ -13,7 +13,7 @@ from rlmega.data.prompts import Prompt
 from rlmega.data.rows import as_messages
 from rlmega.errors import InputError, first_line
 from rlmega.rollout.conversation import Conversation, RolloutFunction, one_turn
-from rlmega.rollout.endpoint.server import check_host
+from rlmega.rollout.endpoint.server import bypass_proxies, check_host
 from rlmega.rollout.formats import KNOWN, Call, Reply
 from rlmega.rollout.messages import as_message
 from rlmega.rollout.template import Template
@@ -31,8 +31,9 @@ def open_rollout_function(config: Config) -> tuple[RolloutFunction, DataConfig]:
         function = tools.converse
         data = replace(data, chat_template_kwargs=data.chat_template_kwargs | {"tools": tools.schemas})
     if settings.function:
-        function = _users_function(settings.function)
         check_host(settings.endpoint)
+        bypass_proxies(settings.endpoint)  # before the user's file makes any client
+        function = _users_function(settings.function)
     return function, data
 
 

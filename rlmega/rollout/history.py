@@ -72,6 +72,8 @@ class History:
         self.template = template
         self.budget = budget
         self.context = context
+        self.out_of_room = False  # whether the latest request was refused for its length
+        self.refusal = ""  # why the latest was refused, if it was
         self._request = request
         self._numbers = itertools.count()
         self._exchanges: list[Exchange] = []  # in the order in which they ended
@@ -123,9 +125,12 @@ class History:
         """What a scorer reads."""
         exchanges = self.exchanges
         cut = bool(exchanges) and exchanges[-1].ending in ("budget", "max_tokens")
-        return Response(
-            tuple(Turn(each.text, each.reasoning_open, each.opening) for each in exchanges), out_of_budget or cut
-        )
+        turns: dict[Exchange, Turn] = {}
+        for each in exchanges:
+            start = turns.pop(each.parent, None) if each.parent and not each.added else None  # the rest of a cut reply
+            own = Turn(each.text, each.reasoning_open, each.opening)
+            turns[each] = replace(start, text=start.text + each.text) if start else own
+        return Response(tuple(turns.values()), out_of_budget or cut)
 
     def sample(self, group: int) -> Sample | None:
         """The last to end, with the others. Images belong to a prompt, so new ones start another sample."""

@@ -72,7 +72,7 @@ def for_client(message: Message) -> Message:
     calls = []
     for number, call in enumerate(message["tool_calls"]):
         function = function_of(call)
-        function = {"name": function["name"], "arguments": json.dumps(arguments_of(function), ensure_ascii=False)}
+        function = {"name": function["name"], "arguments": json.dumps(arguments_of(function))}
         calls.append({"id": call.get("id", f"call_{number}"), "type": "function", "function": function})
     return message | {"content": message.get("content") or None, "tool_calls": calls}
 

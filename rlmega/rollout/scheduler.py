@@ -20,7 +20,7 @@ from rlmega.data.prompts import Prompt
 from rlmega.errors import InputError, RolloutError
 from rlmega.inference.engine import Completion, Generator
 from rlmega.rollout.dispatcher import Dispatcher, TurnRequest
-from rlmega.rollout.episode import RolloutTask, run_episode, score_group
+from rlmega.rollout.episode import RolloutTask, run_episode, settle_group
 from rlmega.rollout.guard import Guard
 from rlmega.rollout.request import Progress, RolloutRequest, RolloutResult
 
@@ -184,7 +184,7 @@ class Scheduler:
         samples[index] = sample
         if len(samples) == request.responses:
             del self._samples[number]
-            scored = await score_group(self._task, prompt.row, [samples[each] for each in range(request.responses)])
+            scored = await settle_group(self._task, prompt.row, [samples[each] for each in range(request.responses)])
             self._results[number] = RolloutResult(scored[: request.samples], scored[-1] if request.greedy else None)
             self._untold.append(number)
             self._news.set()

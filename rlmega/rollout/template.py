@@ -19,6 +19,7 @@ from rlmega.data.images import ImageLayout, load_images
 from rlmega.data.messages import Message, function_of
 from rlmega.data.prompts import open_template
 from rlmega.data.rows import as_messages
+from rlmega.rewards.answer import open_mark
 from rlmega.rollout.formats import Format, Tools, find_format
 
 Variables = Mapping[str, Any]
@@ -26,6 +27,7 @@ _MARK = uuid.uuid4().hex  # no message holds it
 IMAGE = f"{_MARK}image"  # stands for one in a message's text
 _LAST_TURN = f"{_MARK}end"
 _TAGS = ("think>", "tool_call>")  # which prompts name, and the model's own text holds
+_TAIL_TOKENS = 32  # enough for any mark that a prompt ends in
 _ONE_TURN = ({"role": "user", "content": "?"}, {"role": "assistant", "content": ""})
 
 
@@ -81,7 +83,7 @@ class Template:
 
     def render(self, messages: Sequence[Message], variables: Variables) -> str:
         """The text that asks for the model's next turn."""
-        fitted = [self.format.fit(each) if each["role"] == "assistant" else each for each in messages]
+        fitted = [self._fit(each) if each["role"] == "assistant" else each for each in messages]
         return self._chat.render(fitted, variables, add_generation_prompt=True)
 
     def whole(self, messages: Sequence[Message], variables: Variables) -> list[int]:
@@ -99,10 +101,12 @@ class Template:
         messages: Sequence[Mapping[str, Any]],
         variables: Variables | None = None,
         history: Sequence[Message] = _ONE_TURN,
+        opening: str = "",
     ) -> list[int]:
         """What follows the model's token `last`: the end of its turn, the messages, and the start of its next.
 
-        `variables` are the row's own, for the template. `history` ends with the model's turn.
+        `variables` are the row's own, for the template. `history` ends with the model's turn. `opening` are
+        the first words of its next.
         """
         quoted: list[str] = []
         added = [self._hidden(each, quoted, opening=False) for each in messages]
@@ -113,9 +117,20 @@ class Template:
             if not found:
                 raise ValueError("the chat template leaves out the assistant's messages")
         ending = self.tokenizer.decode([last])
+        written = self.format.endings.get(ending, ending)
+        ending = written if text.lstrip().startswith(written) else ending
         if self._control.fullmatch(ending) and text.lstrip().startswith(ending):  # the model has ended its turn itself
             text = text.lstrip().removeprefix(ending)
-        return self._encode(text, quoted)
+        words = self._hidden({"role": "assistant", "content": opening}, quoted, opening=False)["content"]
+        return self._encode(text + words, quoted)
+
+    def opening(self, prompt_ids: list[int], last: Message, drawn: list[int]) -> str:
+        """The words of a turn that stand in its prompt, whose last message is `last`."""
+        tail = prompt_ids[-_TAIL_TOKENS:]
+        words = last.get("content", "") if last["role"] == "assistant" else open_mark(self.text(tail))
+        # Some tokenizers drop the space that a text starts with.
+        spaced = words and self.text(tail + drawn[:1]) == f"{self.text(tail)} {self.text(drawn[:1])}"
+        return f"{words} " if spaced else words
 
     def with_images(self, ids: list[int], files: Sequence[bytes], start: int) -> tuple[list[int], tuple[Image, ...]]:
         """The ids with each image's tokens, and the images, if the ids follow `start` others. Raises InputError."""
@@ -126,6 +141,20 @@ class Template:
         repeats, spans = self.layout.widen("The messages", ids, self.layout.measure("The messages", files))
         moved = [span._replace(start=start + span.start) for span in spans]
         return np.repeat(ids, repeats).tolist(), load_images("The messages", files, moved)
+
+    def _fit(self, message: Message) -> Message:
+        """A template that knows no reasoning gets it within the content, where the model wrote it."""
+        fitted = self.format.fit(message)
+        if message.get("reasoning_content") and not self._shows_reasoning:
+            return fitted | {
+                "content": f"<think>\n{message['reasoning_content']}\n</think>\n{fitted.get('content', '')}"
+            }
+        return fitted
+
+    @functools.cached_property
+    def _shows_reasoning(self) -> bool:
+        turn = self.format.fit({"role": "assistant", "content": "!", "reasoning_content": _LAST_TURN})
+        return _LAST_TURN in self._chat.render([_ONE_TURN[0], turn])
 
     def _after_calls(self, history: Sequence[Message], added: list[Message], variables: Variables) -> str | None:
         """From the end of a turn that calls tools, if it does. Some templates write a result by its call."""

@@ -236,3 +236,14 @@ def test_a_recurrence_reads_each_token_after_exactly_its_prefix(samples, cp):
             for end in range(len(start), len(state))
         ]
     assert sorted(context for context in read if context[0]) == sorted(fed(samples, share=True))
+
+
+@given(steps(most_groups=1, forks=True), st.integers(0, 30))
+def test_a_trie_is_cut_where_the_least_is_repeated(samples, slack):
+    capacity = smallest_capacity(samples) + slack
+    bundles = bundle(samples, range(len(samples)), capacity, share=True)
+    order = [samples[branch.sample] for item in bundles for branch in item.branches]
+    places = range(1, len(order))
+    ways = (cuts for count in range(len(order)) for cuts in itertools.combinations(places, count))
+    sizes = ([len(fed(order[a:b], True)) for a, b in itertools.pairwise([0, *cuts, len(order)])] for cuts in ways)
+    assert sum(item.tokens for item in bundles) == min(sum(each) for each in sizes if max(each) <= capacity)

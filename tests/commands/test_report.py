@@ -12,6 +12,7 @@ from tiny import read_jsonl, tokenizer, write_jsonl
 
 from rlmega.batch.sample import Sample
 from rlmega.commands.main import main
+from rlmega.commands.report.samples import _index
 from rlmega.rollout.dumps import write_step
 from rlmega.rollout.metrics import rollout_metrics
 
@@ -149,6 +150,12 @@ def test_a_run_that_an_earlier_rlmega_wrote(show):
     best, worst = (page.locator(f".{side} b").first.inner_text() for side in ("best", "worst"))
     assert (best, worst) == (f"Reward {row['critic/score/max']:.4g}", f"Reward {row['critic/score/min']:.4g}")
     assert "tokenizer.json is not on this machine" in page.locator("#samples").inner_text()
+
+
+def test_an_episode_of_several_samples_counts_once(tmp_path):
+    write_step(tmp_path, 1, [Sample(0, [1], [2], 1.0, earlier=(Sample(0, [3], [4]),)), Sample(0, [1], [2], 0.0)])
+    with (tmp_path / "step_1.jsonl").open("rb") as file:
+        assert [entry.reward for entry in _index(file, "")] == [1, 0]
 
 
 def test_best_and_worst_samples(show):

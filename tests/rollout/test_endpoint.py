@@ -6,6 +6,7 @@ import http.client
 import json
 import socket
 import ssl
+from concurrent.futures import Future
 from urllib.parse import urlsplit
 
 import openai
@@ -13,11 +14,14 @@ import psutil
 import pytest
 from scripted import TEMPLATE, WORDS, Scripted, call, drawn_text
 
+from rlmega.config.rl import EndpointConfig
+from rlmega.rewards.score import Score
 from rlmega.rollout.endpoint import server
 
 USER = {"role": "user", "content": "What is 6 x 7?"}
 TOOLS = [{"type": "function", "function": {"name": "times", "parameters": {"type": "object", "properties": {}}}}]
 KEEPS_REASONING = TEMPLATE.replace("{{ m.content }}", "{{ m.reasoning_content }}{{ m.content }}")
+DROPS_REASONING = KEEPS_REASONING.replace("m.reasoning_content", "m.reasoning_content if loop.last")
 NO_TLS = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # loading the certificates takes longer than a test
 
 
@@ -108,16 +112,17 @@ def test_rewritten_history_and_branches_are_further_samples_in_which_each_drawn_
 
 
 @pytest.mark.parametrize(
-    ("template", "sends_it", "samples"), [(KEEPS_REASONING, True, 1), (KEEPS_REASONING, False, 2), (TEMPLATE, True, 2)]
+    ("template", "sends_it", "samples"),
+    [(KEEPS_REASONING, True, 1), (KEEPS_REASONING, False, 2), (DROPS_REASONING, True, 2), (TEMPLATE, True, 1)],
 )
 def test_reasoning_that_the_history_drops_is_not_shown_again(template, sends_it, samples):
     async def agent(chat):
         first = said(await ask(chat, USER))
-        assert (first["reasoning_content"], first["content"]) == ("hmm", "42")
-        await ask(chat, USER, first if sends_it else {"role": "assistant", "content": "42"}, user("Sure?"))
+        assert (first["reasoning_content"], first["content"]) == ("hmm", "42, hmm")
+        await ask(chat, USER, first if sends_it else {"role": "assistant", "content": "42, hmm"}, user("Sure?"))
 
-    sample = episode(agent, ["<think>hmm</think>\n42", "yes"], template=template)
-    assert len(sample.episode) == samples and ("hmm" in whole(sample)) == (samples == 1)
+    sample = episode(agent, ["<think>hmm</think>\n42, hmm", "yes"], template=template)
+    assert len(sample.episode) == samples and ("<think>hmm" in whole(sample)) == (samples == 1)
 
 
 def test_the_rest_of_a_cut_reply_can_be_asked_for():
@@ -127,6 +132,7 @@ def test_the_rest_of_a_cut_reply_can_be_asked_for():
         await ask(chat, USER, {"role": "assistant", "content": start["content"] + rest["content"]}, user("a"))
 
     sample = episode(agent, ["abc", "cd", "e"])
+    assert sample.response == "abcd\ne"
     assert not sample.earlier and whole(sample).endswith("assistant:abcd<|end|>user: a<|end|>assistant:e<|end|>")
 
 
@@ -207,6 +213,56 @@ def test_the_jobs_limit_holds_over_all_turns():
 
     sample = episode(agent, ["a" * 50], budget=10)
     assert (len(sample.response_ids), sample.truncated) == (10, True)
+
+
+def test_an_agent_that_lets_the_limits_error_through_is_truncated_and_has_not_failed():
+    async def agent(chat):
+        first = said(await ask(chat, USER))
+        await ask(chat, USER, first, user("a" * 50))
+
+    sample = episode(agent, ["abc"], budget=10)
+    assert (sample.reward, sample.truncated) == (3, True)
+
+
+def test_a_reply_goes_on_from_the_assistants_words_and_the_scorer_is_told_of_them():
+    openings = []
+
+    async def agent(chat):
+        first = said(await ask(chat, USER))
+        await ask(chat, USER, first, user("So?"), {"role": "assistant", "content": "It is"})
+        await ask(chat, USER, {"role": "assistant", "content": "#### "})
+        openings.extend(turn.opening for turn in chat.response().turns)
+
+    known, new = map(whole, episode(agent, ["a", " 42", "42"]).episode)
+    assert known.endswith("assistant:It is 42<|end|>") and new.endswith("assistant:#### 42<|end|>")
+    assert [opening.strip() for opening in openings] == ["", "It is", "####"]
+
+
+def test_a_proxy_gets_no_request(monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as proxy:  # which never answers
+        monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{proxy.getsockname()[1]}")
+        for name in ("no_proxy", "NO_PROXY"):
+            monkeypatch.setenv(name, "localhost")
+        server.bypass_proxies(EndpointConfig())
+
+        async def agent(chat):
+            await ask(chat, USER, timeout=5)
+
+        assert drawn_text(episode(agent, ["ok"])) == "ok<|end|>"
+
+
+def test_a_group_function_replaces_the_score_and_not_the_turns_rewards():
+    def judge(row, samples):
+        future = Future()
+        future.set_result(Score(None, members=[Score(10 * each.reward) for each in samples]))
+        return future
+
+    async def agent(chat):
+        await chat.generate()
+        chat.reward(0.5)
+        return 2
+
+    assert episode(agent, ["ok"], score_group=judge).reward == 20.5
 
 
 def test_a_reply_that_never_arrived_does_not_train():

@@ -1,14 +1,23 @@
 """Tool calls and reasoning under published chat templates: what a template writes is read back, and continued."""
 
+import asyncio
+import functools
 import importlib.metadata
+from pathlib import Path
 
 import pytest
 import tiny
-from transformers import AutoTokenizer
+from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import HfHubHTTPError
 
 from rlmega.config.schema import DataConfig
+from rlmega.data.prompts import Prompt
+from rlmega.data.rows import Row
+from rlmega.inference.engine import Completion
 from rlmega.rollout import formats
+from rlmega.rollout.conversation import Conversation
 from rlmega.rollout.formats import Call, Reply
+from rlmega.rollout.history import History
 from rlmega.rollout.messages import as_message
 from rlmega.rollout.template import Template
 
@@ -39,10 +48,17 @@ CALL = Call("note", {"text": TEXT, "digits": "007", "count": 7, "exact": True, "
 OPENING = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Note this."}]
 
 
+def from_the_hub(model):
+    try:
+        return Path(hf_hub_download(model, "chat_template.jinja")).read_text()
+    except (OSError, HfHubHTTPError) as error:
+        pytest.skip(f"{model}'s chat template cannot be downloaded: {type(error).__name__}")
+
+
 def template_of(name, stops=()):
     words = tiny.tokenizer()
     if name == "smollm3":
-        words.chat_template = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM3-3B").chat_template
+        words.chat_template = from_the_hub("HuggingFaceTB/SmolLM3-3B")
     else:
         words.chat_template = (PUBLISHED / f"{name}.jinja").read_text()
     words.add_tokens(list(stops), special_tokens=True)
@@ -105,3 +121,29 @@ ANALYSIS = "<|channel|>analysis<|message|>hm<|end|><|start|>assistant"
 )
 def test_what_models_write_and_templates_do_not(kind, text, expected):
     assert kind().parse(text, tools=VARIABLES["tools"]) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "stop", "follows"),
+    [("llama3_1", "<|eom_id|>", "<|start_header_id|>user"), ("gptoss", "<|return|>", "<|start|>user")],
+)
+def test_a_familys_other_ending_stands_for_the_templates(name, stop, follows):
+    template = template_of(name, [*TEMPLATES[name][1], "<|end|>"])
+    ids = template.between_turns(template.tokenizer.convert_tokens_to_ids(stop), OPENING[1:])
+    assert template.tokenizer.decode(ids).startswith(follows)
+
+
+def test_gpt_oss_is_told_of_a_broken_call():
+    template = template_of("gptoss", TEMPLATES["gptoss"][1])
+    encode = functools.partial(template.tokenizer.encode, add_special_tokens=False)
+
+    async def request(ask):
+        return Completion(encode("<|channel|>commentary to=functions.note<|message|>{<|call|>"))
+
+    prompt = Prompt([5], Row("row 1", OPENING, "", "", {}, variables=VARIABLES))
+    chat = Conversation(prompt, (), History(template, 999, 999, request))
+    asyncio.run(chat.generate())
+    assert chat.reply.calls == [None]
+    chat.add({"role": "tool", "content": "Error"})
+    asyncio.run(chat.generate())
+    assert '"Error"<|end|><|start|>assistant' in template.tokenizer.decode(chat.sample(0).response_ids)

@@ -78,7 +78,9 @@ def read_samples(run: RunRecord, step: int) -> Samples:
 
 
 def _index(file: BinaryIO, name: str) -> Iterator[_Entry]:
+    """The first row of each episode."""
     offset = 0
+    seen = set()
     for number, line in enumerate(file, 1):
         if line.strip():
             try:
@@ -90,7 +92,10 @@ def _index(file: BinaryIO, name: str) -> Iterator[_Entry]:
                 whole = False
             if not whole or row.get("format", FORMAT) != FORMAT:
                 raise InputError(f"Line {number} of {name} is not a sample of format {FORMAT}. Choose another --step.")
-            yield entry
+            episode = (entry.group, row["episode"]) if type(row.get("episode")) is int else number
+            if episode not in seen:
+                seen.add(episode)
+                yield entry
         offset += len(line)
 
 

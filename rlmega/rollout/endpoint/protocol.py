@@ -13,6 +13,8 @@ from rlmega.errors import InputError
 from rlmega.rollout.conversation import MODEL
 from rlmega.rollout.messages import for_client, read_message
 
+TOO_LONG = "context_length_exceeded"
+TOO_LONG_WORDS = "This model's maximum context length is"
 _MOST_STOPS = 64
 _CHUNK_CHARACTERS = 64
 
@@ -23,6 +25,7 @@ class Refusal(Exception):
     def __init__(self, status: int, message: str, code: str | None = None, param: str | None = None) -> None:
         super().__init__(message)
         self.status = status
+        self.code = code
         kind = "server_error" if status >= 500 else "invalid_request_error"
         self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
@@ -33,10 +36,10 @@ def wrong_key() -> Refusal:
 
 def too_long(most: int, found: str) -> Refusal:
     message = (
-        f"This model's maximum context length is {most} tokens. However, your messages resulted in {found} tokens. "
+        f"{TOO_LONG_WORDS} {most} tokens. However, your messages resulted in {found} tokens. "
         "Please reduce the length of the messages."
     )
-    return Refusal(400, message, "context_length_exceeded", "messages")
+    return Refusal(400, message, TOO_LONG, "messages")
 
 
 @dataclass

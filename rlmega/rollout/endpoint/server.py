@@ -4,11 +4,13 @@ that it notices a client's leaving while a rollout function holds the scheduler'
 import asyncio
 import contextlib
 import json
+import os
 import resource
 import secrets
 import socket
 import threading
 import time
+import urllib.request
 from collections.abc import Callable, Coroutine, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -48,6 +50,16 @@ def check_host(config: EndpointConfig) -> None:
         _listen(config.host).close()
     except (OSError, TypeError, UnicodeError) as error:
         raise InputError(f"rollout.endpoint.host: cannot listen on {config.host!r:.80}: {error}.") from None
+
+
+def bypass_proxies(config: EndpointConfig) -> None:
+    """Or a client in this process, or in one that it starts, would send its key and its requests to the proxy."""
+    if not {"http", "all"} & urllib.request.getproxies_environment().keys():
+        return
+    known = os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or ""
+    if known != "*":
+        hosts = dict.fromkeys(filter(None, [*known.split(","), _name(config.host).strip("[]")]))
+        os.environ.update(dict.fromkeys(("no_proxy", "NO_PROXY"), ",".join(hosts)))
 
 
 class Endpoint:
@@ -92,9 +104,7 @@ class Endpoint:
         self._running.callback(loop.close)
         self._running.callback(thread.join)
         self._running.callback(loop.call_soon_threadsafe, stop.set)
-        host, port, *_ = listener.getsockname()
-        name = socket.gethostname() if host in ("0.0.0.0", "::") else f"[{host}]" if ":" in host else host
-        return f"http://{name}:{port}/v1"
+        return f"http://{_name(self._config.host)}:{listener.getsockname()[1]}/v1"
 
     async def _serve(self, listener: socket.socket, stop: asyncio.Event) -> None:
         app = web.Application(client_max_size=MOST_BODY_BYTES)
@@ -177,6 +187,13 @@ class Endpoint:
             return future.result()
         finally:
             future.cancel()
+
+
+def _name(host: str) -> str:
+    """As clients reach it."""
+    if host in ("0.0.0.0", "::"):
+        return socket.gethostname()
+    return f"[{host}]" if ":" in host else host
 
 
 def _listen(host: str) -> socket.socket:

@@ -8,9 +8,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from rlmega.data.chat import MARK
 from rlmega.data.messages import Message
 from rlmega.errors import InputError, first_line
-from rlmega.rollout.endpoint.protocol import ChatReply, ChatRequest, Refusal, too_long, wrong_key
+from rlmega.rollout.endpoint.protocol import TOO_LONG, ChatReply, ChatRequest, Refusal, too_long, wrong_key
 from rlmega.rollout.formats import KNOWN
 from rlmega.rollout.history import Exchange, History
 from rlmega.rollout.messages import as_message
@@ -42,6 +43,16 @@ class Session:
 
     async def prepare(self, request: ChatRequest, is_retry: bool) -> Pending:
         """Raises Refusal."""
+        history = self._history
+        history.out_of_room = False
+        try:
+            return await self._prepare(request, is_retry)
+        except Refusal as refusal:
+            history.out_of_room = refusal.code == TOO_LONG
+            history.refusal = str(refusal)
+            raise
+
+    async def _prepare(self, request: ChatRequest, is_retry: bool) -> Pending:
         digests = _digests(request)
         if is_retry:
             self._give_up_on_one(self._attempts[digests[-1]])
@@ -95,6 +106,8 @@ class Session:
         self._reasoning[exchange] = reply.reasoning.strip()
         self._known[_after(pending.digests[-1], message, [])] = exchange
         last = request.messages[-1]
+        if exchange.added and (_is_prefill(last) or not exchange.parent):
+            exchange.opening = self._template.opening(exchange.added, last, exchange.reply.ids)
         if last["role"] == "assistant":  # it has gone on from those words, and a client may join the two
             joined = message | {"content": last["content"] + message["content"]}
             self._known[_after(pending.digests[-2], joined, [])] = exchange
@@ -114,7 +127,9 @@ class Session:
         elif seen == len(messages) and parent.ending != "token":  # it asks for the rest of that reply
             ids = []
         else:
-            ids = template.between_turns(parent.reply.ids[-1], messages[seen:], variables, messages[:seen])
+            new = messages[seen:]
+            opening = new.pop()["content"] if new and _is_prefill(new[-1]) else ""
+            ids = template.between_turns(parent.reply.ids[-1], new, variables, messages[:seen], opening)
         files = [file for images in request.images[seen:] for file in images]
         exchange = Exchange(parent, ids)
         if files:
@@ -141,8 +156,8 @@ class Session:
             if seen == len(request.messages) and exchange.ending != "token":
                 thoughts = []
             if thoughts and text is None:
-                text = self._template.render(request.messages, variables)
-            if all(thought in (text or "") for thought in thoughts):
+                text = self._template.render(list(map(_with_marked_reasoning, request.messages)), variables)
+            if all(MARK + thought in (text or "") for thought in thoughts):
                 yield seen, exchange
 
     def _check_size(self, request: ChatRequest) -> None:
@@ -160,6 +175,17 @@ class Session:
             lost = next((each for each in attempts if each.abandoned), attempts[-1])
             lost.abandoned = True
             attempts.remove(lost)
+
+
+def _is_prefill(message: Message) -> bool:
+    """As the last of a request."""
+    return message["role"] == "assistant" and not message.get("tool_calls")
+
+
+def _with_marked_reasoning(message: Message) -> Message:
+    """So that it is not found in an answer that repeats it."""
+    reasoning = message.get("reasoning_content")
+    return message | {"reasoning_content": MARK + reasoning.strip()} if reasoning else message
 
 
 def _digests(request: ChatRequest) -> list[bytes]:
