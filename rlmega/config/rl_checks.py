@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from rlmega.config.checks import require
-from rlmega.config.rl import ADVANTAGE_NAMES, GROUP_BASELINES, LOSS_NAMES
+from rlmega.config.rl import ADVANTAGE_NAMES, GROUP_BASELINES, LARGEST_NUCLEUS, LOSS_NAMES
 from rlmega.config.schema import Config
 from rlmega.config.unused import unused_key_warnings
 from rlmega.errors import did_you_mean
@@ -57,3 +57,8 @@ def recipe_warnings(config: Config) -> Iterator[str]:
     yield from unused_key_warnings(config)
     if config.rollout.top_k == 1 and not config.replays:
         yield "rollout.top_k=1 makes every token certain, so the policy loss has no gradient. Raise it."
+    if config.rollout.top_k > LARGEST_NUCLEUS and config.rollout.top_p == 1 and not config.replays:
+        yield (
+            f"rollout.top_k={config.rollout.top_k} records that many ids for every token, which is slow. "
+            "Lower it, add rollout.top_p, or turn it off with -1."
+        )

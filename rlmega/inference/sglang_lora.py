@@ -37,6 +37,7 @@ class _Adapter:
         self._tp_rank = getattr(linear, "tp_rank", 0)
         self._kv_replicas = getattr(linear, "num_kv_head_replicas", 1)  # neighbours that hold the same KV head
         self._cuts_inputs = hasattr(linear, "input_size_per_partition")
+        linear.adapter_matrices = {"lora_A": self._down, "lora_B": self._up}  # for `rlmega verify`
         self._product = linear.quant_method.apply
         linear.quant_method = copy.copy(linear.quant_method)
         linear.quant_method.apply = self._adapted_product

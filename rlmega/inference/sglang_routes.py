@@ -13,6 +13,7 @@ import torch
 def patch_routes(dtype: str) -> None:
     """They are sent as `dtype`."""
     _keep_first_routes(getattr(torch, dtype))
+    _copy_before_the_next_pass()
     _size_buffers()
     _number_routers()
 
@@ -41,6 +42,21 @@ def _keep_first_routes(dtype: torch.dtype) -> None:
 
     batches.release_req = keep_and_release
     results.SchedulerBatchResultProcessor._maybe_collect_routed_experts = collect
+
+
+def _copy_before_the_next_pass() -> None:
+    """On a GPU, SGLang sends a view of its one buffer to the host on another stream, while the next pass writes it."""
+    capturer = importlib.import_module("sglang.srt.state_capturer.base").BaseTopkCapturer
+    end = capturer.on_forward_end
+
+    def end_and_copy(self: Any, *more: Any, **named: Any) -> Any:
+        output = end(self, *more, **named)
+        if output is not None:
+            output.topk = output.topk.clone()
+            output.out_cache_loc = output.out_cache_loc.clone()
+        return output
+
+    capturer.on_forward_end = end_and_copy
 
 
 def _size_buffers() -> None:

@@ -62,11 +62,13 @@ def cut_layout(parallel: ParallelConfig) -> ParallelConfig:
 
 
 def fewest_layers(source: ModelSource, parallel: ParallelConfig, role: RoleConfig) -> int:
-    """That hold every kind of block, take all that a tower feeds, and give each pipeline stage some."""
+    """That hold every kind of block and an adapter, take all that a tower feeds, and fill each pipeline stage."""
     family = source.family
     first_of_kind = [next(n for n, layer in enumerate(family.layers, 1) if kind in layer) for kind in family.kinds]
     fed = family.tower.feeds if family.tower else 0
-    return min(rounded_up(max(*first_of_kind, fed), parallel, role), len(family.layers))
+    adapted = [name.split(".") for name in family.adapted("actor", role.lora)] if role.lora.rank else []
+    first_adapted = min((int(parts[2]) + 1 if parts[1] == "layers" else 0 for parts in adapted), default=0)
+    return min(rounded_up(max(*first_of_kind, fed, first_adapted), parallel, role), len(family.layers))
 
 
 def rounded_up(layers: int, parallel: ParallelConfig, role: RoleConfig) -> int:

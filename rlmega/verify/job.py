@@ -155,5 +155,5 @@ class Verification(job.Job):
 
 def _unscored(config: Config) -> Config:
     """For single turns that run no tool and no scorer, since those may cost money or change things."""
-    reward = replace(config.reward, model=replace(config.reward.model, alone=True))
+    reward = replace(config.reward, group_function=None, model=replace(config.reward.model, alone=True))
     return replace(config, reward=reward, rollout=replace(config.rollout, function=None, tools=ToolsConfig()))

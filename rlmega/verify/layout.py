@@ -12,6 +12,7 @@ from torch import Tensor
 from rlmega.batch.outputs import Outputs
 from rlmega.batch.sample import Sample
 from rlmega.config.budget import least_budget
+from rlmega.inference.adapters import served_adapters
 from rlmega.megatron.mesh import Mesh
 from rlmega.megatron.model import Model
 from rlmega.plan.scenario import Scenario
@@ -65,6 +66,7 @@ class LayoutCheck:
         self._dtype = dtype
         self._probes = probes
         self._layers = layers
+        self._follows_engine = needed.name == "actor" and job.generates
         self._longest = max(min(job.work.longest, _LONGEST), 2 * IMAGE_TOKENS)
 
     def __call__(self) -> Iterator[Finding]:
@@ -95,6 +97,8 @@ class LayoutCheck:
         while groups < 2 * self._mesh.replicas or sum(len(each.response_ids) for each in samples) < _TOKENS:
             samples += self._probes.uneven_group(groups, self._longest, None if groups % 2 else tower)
             groups += 1
+        if self._follows_engine and config.rollout.largest_set:
+            samples = [self._probes.with_sets(sample, self._job.actor.hf.vocab_size) for sample in samples]
         generator = torch.Generator().manual_seed(config.trainer.seed)
         advantages = [torch.randn(len(sample.response_ids), generator=generator) for sample in samples]
         return Problem(samples, advantages, config.rollout.temperature, config.algorithm.entropy_coef)
@@ -108,7 +112,10 @@ class LayoutCheck:
             mesh.parallel = cut_layout(mesh.parallel)
         budget = least_budget(4 * self._longest, mesh.parallel.tp, mesh.parallel.cp)
         role = replace(needed.role, grad_clip=0.0, tokens_per_microbatch=budget)
-        return Model(needed.name, source, role, mesh, self._dtype, head=needed.head)
+        model = Model(needed.name, source, role, mesh, self._dtype, head=needed.head)
+        if self._follows_engine:
+            model.match_engine(served_adapters(source, role, str(self._job.backend)).projections)
+        return model
 
     def _judge_outputs(self, ours: _Solution, exact: _Exact, layers: int) -> Finding:
         """Where the routers choose, rounding sends a few tokens to other experts. The median does not see those."""

@@ -146,6 +146,11 @@ class PlainModel:
         logits = self._model(**inputs, use_cache=False).logits[0, first:].float()
         policy = torch.distributions.Categorical(logits=logits / temperature, validate_args=False)
         logprobs = policy.log_prob(torch.tensor(sample.response_ids, device=self._device))
+        if sample.sampling_sets:
+            outside = torch.ones_like(logits, dtype=torch.bool)
+            for row, ids in zip(outside, sample.sampling_sets.tolist(), strict=True):
+                row[ids] = False
+            logprobs = logprobs - policy.logits.masked_fill(outside, -torch.inf).logsumexp(1)
         return Outputs({"logprobs": logprobs, "entropy": policy.entropy()})
 
     def _inputs(self, sample: Sample) -> dict[str, Any]:

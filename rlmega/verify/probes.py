@@ -4,11 +4,13 @@ import io
 import itertools
 import random
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 import numpy as np
 import PIL.Image
 
 from rlmega.batch.sample import Sample
+from rlmega.batch.sets import SamplingSets
 from rlmega.config import Config
 from rlmega.data.images import ImageSpan, load_images
 from rlmega.data.prompts import Prompt
@@ -18,6 +20,7 @@ from rlmega.rollout.dumps import read_step
 from rlmega.runs.inputs import Inputs, SFTInputs
 
 _TEXT = 4096  # tokens
+_SET = 7  # ids
 _GRID = (2, 3)  # an image's rows and columns of tokens. They differ, so that a mix-up of the two shows
 IMAGE_TOKENS = _GRID[0] * _GRID[1] + 2  # with its marks
 
@@ -57,6 +60,11 @@ class Probes:
         prompt = self.prompt(self._random.randint(1, longest // 4), tower)
         room = longest - len(prompt.ids)
         return self.group(number, prompt, [room, self._random.randint(1, room), self._random.randint(1, room)])
+
+    def with_sets(self, sample: Sample, vocabulary: int) -> Sample:
+        """Each holds its token, and a few others from all over the vocabulary."""
+        sets = [list({token, *self._random.sample(range(vocabulary), _SET)}) for token in sample.response_ids]
+        return replace(sample, sampling_sets=SamplingSets.of(sets))
 
     def _noise(self, height: int, width: int) -> bytes:
         pixels = np.random.default_rng(self._random.getrandbits(32)).integers(0, 256, (height, width, 3), np.uint8)

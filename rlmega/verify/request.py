@@ -26,3 +26,7 @@ class Request:
             report.parent.is_dir() and os.access(report.parent, os.W_OK) and (report.is_file() or not report.exists()),
             f"Cannot write the report to {self.report}. Give --json a file in a writable folder.",
         )
+        require(
+            not report.exists() or not report.stat().st_size or b'"checks":' in report.read_bytes(),
+            f"{self.report} exists, and is not an earlier report. Give --json another name.",
+        )

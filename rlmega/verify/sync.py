@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -10,6 +10,7 @@ from torch import Tensor
 from rlmega.batch.sample import Sample
 from rlmega.data.prompts import Prompt
 from rlmega.errors import RolloutError
+from rlmega.inference.engine import Sampling
 from rlmega.megatron.model import Model
 from rlmega.plan.scenario import Scenario
 from rlmega.rollout.request import training_sampling
@@ -31,6 +32,8 @@ _PROMPT_TOKENS = 96
 _BESIDE_IMAGE = 4  # tokens of text: so few that the response depends on the image
 _RESPONSE_TOKENS = 32
 _AUDIT_LOST = "rollout.sglang.python drops PYTHONPATH, so SGLang's weights cannot be looked into"
+
+_Drawn = dict[int, list[Sample]] | RolloutError  # by engine
 
 
 @dataclass
@@ -61,7 +64,11 @@ class SyncCheck:
         self._quantization = config.rollout.quantization
         response = min(_RESPONSE_TOKENS, config.context // 2)
         room = min(_PROMPT_TOKENS, config.context - response)
-        self._sampling = training_sampling(config, response)
+        own = training_sampling(config, response)
+        # A sharp distribution hides a fault, since a certain token has a log-prob of 0 whatever the weights.
+        self._samplings = list(
+            dict.fromkeys([replace(own, temperature=1.0, top_p=1.0, top_k=-1, keeps_sets=False), own])
+        )
         self._prompts = {"engine": [probes.prompt(length) for length in [1, room] * (_PROMPTS // 2)]}
         self._no_image = _why_no_image(job, room)
         if job.actor.tower and not self._no_image:
@@ -72,20 +79,20 @@ class SyncCheck:
         """The same prompts run under the old weights first, so that whatever an engine keeps of them is stale."""
         self._engines.sync_afresh()
         for prompts in self._prompts.values():
-            self._draw(prompts)
+            self._draw(prompts, self._samplings[0])
         self._handoff.to_trainer()
         with self._changed():
             error, unwritten = self._engines.sync_afresh()
-            drawn = {name: self._draw(prompts) for name, prompts in self._prompts.items()}
+            drawn = {name: [self._draw(own, each) for each in self._samplings] for name, own in self._prompts.items()}
             arrival = self._judge_arrival(error, unwritten)
             yield arrival
             self._handoff.to_trainer()
             known = "the tensors that the sync got wrong" if arrival.status == "FAILED" else None
-            text = self._judge_logprobs("engine", drawn["engine"], known)
+            text = self._judge_draws("engine", drawn["engine"], known)
             yield text
             if "image" in drawn:
                 known = known or ("whatever sets the engine apart on text" if text.cause else None)
-                yield self._judge_logprobs("image", drawn["image"], known)
+                yield self._judge_draws("image", drawn["image"], known)
         if self._no_image:
             yield Finding("skipped", "image", self._no_image)
 
@@ -97,9 +104,9 @@ class SyncCheck:
             finally:
                 self._handoff.to_trainer()
 
-    def _draw(self, prompts: Sequence[Prompt]) -> dict[int, list[Sample]] | RolloutError:
+    def _draw(self, prompts: Sequence[Prompt], sampling: Sampling) -> _Drawn:
         try:
-            return self._engines.generate(prompts, _SAMPLES, self._sampling)
+            return self._engines.generate(prompts, _SAMPLES, sampling)
         except RolloutError as error:
             return error
 
@@ -121,11 +128,20 @@ class SyncCheck:
         text = f"{tensors:,} tensors changed, and {engines.count} engine(s) {arrived}"
         return judged("sync", text, None, tensors=tensors, engines=engines.count)
 
-    def _judge_logprobs(self, name: str, drawn: dict[int, list[Sample]] | RolloutError, known: str | None) -> Finding:
-        """`known` is a cause that an earlier line has found."""
+    def _judge_draws(self, name: str, draws: list[_Drawn], known: str | None) -> Finding:
+        """That from the whole distribution, unless only the one under the job's own sampling fails."""
+        whole, *own = zip(draws, self._samplings, strict=True)
+        finding = self._judge_logprobs(name, *whole, known)
+        if finding.cause or not own:
+            return finding
+        cut = self._judge_logprobs(name, *own[0], "the engine's temperature, top-p or top-k, since it agrees without")
+        return cut if cut.cause else finding
+
+    def _judge_logprobs(self, name: str, drawn: _Drawn, sampling: Sampling, known: str | None) -> Finding:
+        """`known` is a cause that has been found already."""
         if isinstance(drawn, RolloutError):
             return judged(name, str(drawn), known or "see the engine's log in the report")
-        gaps = self._gaps(drawn)
+        gaps = self._gaps(drawn, sampling.temperature)
         worst = max(drawn, key=gaps.of_engine)
         gap = gaps.of_engine(worst)
         rounding = rms(gaps.rounding)
@@ -142,9 +158,8 @@ class SyncCheck:
             cause = known or "the engine differs under the job's own weights, or this model rounds unusually much"
         return judged(name, text, cause, gap=gap, bound=limit, rounding=rounding)
 
-    def _gaps(self, drawn: dict[int, list[Sample]]) -> _Gaps:
+    def _gaps(self, drawn: dict[int, list[Sample]], temperature: float) -> _Gaps:
         samples = [sample for own in drawn.values() for sample in own]
-        temperature = self._sampling.temperature
         ours = passes.forward(self._actor, samples, temperature)
         with flipped(self._actor, _ROUNDING_BIT[self._quantization]):
             moved = passes.forward(self._actor, samples, temperature)

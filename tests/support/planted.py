@@ -40,6 +40,10 @@ def drop_an_expert_silently():
     _alter_sync("_send", _without(EXPERT))
 
 
+def drop_an_adapter_silently():
+    _alter_sync("_send", _without("model.layers.0.self_attn.k_proj.lora_B.weight"))
+
+
 def swap_two_tensors():
     other = dict(zip(SWAPPED, reversed(SWAPPED), strict=True))
     _alter_sync("_send", lambda tensors: ((other.get(name, name), tensor) for name, tensor in tensors))

@@ -101,19 +101,40 @@ def test_a_fault_fails_only_the_lines_that_it_affects(tmp_path, llama, fault):
     assert "sync time" in checks
 
 
+def double_the_sets_gradient():
+    from rlmega.kernels.sets import SetLogprobs
+
+    backward = SetLogprobs.backward
+    patch(SetLogprobs, "backward", lambda self, upstream, buffer: backward(self, 2 * upstream, buffer))
+
+
+def test_sharp_sampling_hides_no_fault_and_no_scorer_runs(tmp_path, llama):
+    (tmp_path / "judge.py").write_text("def judge(**_):\n    open(__file__ + '.ran', 'w')\n")
+    settings = live_settings(tmp_path, llama) | {
+        "rollout.top_k": 1,
+        "reward.group_function": f"{tmp_path}/judge.py:judge",
+    }
+    faults = planted.give_the_engine_another_rope_base, double_the_sets_gradient
+    checks = run_verify(tmp_path, settings, before=functools.partial(plant, *faults))
+    assert failed(checks) == {"gradient", "engine"} and "RoPE" in checks["engine"]["cause"]
+    assert not (tmp_path / "judge.py.ran").exists()
+
+
 def test_an_engine_that_sees_otherwise_fails_the_image_alone(tmp_path):
     settings = live_settings(tmp_path, seeing.write_model(tmp_path / "model", "qwen2_5_vl"))
     assert failed(run_verify(tmp_path, settings, before=planted.mirror_the_engines_images)) == {"image"}
 
 
-def test_sglang_follows_and_shows_the_one_tensor_that_was_dropped(tmp_path, moe):
+def test_sglang_follows_and_shows_the_expert_and_the_adapter_that_were_dropped(tmp_path, moe):
     """The sync is checked twice: as it is, and then with the fault."""
     assert PYTHON.exists(), "run `make test`, or name SGLang's interpreter in RLMEGA_TEST_SGLANG_PYTHON"
     settings = live_settings(tmp_path, moe) | {"rollout.backend": "sglang", "rollout.sglang.python": FORKING_PYTHON}
+    settings |= {"actor.lora.rank": 4, "rollout.top_k": 20}
     checks = run_verify(tmp_path, settings, before=check_the_sync_again_with_a_fault)
     assert failed(checks) == {"faulty sync", "faulty engine"}
     assert checks["sync"]["status"] == checks["engine"]["status"] == "ok"
-    assert "write model.layers.3.mlp.experts.w13_weight in engine 0" in checks["faulty sync"]["text"]
+    dropped = "model.layers.3.mlp.experts.w13_weight, model.layers.0.self_attn.qkv_proj.lora_B"
+    assert f"write {dropped} in engine 0" in checks["faulty sync"]["text"]
 
 
 def check_the_sync_again_with_a_fault():
@@ -128,6 +149,7 @@ def check_the_sync_again_with_a_fault():
         ended = run(self, names, check)
         if "sync" in names:
             planted.drop_an_expert_silently()
+            planted.drop_an_adapter_silently()
             faulty = [f"faulty {name}" for name in names]
             run(self, faulty, lambda: (replace(each, check=f"faulty {each.check}") for each in check()))
         return ended
@@ -234,6 +256,13 @@ def test_bad_arguments_are_refused(tmp_path, monkeypatch, capsys, arguments, mes
     with pytest.raises(SystemExit, match="2"):
         main([*arguments, "--config", "quickstart"])
     assert message in capsys.readouterr().err
+
+
+def test_the_report_replaces_no_other_file(tmp_path, capsys):
+    (tmp_path / "job.yaml").write_text("model: {}")
+    with pytest.raises(SystemExit, match="2"):
+        main(["verify", "--config", "quickstart", "--json", str(tmp_path / "job.yaml")])
+    assert "is not an earlier report" in capsys.readouterr().err
 
 
 def test_a_flip_moves_every_number_and_a_second_undoes_it():

@@ -56,6 +56,10 @@ class Experts(Block):
     matrices: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
 
     @property
+    def needs_gpu_in_sglang(self) -> str:
+        return "a shared expert with a gate" if self.shared_gate else ""
+
+    @property
     def runs_in_fp8(self) -> bool:
         return not self.biases
 

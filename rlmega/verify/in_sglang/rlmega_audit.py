@@ -50,3 +50,6 @@ def _weights(model: torch.nn.Module) -> Iterator[tuple[str, Tensor]]:
     for name, parameter in model.named_parameters():
         if parameter.is_floating_point() and parameter.dim() and parameter.numel():
             yield name, parameter.data
+    for name, module in model.named_modules():
+        for matrix, tensor in getattr(module, "adapter_matrices", {}).items():
+            yield f"{name}.{matrix}", tensor
