@@ -67,7 +67,7 @@ def pack(
 ) -> Pack:
     """The loss tokens of `samples[i]` take the slots from `first_slots[i]` on."""
     segments = list(_segments(bundles))
-    ids = _join([_fed(samples[segment.sample])[segment.shared :].copy() for segment in segments])
+    ids = _join([_fed(samples[segment.sample], segment.shared) for segment in segments])
     images, image_places = _images(samples, segments)
     positions = _positions(samples, segments, with_images=bool(images))
     places, labels, slots = _targets(samples, first_slots, segments)
@@ -114,9 +114,9 @@ def _segments(bundles: Sequence[Bundle]) -> Iterator[Segment]:
         start += item.tokens
 
 
-def _fed(sample: Sample) -> np.ndarray:
+def _fed(sample: Sample, start: int) -> np.ndarray:
     """Nothing is predicted from the last token."""
-    return np.array(sample.prompt_ids + sample.response_ids[:-1], np.int64)
+    return np.array((sample.prompt_ids + sample.response_ids)[start:-1], np.int64)
 
 
 def _positions(samples: Sequence[Sample], segments: Sequence[Segment], with_images: bool) -> np.ndarray:

@@ -176,7 +176,7 @@ class Conversation:
 
     def _note_turn(self) -> None:
         """Where the prompt ended in the assistant's opening words, the turn holds those."""
-        if self._last and self._last.opening and self._past[-1]["role"] == "assistant":
+        if self._last and not self._last.parent and self._past[-1]["role"] == "assistant":
             self._past.pop()
         reply = self.reply
         reply.calls = [

@@ -55,6 +55,8 @@ class Exchange:
         return chain[::-1]
 
     def context(self) -> list[int]:
+        if not self.parent:  # the same list for a whole group, which then travels once
+            return self.added
         return [token for each in self.chain()[:-1] for token in each.added + each.reply.ids] + self.added
 
     def length(self) -> int:

@@ -227,7 +227,7 @@ def test_a_users_function_gives_rewards_and_its_failures_cost_one_sample(tmp_pat
     assert read_step(tmp_path, 1, tiny.VOCABULARY) == samples
 
 
-def test_after_an_engine_failure_only_unfinished_conversations_start_again():
+def test_after_an_engine_failure_conversations_go_on_from_the_lost_turn():
     async def swallowing(chat):
         with contextlib.suppress(Exception):
             await chat.generate()

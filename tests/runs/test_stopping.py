@@ -357,9 +357,10 @@ def overflow_from_step_three():
 
     run = Model._run
 
-    def overflowing(self, packs, size, temperature, loss):
+    def overflowing(self, packs, batch, temperature, loss, as_drawn):
         factor = torch.inf if self.updates >= 3 else 1
-        return run(self, packs, size, temperature, loss and (lambda outputs, slots: loss(outputs, slots) * factor))
+        scaled = loss and (lambda outputs, slots: loss(outputs, slots) * factor)
+        return run(self, packs, batch, temperature, scaled, as_drawn)
 
     patch(Model, "_run", overflowing)
 

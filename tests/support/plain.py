@@ -9,6 +9,7 @@ import copy
 import itertools
 import math
 from collections import defaultdict
+from pathlib import Path
 from statistics import fmean, stdev
 from unittest import mock
 
@@ -20,11 +21,17 @@ from tiny import write_steps
 from transformers import AutoModel, AutoModelForCausalLM
 
 TOLERANCE = 1e-4
+# Adam magnifies the rounding of gradients near epsilon, and delta nets have many. At 1e-8, transformers' own step 3 is
+# 7e-5 from fp64.
+DELTA_NETS = {"actor.adam_eps": 1e-6, "critic.adam_eps": 1e-6}
 
 
 def assert_trains_like_transformers(folder, steps, settings, ranks=1, before=None, timeout=300, trainer=None):
     """Returns rlmega's metrics. A row's "gap", one number a token, makes its engine differ from the trainer."""
     settings = {"actor.lr": 3e-4, "critic.lr": 3e-4, "rollout.replay_dir": folder / "replay"} | settings
+    config = Path(settings["model.path"]) / "config.json"
+    if config.exists() and "linear_attention" in config.read_text():
+        settings = DELTA_NETS | settings
     steps = copy.deepcopy(steps)
     trainer = (trainer or PlainTrainer)(configure(folder / "run", settings), len(steps))
     expected = [trainer.step(rows) for rows in steps]

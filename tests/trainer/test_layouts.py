@@ -35,12 +35,12 @@ def expect(stages=None):
 
     upload = Model._upload
 
-    def checked(model, pack, **options):
+    def checked(model, pack, *more, **options):
         assert len(pack.ids) <= model.role.tokens_per_microbatch
         if stages:
             counts = [len(chunk.decoder.layers) for chunk in model.chunks]
             assert counts == stages[model.chunks[0].pp_group.rank()]
-        return upload(model, pack, **options)
+        return upload(model, pack, *more, **options)
 
     patch(Model, "_upload", checked)
 

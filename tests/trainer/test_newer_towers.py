@@ -29,8 +29,7 @@ def models(tmp_path_factory):
         ("qwen3_vl", 1, PPO | {"actor.freeze_vision_tower": True, "critic.recompute": True}),
         ("qwen3_vl_moe", 4, GRPO | layout(pp=2, cp=2, ep=2) | {"actor.recompute": True}),
         ("qwen3_5", 4, GRPO | layout(tp=2, pp=2)),
-        # Adam magnifies the rounding of gradients near epsilon. At 1e-8, transformers' own step 3 is 7e-5 from fp64.
-        ("qwen3_5_moe", 2, GRPO | layout(cp=2, ep=2) | {"actor.adam_eps": 1e-6}),
+        ("qwen3_5_moe", 2, GRPO | layout(cp=2, ep=2)),
     ],
     ids=["vl-tp2-pp2-vpp2", "vl-ppo", "vl-moe-pp2-cp2-ep2", "3.5-tp2-pp2", "3.5-moe-cp2-ep2"],
 )

@@ -150,7 +150,7 @@ MISUSES = {
     ),
     "a loss that is no function": ("run.actor.update(batch, batch['rewards'])", "The loss is a Tensor"),
     "a mean of samples": ("batch.mean(batch.scores)", "batch.mean or batch.variance is given the shape"),
-    "another head": ("run.actor.values(batch)", "gives logprobs and entropy, and no values"),
+    "another head": ("run.actor.values(batch)", "gives logprobs, full_logprobs, entropy, and no values"),
     "samples that differ": ("run.make_batch([rlmega.Sample(0, [1], [rank])])", "Every rank must make the same calls"),
     "a token past the vocabulary": ("run.make_batch([rlmega.Sample(0, [1], [1003])])", "token ids below 1003"),
 }
