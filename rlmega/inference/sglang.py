@@ -8,7 +8,6 @@ import base64
 import contextlib
 import functools
 import json
-import resource
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -25,6 +24,7 @@ from rlmega.inference.sglang_replies import read_routes, read_sets
 from rlmega.inference.sglang_server import Server
 from rlmega.inference.sglang_settings import capacity, server_settings, visible_name
 from rlmega.models.source import ModelSource
+from rlmega.support.descriptors import allow_descriptors
 
 _MEMORY = ("kv_cache", "weights", "cuda_graph")
 
@@ -54,9 +54,7 @@ class SGLangEngine:
         engines = world.size // tp
         seed = (config.trainer.seed * engines + self.index) % 2**31
         flags, env = server_settings(config, model, dtype, seed, engines, gpus if world.device.type == "cuda" else None)
-        # Each request is a socket, here and in the server, which inherits the limit. The usual one is 1,024.
-        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 4 * MOST_REQUESTS)), hard))
+        allow_descriptors(4 * MOST_REQUESTS)  # each request is a socket, here and in the server
         log = config.run_folder / f"logs/sglang_{self.index}.log"
         window = model.family.narrowest_window(config.context)
         self._launch = functools.partial(Server, config.rollout.sglang, flags, env, log, self.index, window)

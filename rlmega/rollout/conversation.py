@@ -104,10 +104,7 @@ class Conversation:
         """The model's next turn, without its stop token or the stop string that ended it."""
         stop = [stop] if isinstance(stop, str) else list(stop or ())
         exchange = self._checked_next(max_tokens, stop)
-        asked = (
-            self._pending if self._last else self._past + self._pending if self._pending else self._prompt.row.prompt
-        )
-        exchange.reasoning_open = self._template.opens_reasoning(exchange.added, asked)
+        exchange.reasoning_open = self._template.opens_reasoning(exchange.added, self._asking())
         self._busy = True
         try:
             await self._history.draw(exchange, max_tokens, stop)
@@ -174,14 +171,19 @@ class Conversation:
         self._history.check(self._next)
         return self._next
 
+    def _asking(self) -> str | list[Message]:
+        """What the next turn's added tokens were made from."""
+        if self._last:
+            return self._pending
+        return self._past + self._pending if self._pending else self._prompt.row.prompt
+
     def _note_turn(self) -> None:
         """Where the prompt ended in the assistant's opening words, the turn holds those."""
         if self._last and not self._last.parent and self._past[-1]["role"] == "assistant":
             self._past.pop()
         reply = self.reply
-        reply.calls = [
-            call or Call("unknown", {}) for call in reply.calls
-        ]  # some templates refuse a result without one
+        # Some templates refuse a tool's result without a call, so a broken one gets a stand-in.
+        reply.calls = [call or Call("unknown", {}) for call in reply.calls]
         self._past.append(as_message(reply, self.turns))
 
     def _add_pending(self, message: Mapping[str, Any]) -> None:

@@ -75,7 +75,7 @@ class History:
         self.budget = budget
         self.context = context
         self.out_of_room = False  # whether the latest request was refused for its length
-        self.refusal = ""  # why the latest was refused, if it was
+        self.refusal = ""  # the cause of the latest refusal, if there was one
         self._request = request
         self._numbers = itertools.count()
         self._exchanges: list[Exchange] = []  # in the order in which they ended

@@ -5,7 +5,6 @@ import asyncio
 import contextlib
 import json
 import os
-import resource
 import secrets
 import socket
 import threading
@@ -26,6 +25,7 @@ from rlmega.rollout.endpoint.session import Pending, Session
 from rlmega.rollout.guard import Limit
 from rlmega.rollout.history import History
 from rlmega.rollout.template import Variables
+from rlmega.support.descriptors import allow_descriptors
 
 T = TypeVar("T")
 MOST_BODY_BYTES = 32 * 2**20
@@ -94,8 +94,7 @@ class Endpoint:
             return self._url
 
     def _start(self) -> str:
-        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _DESCRIPTORS)), hard))
+        allow_descriptors(_DESCRIPTORS)
         listener = _listen(self._config.host)
         loop = asyncio.new_event_loop()
         stop = asyncio.Event()
