@@ -87,12 +87,14 @@ def train(side: str, folder: Path, settings: list[str]) -> Result:
     if side == "verl":
         config = load_config(RECIPE, settings)
         assert config.trainer.steps
-        return run_verl(verl_settings(config), config.trainer.steps + 1, folder)  # the first row is a validation
+        return run_verl(
+            verl_settings(config), lambda rows: len(rows) > config.trainer.steps, folder
+        )  # the first row is a validation
     output = folder / f"run_{side}"
     shutil.rmtree(output, ignore_errors=True)  # a resumed run would have no wall time
     own = overrides({"rollout.max_staleness": side, "trainer.output_dir": output})
     command = ["rlmega", "ppo", "--config", RECIPE, *settings, *own]
-    result = run(command, None, output / "metrics.jsonl", folder / f"run_{side}.log", {})
+    result = run(command, lambda rows: False, output / "metrics.jsonl", folder / f"run_{side}.log", {})
     merge(output, folder / f"model_{side}")
     return result
 

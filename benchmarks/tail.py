@@ -7,11 +7,10 @@ python -m benchmarks.tail FOLDER [--sides 8 verl 0 2]
 
 import argparse
 import json
-import math
 from pathlib import Path
 from statistics import fmean
 
-from benchmarks.trainers import SAMPLES, Job, rlmega, verl
+from benchmarks.trainers import SAMPLES, Job, Rows, rlmega, verl
 
 LIMIT = 6144
 VERL_BOUND = 8
@@ -20,19 +19,31 @@ ASYNC = (
     f"trainer.v1.sampler.max_off_policy_threshold={VERL_BOUND + 1}",  # it counts a fresh sample as 1
 )
 PHASES = ("gen", "ref", "update_actor", "step")
-
-Rows = list[dict[str, float]]
+STEADY_WITHIN = 0.1  # of generated to trained tokens
 
 
 def steady_steps(side: str, folder: Path, timed: int) -> Rows:
-    """A stream is steady once it has trained all that its first step admitted. verl keeps one batch ahead."""
+    """A stream has warmed up once it has trained all that its first step admitted. verl keeps one batch ahead."""
     warm_up = 2 if side == "verl" else int(side) + 1
-    if side != "verl":  # a wait for groups at the bound recurs with this period, so whole periods are timed
-        timed = math.ceil(timed / warm_up) * warm_up
+    if side != "verl":  # the slow steps, which wait for groups at the bound, must not be missed
+        timed = max(timed, warm_up)
     job = Job(folder, LIMIT, warm_up + timed, memory_fraction=0.3, token_budget=8192, unreached=20)
-    result = verl(job, *ASYNC) if side == "verl" else rlmega(job, f"rollout.max_staleness={side}")
+    if side == "verl":
+        result = verl(job, *ASYNC)
+    else:
+        job.may_end = lambda rows: abs(generated_to_trained(rows[warm_up:]) - 1) <= STEADY_WITHIN
+        result = rlmega(job, f"rollout.max_staleness={side}")
     (folder / f"tail_{side}.json").write_text(json.dumps(result.rows))
-    return [row | {"trained": row["response_length/mean"] * job.prompts * SAMPLES} for row in result.rows[warm_up:]]
+    return result.rows[warm_up:]
+
+
+def trained_tokens(rows: Rows) -> float:
+    """In a step."""
+    return mean(rows, "response_length/mean") * Job.prompts * SAMPLES
+
+
+def generated_to_trained(rows: Rows) -> float:
+    return mean(rows, "perf/generated_tokens") / trained_tokens(rows)
 
 
 def mean(rows: Rows, metric: str) -> float:
@@ -44,10 +55,11 @@ def describe(side: str, rows: Rows) -> list[str]:
     staleness = "rollout/staleness/mean" if ours else "training/off_policy/trajectory_staleness_worst/mean"
     return [
         f"rlmega, bound {side}" if ours else f"verl, bound {VERL_BOUND}",
+        str(len(rows)),
         *(f"{mean(rows, f'timing_s/{phase}'):.2f}" for phase in PHASES),
         f"{mean(rows, staleness):.1f}",
         f"{mean(rows, 'response_length/mean'):,.0f}",
-        f"{mean(rows, 'perf/generated_tokens') / mean(rows, 'trained'):.2f}" if ours else "",
+        f"{generated_to_trained(rows):.2f}" if ours else "",
     ]
 
 
@@ -57,12 +69,12 @@ def main() -> None:
     parser.add_argument("--sides", nargs="+", default=["8", "verl", "0", "2"], help="a bound on staleness, or verl")
     parser.add_argument("--steps", type=int, default=5, help="that are timed, at least")
     options = parser.parse_args()
-    columns = ["", *PHASES, "staleness", "response", "generated / trained", "trained tokens/s", "the first row's lead"]
+    columns = ["", "steps", *PHASES, "staleness", "response", "generated / trained", "tokens/s", "the first's lead"]
     print(f"| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
     rates = []
     for side in options.sides:
         rows = steady_steps(side, options.folder.resolve(), options.steps)
-        rates.append(mean(rows, "trained") / mean(rows, "timing_s/step"))
+        rates.append(trained_tokens(rows) / mean(rows, "timing_s/step"))
         cells = [*describe(side, rows), f"{rates[-1]:,.0f}", f"{rates[0] / rates[-1]:.2f}x"]
         print(f"| {' | '.join(cells)} |", flush=True)
 

@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,6 +19,9 @@ RECIPE = "gsm8k_grpo_qwen25_05b"
 HERE = Path(__file__).resolve().parent
 ENGINE = {"attention_backend": "triton", "sampling_backend": "pytorch"}
 
+Rows = list[dict[str, float]]  # each step's metrics
+Enough = Callable[[Rows], bool]
+
 
 @dataclass
 class Job:
@@ -28,10 +32,14 @@ class Job:
     memory_fraction: float = 0.25  # holds every sample's cache, and lets verl keep its engine awake throughout
     token_budget: int = 12288  # of a micro-batch in the update
     unreached: int = 0  # further steps that the trainer is told of, so that a stream does not run dry
+    may_end: Enough | None = None  # if given, the job goes on past `steps` until this holds
+
+    def is_done(self, rows: Rows) -> bool:
+        return len(rows) >= self.steps and (not self.may_end or self.may_end(rows))
 
 
 class Result(NamedTuple):
-    rows: list[dict[str, float]]  # each step's metrics
+    rows: Rows
     times: list[float]  # seconds from the launch until each was written
 
     @property
@@ -71,7 +79,7 @@ def rlmega_settings(job: Job) -> dict[str, Any]:
 def rlmega(job: Job, *more: str, program: str = "rlmega") -> Result:
     shutil.rmtree(job.folder / "rlmega", ignore_errors=True)
     command = [program, "ppo", "--config", RECIPE, *overrides(rlmega_settings(job)), *more]
-    return run(command, job.steps, job.folder / "rlmega/metrics.jsonl", job.folder / "rlmega.log", {})
+    return run(command, job.is_done, job.folder / "rlmega/metrics.jsonl", job.folder / "rlmega.log", {})
 
 
 def verl(job: Job, *more: str) -> Result:
@@ -94,7 +102,7 @@ def verl(job: Job, *more: str) -> Result:
         "actor_rollout_ref": worker,
         "trainer": {"total_training_steps": job.steps + job.unreached, "val_before_train": False},
     }
-    return run_verl([*overrides(settings), *more], job.steps, folder)
+    return run_verl([*overrides(settings), *more], job.is_done, folder)
 
 
 def verl_tuning() -> list[str]:
@@ -134,7 +142,7 @@ def verl_tuning() -> list[str]:
     return overrides(settings)
 
 
-def run_verl(settings: list[str], rows: int, folder: Path) -> Result:
+def run_verl(settings: list[str], enough: Enough, folder: Path) -> Result:
     # Ray and SGLang stay on loopback. Without this file in its home, Ray also asks for cloud metadata.
     home = folder / "home"
     home.mkdir(exist_ok=True)
@@ -151,11 +159,11 @@ def run_verl(settings: list[str], rows: int, folder: Path) -> Result:
         "VERL_FILE_LOGGER_PATH": str(folder / "verl.jsonl"),
     }
     command = ["verl.trainer.main_ppo", *verl_tuning(), *settings]
-    return run(command, rows, folder / "verl.jsonl", folder / "verl.log", environment)
+    return run(command, enough, folder / "verl.jsonl", folder / "verl.log", environment)
 
 
-def run(command: list[str], rows: int | None, metrics: Path, log: Path, environment: dict[str, str]) -> Result:
-    """Runs a module, and ends it once it has logged that many rows. With None, it runs to its own end."""
+def run(command: list[str], enough: Enough, metrics: Path, log: Path, environment: dict[str, str]) -> Result:
+    """Runs a module to its own end, or until it has logged enough rows."""
     metrics.unlink(missing_ok=True)
     start = time.monotonic()
     times: list[float] = []
@@ -166,10 +174,11 @@ def run(command: list[str], rows: int | None, metrics: Path, log: Path, environm
     try:
         while True:
             code = trainer.poll()
-            lines = metrics.read_text().split("\n")[:-1][:rows] if metrics.exists() else []
+            lines = metrics.read_text().split("\n")[:-1] if metrics.exists() else []
             times += [time.monotonic() - start] * (len(lines) - len(times))
-            if len(lines) == rows or (rows is None and code == 0):
-                return Result([_metrics(line) for line in lines], times)
+            rows = [_metrics(line) for line in lines]
+            if enough(rows) or code == 0:
+                return Result(rows, times)
             if code is not None:
                 sys.exit(f"{command[0]} failed: see {log}")
             time.sleep(0.1)

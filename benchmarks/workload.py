@@ -14,7 +14,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"  # decoding skips the ids that it lacks
-TAIL_ENDS = [2, *range(60000, 60151)]  # one token in 1,000 ends a response, so lengths are exponential for any trainer
+TAIL_MEAN = 1000
 
 
 def _shape(layers: int, hidden: int, inner: int, heads: int, kv_heads: int, **rest: Any) -> dict[str, Any]:
@@ -37,9 +37,14 @@ SHAPES = {
 }
 
 
-def write(folder: Path, shape: str, prompt_tokens: int, tokenizer_name: str = TOKENIZER, tail: bool = False) -> None:
-    """Writes `folder`/model, and the prompts with their length beside it."""
-    config = AutoConfig.for_model(**SHAPES[shape] | ({"eos_token_id": TAIL_ENDS} if tail else {}))
+def write(folder: Path, shape: str, prompt_tokens: int, tokenizer_name: str = TOKENIZER, tail: int = 0) -> None:
+    """Writes `folder`/model, and the prompts with their length beside it.
+
+    With `tail`, one token in that many ends a response, so lengths are exponential for any trainer.
+    """
+    config = AutoConfig.for_model(**SHAPES[shape])
+    if tail:
+        config.eos_token_id = [2, *range(60000, 60000 + config.vocab_size // tail)]
     torch.manual_seed(0)
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
         AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder / "model")
@@ -73,6 +78,6 @@ if __name__ == "__main__":
     parser.add_argument("--shape", choices=SHAPES, default="1.5b")
     parser.add_argument("--prompt-tokens", type=int, default=1024)
     parser.add_argument("--tokenizer", default=TOKENIZER)
-    parser.add_argument("--tail", action="store_true", help="give the responses lengths with a long tail")
+    parser.add_argument("--tail", type=int, nargs="?", const=TAIL_MEAN, default=0, help="the responses' mean length")
     options = parser.parse_args()
     write(options.folder, options.shape, options.prompt_tokens, options.tokenizer, options.tail)
