@@ -77,7 +77,8 @@ def main() -> None:
     options = parser.parse_args()
     mesh = Mesh(join_world(Meeting(Placement.from_environment()), torch.device("cuda", 0)), ParallelConfig(), 0)
     source = ModelSource(str(options.folder / "model"))
-    actor = Model("actor", source, RoleConfig(tokens_per_microbatch=options.budget), mesh, torch.bfloat16)
+    role = RoleConfig(tokens_per_microbatch=options.budget, layers="torch")
+    actor = Model("actor", source, role, mesh, torch.bfloat16)
     samples = episodes(options.groups, source.hf.vocab_size)
     batch = Batch(samples, plan_updates([each.summary() for each in samples], 1, 1, source.family.flops(), True), 0)
     tokens: dict[str, int] = {}

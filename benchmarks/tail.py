@@ -7,6 +7,7 @@ python -m benchmarks.tail FOLDER [--sides 8 verl 0 2]
 
 import argparse
 import json
+import sys
 from pathlib import Path
 from statistics import fmean
 
@@ -34,6 +35,8 @@ def steady_steps(side: str, folder: Path, timed: int) -> Rows:
         job.may_end = lambda rows: abs(generated_to_trained(rows[warm_up:]) - 1) <= STEADY_WITHIN
         result = rlmega(job, f"rollout.max_staleness={side}")
     (folder / f"tail_{side}.json").write_text(json.dumps(result.rows))
+    if len(result.rows) == job.steps + job.unreached:
+        sys.exit(f"At a bound of {side}, the stream ran dry before it was steady.")
     return result.rows[warm_up:]
 
 

@@ -130,6 +130,7 @@ def verl_tuning() -> list[str]:
             "tensor_model_parallel_size": 1,
             "log_prob_max_token_len_per_gpu": 49152,
             "free_cache_engine": False,
+            "max_num_seqs": 512,  # as rlmega's. Its default would hold back the batch that it keeps ahead
             "+engine_kwargs.sglang": engine,
         },
     }
