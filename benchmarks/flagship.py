@@ -86,9 +86,10 @@ def make_start(folder: Path, lengths: list[str] | None, more: list[str]) -> None
 def train(side: str, folder: Path, settings: list[str]) -> Result:
     if side == "verl":
         config = load_config(RECIPE, settings)
-        assert config.trainer.steps
+        steps = config.trainer.steps
+        assert steps
         return run_verl(
-            verl_settings(config), lambda rows: len(rows) > config.trainer.steps, folder
+            verl_settings(config), lambda rows: len(rows) > steps, folder
         )  # the first row is a validation
     output = folder / f"run_{side}"
     shutil.rmtree(output, ignore_errors=True)  # a resumed run would have no wall time
