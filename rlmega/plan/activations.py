@@ -88,7 +88,8 @@ class Activations:
             rest = sum(kept[size:])
             return len(kept[:size]) * self._stream + rest, max(max(kept[:size], default=0) - rest, 0)
         blocks = [sum(kept[start : start + size]) for start in range(0, len(kept), size)]
-        return len(blocks) * self._stream, max(blocks, default=0)
+        # A block that is computed again has its input already.
+        return len(blocks) * self._stream, max(blocks, default=self._stream) - self._stream
 
     def _layer(self, kind: LayerKind) -> _Layer:
         footprints = []
