@@ -15,7 +15,7 @@ from rlmega.config.overrides import megatron_settings
 from rlmega.config.schema import ParallelConfig, RoleConfig
 from rlmega.kernels.attention import repeat_rows
 from rlmega.megatron.head import PolicyHead, SpanLoss, Targets
-from rlmega.megatron.patches import wgrad
+from rlmega.megatron.patches import bias, wgrad
 from rlmega.megatron.spec import architecture, block_spec, transformer_impl
 from rlmega.megatron.tower import build_tower
 from rlmega.models.families import Family
@@ -24,6 +24,7 @@ from rlmega.models.families import Family
 def transformer_config(
     family: Family, parallel: ParallelConfig, role: RoleConfig, dtype: torch.dtype
 ) -> TransformerConfig:
+    bias.install()
     wgrad.install()
     return TransformerConfig(
         **architecture(family, parallel),

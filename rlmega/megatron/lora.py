@@ -101,11 +101,11 @@ class _Adapter(torch.nn.Module):
         narrow = F.linear(hidden, down)  # before the gather, so that the backward pass keeps only this rank's tokens
         if self._column and self._sequence_parallel:
             hidden, narrow = (gather_from_sequence_parallel_region(x, group=self._tp) for x in (hidden, narrow))
-        output = F.linear(hidden, weight).addmm_(narrow, up.T, alpha=self._scale)
+        # The bias comes first, so that a new adapter rounds exactly as the reference does.
+        output = F.linear(hidden, weight, bias).addmm_(narrow, up.T, alpha=self._scale)
         if self.rounded:
-            output = _WithValue.apply(output, lambda: F.linear(hidden, self.merge(weight)))
-        # The bias apart, as Megatron adds it, so that a new adapter rounds exactly as the reference does.
-        return (output if bias is None else output + bias)[:, None]
+            output = _WithValue.apply(output, lambda: F.linear(hidden, self.merge(weight), bias))
+        return output[:, None]
 
     def merge(self, weight: Tensor) -> Tensor:
         return merged(weight, *self.shard(*self.factors()), self._scale)

@@ -157,7 +157,8 @@ def test_a_tensor_left_out_of_the_sync_is_named(tmp_path, live):
         run_job(tmp_path / "run", live, before=leave_out_a_tensor)
 
 
-def test_bf16_weights_survive_a_step_at_lr_zero_and_the_first_ratio_is_one(tmp_path, qwen2):
+@pytest.mark.parametrize(("tp", "lora"), [(1, {}), (2, {}), (1, {"actor.lora.rank": 4})], ids=["alone", "tp", "lora"])
+def test_bf16_weights_survive_a_step_at_lr_zero_and_the_first_ratio_is_one(tmp_path, qwen2, tp, lora):
     settings = {
         "model.path": qwen2,
         "model.dtype": "bf16",
@@ -166,8 +167,9 @@ def test_bf16_weights_survive_a_step_at_lr_zero_and_the_first_ratio_is_one(tmp_p
         "algorithm.kl_loss_estimator": "abs",
         "algorithm.epochs": 2,
         "actor.lr": 0,
+        "parallel.tp": tp,
     }
-    for step in run_job(tmp_path / "run", settings):
+    for step in run_job(tmp_path / "run", settings | lora, tp):
         assert step["actor/grad_norm"] > 0
         assert step["actor/kl_loss"] == step["actor/ppo_kl"] == step["actor/pg_clipfrac"] == 0
 
