@@ -88,9 +88,7 @@ def train(side: str, folder: Path, settings: list[str]) -> Result:
         config = load_config(RECIPE, settings)
         steps = config.trainer.steps
         assert steps
-        return run_verl(
-            verl_settings(config), lambda rows: len(rows) > steps, folder
-        )  # the first row is a validation
+        return run_verl(verl_settings(config), lambda rows: len(rows) > steps, folder)  # the first row is a validation
     output = folder / f"run_{side}"
     shutil.rmtree(output, ignore_errors=True)  # a resumed run would have no wall time
     own = overrides({"rollout.max_staleness": side, "trainer.output_dir": output})

@@ -226,4 +226,11 @@ class _RepeatRows(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         total = gradient.new_zeros(ctx.shape, dtype=torch.float32)
-        return total.index_add_(0, ctx.saved_tensors[0], gradient.float()).to(gradient.dtype), None
+        (index,) = ctx.saved_tensors
+        if gradient.is_cuda:
+            from rlmega.kernels.pointwise_triton import add_rows
+
+            add_rows(total, index, gradient)
+        else:
+            total.index_add_(0, index, gradient.float())
+        return total.to(gradient.dtype), None

@@ -1,4 +1,4 @@
-"""RoPE and gated activations. RoPE and SwiGLU are one Triton kernel each way on a GPU, and compute in fp32."""
+"""RoPE, RMSNorm and gated activations. On a GPU, RoPE, RMSNorm and SwiGLU take one pass each way, in fp32."""
 
 import torch
 import torch.nn.functional as F
@@ -8,19 +8,28 @@ from torch import Tensor
 def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """heads: [tokens, heads, size], whose two halves pair up. cos and sin: [tokens, size / 2].
 
-    With fewer frequencies than that, only the start of each head turns.
+    With fewer frequencies than that, only the start of each head turns. The heads may also come as [tokens, groups,
+    heads, size], as they lie in a fused projection, and the result then has one axis for both.
     """
     turning = 2 * cos.shape[-1]
     if turning < heads.shape[-1]:
-        return torch.cat([rotate(heads[..., :turning], cos, sin), heads[..., turning:]], dim=-1)
+        return torch.cat([rotate(heads[..., :turning], cos, sin), heads[..., turning:].flatten(1, -2)], dim=-1)
     if heads.is_cuda:
         from rlmega.kernels.pointwise_triton import Rotate
 
         return Rotate.apply(heads, cos, sin)
-    first, second = heads.chunk(2, dim=-1)
+    first, second = heads.flatten(1, -2).chunk(2, dim=-1)
     cos = cos[:, None]
     sin = sin[:, None]
     return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(heads.dtype)
+
+
+def scaled_rms_norm(hidden: Tensor, weight: Tensor, eps: float) -> Tensor:
+    if hidden.is_cuda:
+        from rlmega.kernels.norm_triton import RMSNorm
+
+        return RMSNorm.apply(hidden, weight, eps)
+    return F.rms_norm(hidden, weight.shape, weight, eps)
 
 
 def swiglu(both: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""The kernels behind pointwise.py. The token count is only a grid size, so a new one compiles nothing."""
+"""The kernels for RoPE, SwiGLU and the gradient of repeated rows. A new token count compiles nothing."""
 
 from typing import Any
 
@@ -16,21 +16,24 @@ class Rotate(torch.autograd.Function):
         cos = cos.contiguous()
         sin = sin.contiguous()
         ctx.angles = cos, sin
+        ctx.shape = heads.shape
         return _turn(heads, cos, sin, 1.0)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         cos, sin = ctx.angles
-        return _turn(gradient, cos, sin, -1.0), None, None
+        return _turn(gradient, cos, sin, -1.0).view(ctx.shape), None, None
 
 
 def _turn(heads: Tensor, cos: Tensor, sin: Tensor, direction: float) -> Tensor:
-    tokens, count, size = heads.shape
-    out = heads.new_empty(heads.shape)
+    heads = heads if heads.dim() == 4 else heads[:, None]
+    tokens, groups, of_a_group, size = heads.shape
+    count = groups * of_a_group
+    out = heads.new_empty(tokens, count, size)
     block = triton.next_power_of_2(size // 2)
     rows = max(min(_BLOCK // block, triton.next_power_of_2(count)), 1)
     _rotate[tokens, triton.cdiv(count, rows)](
-        heads, cos, sin, out, *heads.stride(), direction, count, size, rows, block
+        heads, cos, sin, out, *heads.stride(), direction, count, of_a_group, size, rows, block
     )
     return out
 
@@ -54,6 +57,22 @@ class SwiGLU(torch.autograd.Function):
         return out
 
 
+def add_rows(total: Tensor, index: Tensor, rows: Tensor) -> None:
+    """total[index] += rows, where an index may repeat. torch would first copy the rows into total's dtype."""
+    grid = (triton.cdiv(rows.numel(), _BLOCK),)
+    _add_rows[grid](total, index.contiguous(), rows.contiguous(), len(index), total.shape[1:].numel(), _BLOCK)
+
+
+@triton.jit(do_not_specialize=["count"])
+def _add_rows(
+    total: tl.tensor, index: tl.tensor, rows: tl.tensor, count: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    place = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    real = place // WIDTH < count
+    target = tl.load(index + place // WIDTH, real).to(tl.int64) * WIDTH + place % WIDTH
+    tl.atomic_add(total + target, tl.load(rows + place, real).to(total.dtype.element_ty), real, sem="relaxed")
+
+
 @triton.jit
 def _rotate(
     heads: tl.tensor,
@@ -61,10 +80,12 @@ def _rotate(
     sines: tl.tensor,
     out: tl.tensor,
     token_stride: tl.tensor,
+    group_stride: tl.tensor,
     head_stride: tl.tensor,
     stride: tl.tensor,
     direction: tl.tensor,
     COUNT: tl.constexpr,
+    OF_A_GROUP: tl.constexpr,
     SIZE: tl.constexpr,
     HEADS: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -75,7 +96,8 @@ def _rotate(
     real = (head < COUNT) & (pair < SIZE // 2)
     cos = tl.load(cosines + token * (SIZE // 2) + pair, pair < SIZE // 2)
     sin = tl.load(sines + token * (SIZE // 2) + pair, pair < SIZE // 2) * direction
-    source = heads + token * token_stride + head * head_stride + pair * stride
+    start = token * token_stride + head // OF_A_GROUP * group_stride + head % OF_A_GROUP * head_stride
+    source = heads + start + pair * stride
     first = tl.load(source, real).to(tl.float32)
     second = tl.load(source + SIZE // 2 * stride, real).to(tl.float32)
     target = out + (token * COUNT + head) * SIZE + pair

@@ -87,8 +87,11 @@ class GroupedSelfAttention(MegatronModule):
         query, key, value = projected.view(tokens, -1, sum(self._of_a_group)).split(self._of_a_group, dim=-1)
         if block.gated:  # each head's gate follows its query
             query, gate = query.unflatten(-1, (-1, 2, block.head_dim)).unbind(-2)
-        query = self.q_layernorm(query.reshape(tokens, -1, block.head_dim))
-        key = self.k_layernorm(key)
+        else:
+            query = query.unflatten(-1, (-1, block.head_dim))  # still in groups: one axis for all heads takes a copy
+        if block.qk_norms:
+            query = self.q_layernorm(query.flatten(1, 2))
+            key = self.k_layernorm(key)
 
         attend = recomputed(self.config, functools.partial(self._attend, layout=packed_seq_params))
         attended = attend(query, key, value).reshape(tokens, 1, -1)
@@ -99,7 +102,7 @@ class GroupedSelfAttention(MegatronModule):
     def _attend(self, query: Tensor, key: Tensor, value: Tensor, layout: TokenLayout) -> Tensor:
         if self.block.rope is not None:
             query, key = (rotate(heads, *layout.angles[self.block.rope]) for heads in (query, key))
-        return self.core_attention(query, key, value, layout.runs)
+        return self.core_attention(query.flatten(1, -2), key, value, layout.runs)
 
     def _qk_norm(self, modules: Modules, size: int) -> torch.nn.Module:
         config = self.config

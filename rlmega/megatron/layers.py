@@ -20,7 +20,7 @@ from megatron.core.transformer.moe.shared_experts import SharedExpertMLP
 from megatron.core.transformer.utils import make_sharded_tensors_for_checkpoint
 from torch import Tensor
 
-from rlmega.kernels.pointwise import geglu, swiglu
+from rlmega.kernels.pointwise import geglu, scaled_rms_norm, swiglu
 from rlmega.models import blocks
 
 
@@ -52,7 +52,7 @@ class WithShardedWeights(MegatronModule):
 
 def rms_norm(hidden: Tensor, weight: Tensor, config: TransformerConfig) -> Tensor:
     if not config.layernorm_zero_centered_gamma:
-        return F.rms_norm(hidden, weight.shape, weight, config.layernorm_epsilon)
+        return scaled_rms_norm(hidden, weight, config.layernorm_epsilon)
     normed = F.rms_norm(hidden, weight.shape, None, config.layernorm_epsilon)
     return torch.addcmul(normed, normed, weight)  # in bf16, 1 + weight would lose the weight's last bits
 

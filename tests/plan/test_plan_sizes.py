@@ -154,7 +154,7 @@ def test_an_update_holds_what_is_estimated(models, ranks, layout, cases):
 def _take_the_gpus_paths():
     """Only the kernels' arithmetic is left out. What is kept for the backward pass is decided by the real code: our
     GPU branches and autograd functions, and torch's formulas for its fused norm and its varlen attention."""
-    from rlmega.kernels import pointwise_triton
+    from rlmega.kernels import norm_triton, pointwise_triton
     from rlmega.megatron import attention, experts, latent, layers, tower
 
     def as_on_a_gpu(function):
@@ -164,14 +164,20 @@ def _take_the_gpus_paths():
 
         return call
 
-    callers = {layers: ["swiglu"], attention: ["rotate", "packed_attention"], experts: ["swiglu"], latent: ["rotate"]}
-    for module, names in (callers | {tower: ["_attend"]}).items():
+    callers = {layers: ["swiglu", "scaled_rms_norm"], attention: ["rotate", "packed_attention"], experts: ["swiglu"]}
+    for module, names in (callers | {latent: ["rotate"], tower: ["_attend"]}).items():
         for name in names:
             patch(module, name, as_on_a_gpu(getattr(module, name)))
     patch(F, "rms_norm", lambda *arguments: torch._fused_rms_norm(*arguments)[0])
 
     patch(pointwise_triton, "_swiglu", defaultdict(lambda: lambda both, upstream, out, *_: out.zero_()))
     patch(pointwise_triton, "_rotate", defaultdict(lambda: lambda heads, cos, sin, out, *_: out.zero_()))
+
+    def no_gradients(hidden, weight, upstream, out, sums, *_, **__):
+        out.zero_()
+        sums.zero_()
+
+    patch(norm_triton, "_gradients", defaultdict(lambda: no_gradients))
 
     def zeros(*tensors):
         return tuple(tensor.new_zeros(tensor.shape) for tensor in tensors)

@@ -69,10 +69,10 @@ class Attention(Block):
 
         kept = self.hidden * run.width * run.own_tokens * (self.norms.kept + run.learns("q_", "k_", "v_"))
         # Keys and values are views of the fused projection, so whatever keeps one keeps all of it.
-        # Queries are copied out of it, unless the rank has one KV head and they lie together already.
+        # A norm takes a copy of the queries, unless the rank has one KV head and they lie together already.
         keeps_projection = bool(self.qk_norms) or again
         if keeps_projection:
-            kept += projected + query * (self.kv_heads > run.tp)
+            kept += projected + query * (bool(self.qk_norms) and self.kv_heads > run.tp)
         if self.qk_norms == "whole" or (self.qk_norms and self.norms.centred):
             kept += query + key  # normed, and not yet scaled
         if self.gated or self.sinks:
