@@ -84,12 +84,12 @@ class Activations:
         if settings.get("recompute_granularity") != "full":
             return sum(kept), max((layer.recomputed for layer in layers), default=0)
         size = settings["recompute_num_layers"]
+        stream = self._stream  # the input of what is computed again, which is kept anyway
         if settings["recompute_method"] == "block":  # the first layers, each by itself; the rest are freed by then
             rest = sum(kept[size:])
-            return len(kept[:size]) * self._stream + rest, max(max(kept[:size], default=0) - rest, 0)
+            return len(kept[:size]) * stream + rest, max(max(kept[:size], default=0) - stream - rest, 0)
         blocks = [sum(kept[start : start + size]) for start in range(0, len(kept), size)]
-        # A block that is computed again has its input already.
-        return len(blocks) * self._stream, max(blocks, default=self._stream) - self._stream
+        return len(blocks) * stream, max(blocks, default=stream) - stream
 
     def _layer(self, kind: LayerKind) -> _Layer:
         footprints = []
