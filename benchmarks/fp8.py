@@ -3,7 +3,7 @@
 python -m benchmarks.workload FOLDER --shape 7b --prompt-tokens 512
 python -m benchmarks.fp8 FOLDER [--sides bf16 fp8]
 
-Random weights magnify rounding, and at this shape FP8's gap is over what rlmega accepts. So FP8 runs without that limit.
+At this shape, random weights give FP8 a larger gap than rlmega accepts, so FP8 runs without that limit.
 """
 
 import argparse
