@@ -39,6 +39,10 @@ class Channel:
             for tensor in (self._sizes(len(index), len(flat)), index, flat):
                 self._broadcast(tensor)
             del flat, bucket, tensor
+        self.end()
+
+    def end(self) -> None:
+        """Of one sync."""
         self._broadcast(self._sizes(0, 0))
 
     def receive(self) -> Iterator[tuple[str, Tensor]]:

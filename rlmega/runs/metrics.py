@@ -17,6 +17,14 @@ def peak_flops(device: torch.device) -> float | None:
     return next((tflops * 1e12 for name, tflops in _PEAK_TFLOPS.items() if name in card), None)
 
 
+def peak_memory(device: torch.device) -> int:
+    """The whole card, the engine included, with this process at its peak. On a CPU, this process."""
+    if device.type != "cuda":
+        return psutil.Process().memory_info().rss
+    free, total = torch.cuda.mem_get_info()
+    return total - free - torch.cuda.memory_reserved() + torch.cuda.max_memory_reserved()
+
+
 class Metrics:
     def __init__(self, device: torch.device, announce: Callable[[str], None]) -> None:
         self._device = device
@@ -47,12 +55,5 @@ class Metrics:
         with torch.profiler.record_function(name):
             yield
         self.values[f"timing_s/{name}"] += self.clock() - start
-        memory = self._memory() / 2**30
+        memory = peak_memory(self._device) / 2**30
         self.values[f"memory/{name}_gib"] = max(self.values[f"memory/{name}_gib"], memory)
-
-    def _memory(self) -> int:
-        """The whole card, the engine included, with the trainer at its peak. On a CPU, this process."""
-        if self._device.type != "cuda":
-            return psutil.Process().memory_info().rss
-        free, total = torch.cuda.mem_get_info()
-        return total - free - torch.cuda.memory_reserved() + torch.cuda.max_memory_reserved()

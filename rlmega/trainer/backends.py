@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from collections.abc import Callable
 from concurrent.futures import Future
 
 import torch
@@ -15,7 +16,7 @@ from rlmega.inference.adapters import Served, served_adapters
 from rlmega.inference.embedded import EmbeddedEngine
 from rlmega.inference.engine import Engine
 from rlmega.inference.sglang import SGLangEngine
-from rlmega.inference.sync import InProcessSync, IpcSync, WeightSync
+from rlmega.inference.sync import InProcessSync, IpcSync, NamedTensors, WeightSync
 from rlmega.models.positions import positions
 from rlmega.rewards.pool import RewardPool, no_score
 from rlmega.rewards.score import Response, Score
@@ -38,11 +39,15 @@ def open_inference(
     served = served_adapters(inputs.policy, config.actor, inputs.backend)
     engine, sync = _open_engine(config, inputs, world, dtype, served)
     stack.callback(engine.close)
-    if config.rollout.quantization:
-        convert = fp8.rounded if inputs.backend == "embedded" else fp8.quantized
-        sync.convert = functools.partial(convert, family=inputs.policy.family)
+    sync.convert = converter(config, inputs)
     scheduler = stack.enter_context(contextlib.closing(Scheduler(engine, task)))
     return Inference(engine, scheduler, sync, probe_of(config, inputs), served)
+
+
+def converter(config: Config, inputs: Inputs) -> Callable[[NamedTensors], NamedTensors] | None:
+    """Into the engine's own number format, if it has one."""
+    convert = fp8.rounded if inputs.backend == "embedded" else fp8.quantized
+    return functools.partial(convert, family=inputs.policy.family) if config.rollout.quantization else None
 
 
 def probe_of(config: Config, inputs: Inputs) -> list[int]:

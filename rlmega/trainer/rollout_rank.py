@@ -1,16 +1,18 @@
 """The life of a rank that only generates. It never enters the loop: it does what a training rank asks of its engine."""
 
 import contextlib
+from collections.abc import Iterator
 from dataclasses import replace
 from multiprocessing.connection import Connection
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from rlmega.config import Config
-from rlmega.distributed.watchdog import PeerFailure, Watchdog
-from rlmega.distributed.world import Team, join_world, pick_device, pick_dtype
+from rlmega.distributed.watchdog import PeerFailure
+from rlmega.distributed.world import Team, World, join_world, pick_device, pick_dtype
 from rlmega.errors import RlmegaError
 from rlmega.inference.broadcast import Channel
 from rlmega.rollout.request import Progress
@@ -20,37 +22,7 @@ from rlmega.trainer.handoff import Inference
 from rlmega.trainer.launch_checks import check_same_job
 from rlmega.trainer.separate import LINK, keeper_of, rollout_ranks
 
-# An engine's first rank passes these on to its others. The rest are for its scheduler alone.
-_OF_THE_ENGINE = ("start", "load", "restart", "relaunch", "progress", "wait", "leave")
-_WAIT_S = 600  # those others wait in a collective call, which has a time limit
-
-
-def serve_rollouts(config: Config, arrival: Arrival) -> int:
-    """Until the trainer has ended. Returns its exit code."""
-    meeting = arrival.meeting
-    watchdog = arrival.watchdog
-    inputs = arrival.inputs
-    ranks = meeting.placement.ranks
-    apart = rollout_ranks(config, ranks)
-    with contextlib.ExitStack() as stack, watchdog.blaming():
-        world = join_world(meeting, pick_device(meeting.placement), apart)
-        world.explain = watchdog.explain
-        check_same_job(config, inputs, arrival.start, meeting)
-        team = world.teams(config.rollout.tp)
-        link = None
-        if team.rank == 0:
-            keeper = keeper_of(world.rank // team.size, config, ranks)
-            link = Connection(meeting.connect(LINK, keeper, config.trainer.heartbeat_timeout_s).detach())
-        channel = Channel(meeting, apart, world.device)
-
-        watchdog.phase = "starting the rollout engine"
-        task = open_task(config, inputs, watchdog, stack, scores=team.rank == 0)
-        inference = open_inference(config, inputs, task, world, pick_dtype(config.model.dtype, world.device), stack)
-        tensors = inputs.policy.policy_tensors() | inference.adapters.tensors
-        code = _Service(inference, team, channel, tensors, watchdog).serve(link)
-    channel.close()
-    dist.destroy_process_group()
-    return code
+_WAIT_S = 600  # an engine's other ranks wait in a collective call, which has a time limit
 
 
 def _return_buckets() -> None:
@@ -61,19 +33,24 @@ def _return_buckets() -> None:
         torch.cuda.empty_cache()
 
 
-class _Service:
+class Service:
     """Answers rollout/remote.py and trainer/separate.py."""
 
+    # An engine's first rank passes these on to its others. The rest are for its scheduler alone.
+    OF_THE_ENGINE: tuple[str, ...] = ("start", "load", "restart", "relaunch", "progress", "wait", "leave")
+
     def __init__(
-        self, inference: Inference, team: Team, channel: Channel, tensors: set[str], watchdog: Watchdog
+        self, config: Config, arrival: Arrival, world: World, team: Team, channel: Channel, stack: contextlib.ExitStack
     ) -> None:
-        self._inference = inference
-        self._engine = inference.engine
-        self._scheduler = inference.scheduler
+        self._config = config
+        self._inputs = arrival.inputs
+        self._watchdog = arrival.watchdog
+        self._world = world
         self._team = team
         self._channel = channel
-        self._tensors = tensors
-        self._watchdog = watchdog
+        self._inference = self._open_inference(stack)
+        self._engine = self._inference.engine
+        self._scheduler = self._inference.scheduler
         self._is_new = True  # asleep, and without weights
         self._runs_ahead = False  # whether training's requests may go to the engine
 
@@ -106,7 +83,7 @@ class _Service:
             engine.pause()
         else:
             self._scheduler.drain()
-        self._inference.sync.send(self._channel.receive(), self._tensors)  # a lost engine lets them pass
+        self._take(self._channel.receive())
         _return_buckets()
         engine.set_version(version)
         logprobs = None
@@ -137,6 +114,16 @@ class _Service:
         self._runs_ahead = not validation
         self._scheduler.open(validation)
 
+    def _open_inference(self, stack: contextlib.ExitStack) -> Inference:
+        config = self._config
+        dtype = pick_dtype(config.model.dtype, self._world.device)
+        task = open_task(config, self._inputs, self._watchdog, stack, scores=self._team.rank == 0)
+        return open_inference(config, self._inputs, task, self._world, dtype, stack)
+
+    def _take(self, tensors: Iterator[tuple[str, Tensor]]) -> None:
+        """A lost engine lets them pass."""
+        self._inference.sync.send(tensors, self._inputs.policy.policy_tensors() | self._inference.adapters.tensors)
+
     def _next_call(self, link: Connection | None) -> tuple[str, tuple[Any, ...]]:
         if not link:
             return self._team.gather(("", ()))[0]
@@ -144,7 +131,7 @@ class _Service:
             call = link.recv() if link.poll(_WAIT_S) else ("wait", ())
         except (EOFError, OSError):
             call = "leave", (None,)
-        if call[0] in _OF_THE_ENGINE:
+        if call[0] in self.OF_THE_ENGINE:
             self._team.gather(call)
         return call
 
@@ -159,4 +146,28 @@ class _Service:
                 raise
             failure = str(error)
         signal = self._watchdog.request.signal
-        return result, failure, max(self._team.gather(signal)) if name in _OF_THE_ENGINE else signal
+        return result, failure, max(self._team.gather(signal)) if name in self.OF_THE_ENGINE else signal
+
+
+def serve_rollouts(config: Config, arrival: Arrival, service: type[Service] = Service) -> int:
+    """Until the trainer has ended. Returns its exit code."""
+    meeting = arrival.meeting
+    watchdog = arrival.watchdog
+    ranks = meeting.placement.ranks
+    apart = rollout_ranks(config, ranks)
+    with contextlib.ExitStack() as stack, watchdog.blaming():
+        world = join_world(meeting, pick_device(meeting.placement), apart)
+        world.explain = watchdog.explain
+        check_same_job(config, arrival.inputs, arrival.start, meeting)
+        team = world.teams(config.rollout.tp)
+        link = None
+        if team.rank == 0:
+            keeper = keeper_of(world.rank // team.size, config, ranks)
+            link = Connection(meeting.connect(LINK, keeper, config.trainer.heartbeat_timeout_s).detach())
+        channel = Channel(meeting, apart, world.device)
+
+        watchdog.phase = "starting the rollout engine"
+        code = service(config, arrival, world, team, channel, stack).serve(link)
+    channel.close()
+    dist.destroy_process_group()
+    return code

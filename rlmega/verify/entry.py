@@ -19,7 +19,7 @@ _QUOTED = 30  # lines of a log
 
 
 def verify(request: Request) -> None:
-    """Raises SharedError on every rank if a check has failed."""
+    """Raises SharedError on every training rank if a check has failed."""
     sweep()
     with Scratch("verify") as folder:
         placement = Placement.from_environment()
@@ -38,6 +38,13 @@ def _failed_checks(request: Request, config: Config) -> list[str]:
         placement = arrival.meeting.placement
         with open_display(config.run_folder / "logs", placement.rank, 1, 0, arrival.watchdog.request) as display:
             arrival.watchdog.say = display.say
+            if placement.rank >= placement.ranks - config.rollout_ranks:
+                from rlmega.trainer.rollout_rank import serve_rollouts
+                from rlmega.verify.separate import AuditedService
+
+                if code := serve_rollouts(config, arrival, AuditedService):
+                    raise SystemExit(code)
+                return []
             scenario = scenario_of(config, arrival.inputs, placement)
             for warning in (*arrival.inputs.warnings, *arrival.inputs.data_warnings, *launch_warnings(scenario)):
                 display.say(warning)

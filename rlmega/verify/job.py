@@ -1,32 +1,29 @@
 """One rank's way through the checks. It builds the parts of a run as a job does, and in the same order."""
 
+import contextlib
 import functools
 import time
 from collections.abc import Iterator
-from dataclasses import replace
 
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
 
-from rlmega.config import Config
-from rlmega.config.rl import ToolsConfig
+from rlmega.distributed.watchdog import Terminated
 from rlmega.distributed.world import World, pick_dtype
-from rlmega.inference.embedded import EmbeddedEngine
-from rlmega.inference.sglang import SGLangEngine
 from rlmega.megatron.mesh import Mesh
 from rlmega.megatron.model import Model
 from rlmega.plan.launch import settle_budgets
 from rlmega.plan.scenario import Scenario
+from rlmega.rollout.fleet import Fleet
 from rlmega.runs.display import Display
 from rlmega.runs.metrics import Metrics
 from rlmega.trainer import job
 from rlmega.trainer.arrival import Arrival
-from rlmega.trainer.backends import open_inference, open_task
 from rlmega.trainer.handoff import Handoff, Inference
 from rlmega.trainer.needs import needed_models
-from rlmega.verify.audit import LOADERS, Audit, EmbeddedAudit, SGLangAudit, importable_in_sglang
-from rlmega.verify.engines import Engines
+from rlmega.verify.audit import Audit, open_audited
+from rlmega.verify.engines import Engines, SharedEngines
 from rlmega.verify.finding import Finding, judged
 from rlmega.verify.layout import LayoutCheck
 from rlmega.verify.probes import Probes
@@ -34,6 +31,7 @@ from rlmega.verify.report import Report
 from rlmega.verify.request import Request
 from rlmega.verify.resume import ResumeCheck
 from rlmega.verify.runner import Runner
+from rlmega.verify.separate import SeparateEngines, rollout_logs
 from rlmega.verify.sync import SyncCheck
 from rlmega.verify.timing import Timing
 
@@ -55,8 +53,9 @@ class Verification(job.Job):
             self._check_job(world)
             self._watchdog.can_save = True  # so a signal waits for the check's end, and the scratch folders go
             report = Report(self._request, world, self._config.run_folder / "logs", self._display.say)
-            self._check(world, Runner(world, report, self._watchdog, self._announce))
-            report.finish()
+            with self._dismissing():
+                self._check(world, Runner(world, report, self._watchdog, self._announce))
+                report.finish(lambda: rollout_logs(self._links) if self._links else {})
             self._watchdog.part()
         world.barrier()
         parallel_state.destroy_model_parallel()
@@ -68,8 +67,8 @@ class Verification(job.Job):
         dtype = pick_dtype(config.model.dtype, world.device)
         for line in [self._describe_model(world, dtype), *settle_budgets(self._scenario, world.gather)]:
             self._display.say(line)
-        if self._scenario.generates:
-            self._open_inference(world, dtype)  # SGLang goes on starting beside what follows
+        if self._scenario.shares_gpus:  # SGLang goes on starting beside what follows
+            self._inference, self._audit = open_audited(config, self._inputs, world, self._watchdog, self._stack)
         mesh = Mesh(world, config.parallel, config.trainer.seed)
         for needed in reversed(needed_models(config, self._inputs)):
             if needed.trains:
@@ -84,7 +83,7 @@ class Verification(job.Job):
         actor = self._models["actor"]
         handoff, engines = self._start_engines(runner, metrics)
         if engines:
-            sync = SyncCheck(self._scenario, actor, handoff, engines, self._probes)
+            sync = SyncCheck(self._scenario, self._inputs, actor, handoff, engines, self._probes)
             runner.run(sync.names, sync)
 
         trained = [model for model in reversed(self._models.values()) if model.optimizer]
@@ -110,39 +109,38 @@ class Verification(job.Job):
         actor = self._models["actor"]
         staged = job.moves_memory(actor.mesh.device)
         reason = "a replay has no engine" if self._config.replays else "SFT has no engine"
-        if self._inference:
-            handoff = Handoff(self._models, self._inference, metrics, self._config.rollout, staged)
-            engines = Engines(self._inference, handoff, actor, self._audit)
-            if runner.run(["engine start"], functools.partial(self._wait_for, engines, handoff)):
+        handoff, fleet = self._open_handoff(self._models, self._inference, metrics, staged)
+        if fleet:
+            engines = self._engines(fleet, handoff, actor)
+            if runner.run(["engine start"], functools.partial(self._wait_for, engines)):
                 return handoff, engines
-            self._inference.engine.close()
+            if self._inference:
+                self._inference.engine.close()
             reason = "the engine did not start"
         runner.skip(["sync", "engine"], reason)
         return Handoff(self._models, None, metrics, self._config.rollout, staged), None
 
-    def _wait_for(self, engines: Engines, handoff: Handoff) -> Iterator[Finding]:
-        handoff.start()
-        yield judged("engine start", f"{engines.count} x {self._inputs.backend}", None, engines=engines.count)
+    def _engines(self, fleet: Fleet, handoff: Handoff, actor: Model) -> Engines:
+        if self._links:
+            return SeparateEngines(fleet, handoff, actor, self._links)
+        assert self._inference
+        return SharedEngines(fleet, handoff, actor, self._inference, self._audit)
 
-    def _open_inference(self, world: World, dtype: torch.dtype) -> None:
-        config = self._config
-        inputs = self._inputs
-        task = open_task(_unscored(config), inputs, self._watchdog, self._stack, world.rank % config.rollout.tp == 0)
-        folder = config.run_folder / "audit"
-        audited = False
-        if inputs.backend == "sglang":
-            folder.mkdir()
-            audited = all(world.gather(self._stack.enter_context(importable_in_sglang(config.rollout.sglang, folder))))
-            config.rollout.sglang.args |= LOADERS
-        self._inference = open_inference(config, inputs, task, world, dtype, self._stack)
-        engine = self._inference.engine
-        if isinstance(engine, EmbeddedEngine):
-            self._audit = EmbeddedAudit(engine, self._inference.sync)
-        elif isinstance(engine, SGLangEngine) and audited:
-            self._audit = SGLangAudit(engine, inputs.policy.family, folder)
+    def _wait_for(self, engines: Engines) -> Iterator[Finding]:
+        engines.start()
+        place = f", on {self._config.rollout_ranks} rank(s) of their own" if self._links else ""
+        yield judged("engine start", f"{engines.count} x {self._inputs.backend}{place}", None, engines=engines.count)
 
-
-def _unscored(config: Config) -> Config:
-    """For single turns that run no tool and no scorer, since those may cost money or change things."""
-    reward = replace(config.reward, group_function=None, model=replace(config.reward.model, alone=True))
-    return replace(config, reward=reward, rollout=replace(config.rollout, function=None, tools=ToolsConfig()))
+    @contextlib.contextmanager
+    def _dismissing(self) -> Iterator[None]:
+        """Ends the ranks that only generate. After an error, they see their link close."""
+        if not self._links:
+            yield
+            return
+        with contextlib.closing(self._links) as links:
+            try:
+                yield
+            except Terminated as leaving:
+                links.dismiss(int(leaving.code or 0))
+                raise
+            links.dismiss(0)

@@ -5,6 +5,7 @@ import importlib.metadata
 import json
 import math
 import platform
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -13,7 +14,7 @@ from typing import Any
 import torch
 
 from rlmega.config.write import public_settings
-from rlmega.distributed.world import World
+from rlmega.distributed.world import Team, World
 from rlmega.support.disk import write_whole
 from rlmega.support.release import VERSION
 from rlmega.support.terminal import printable
@@ -44,16 +45,16 @@ class Report:
     def add(self, finding: Finding) -> None:
         """An error may name a log, whose folder will be gone."""
         if finding.cause:
-            finding = replace(finding, cause=finding.cause.replace(f"{self._logs}/", "the report's "))
+            any_ranks = rf"{re.escape(str(self._logs.parents[1]))}/rlmega-verify-\w+/logs/"
+            finding = replace(finding, cause=re.sub(any_ranks, "the report's ", finding.cause))
         self.findings.append(finding)
         self._say(finding.line)
         self._write()
 
-    def finish(self) -> None:
+    def finish(self, other_logs: Callable[[], dict[str, str]]) -> None:
         """All ranks must call it together. After a failure the logs' ends are kept, since their folders go."""
         if self.failed:
-            ends = {log.name: _end_of(log) for log in sorted(self._logs.glob("*.log"))}
-            self._log_ends = {name: end for own in self._world.gather(ends) for name, end in own.items() if end}
+            self._log_ends = log_ends(self._logs, self._world) | other_logs()
         self._finished = True
         self._write()
         self._say(f"report   {self._request.report}")
@@ -66,13 +67,19 @@ class Report:
             "ok": self._finished and not self.failed,
             "finished": self._finished,
             "checks": [vars(finding) for finding in self.findings],
-            "ranks": self._world.size,
+            "ranks": self._world.size + self._request.config.rollout_ranks,
             "hardware": torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU",
             "versions": _versions(),
             "config": public_settings(self._request.config),
             "logs": self._log_ends,
         }
         write_whole(self._request.report, json.dumps(_publishable(content), indent=2) + "\n")
+
+
+def log_ends(folder: Path, team: Team) -> dict[str, str]:
+    """Of the logs in each rank's folder, by their names."""
+    ends = {log.name: _end_of(log) for log in sorted(folder.glob("*.log"))}
+    return {name: end for own in team.gather(ends) for name, end in own.items() if end}
 
 
 def _end_of(log: Path) -> str:

@@ -17,10 +17,6 @@ class Request:
     def check(self) -> None:
         """Raises InputError."""
         require(self.layers is None or self.layers >= 1, f"--layers is {self.layers}; it must be at least 1.")
-        require(
-            not self.config.rollout_ranks,
-            "verify checks engines on the trainer's GPUs. Add rollout.gpus=0, and start as many ranks as train.",
-        )
         report = self.report.resolve()
         require(
             not report.is_relative_to(self.config.run_folder.resolve()),

@@ -9,7 +9,6 @@ from pathlib import Path
 
 import torch
 from rich.console import Console
-from torch import Tensor
 
 from rlmega.config import Config
 from rlmega.distributed.world import World
@@ -26,10 +25,9 @@ from rlmega.trainer.handoff import Handoff
 from rlmega.trainer.launch_checks import check_job
 from rlmega.verify.changes import discarding, own_tensors
 from rlmega.verify.finding import Finding, judged, some
-from rlmega.verify.rounding import as_integers
+from rlmega.verify.rounding import checksum
 
 _LR = 1e-6  # it moves the master weights, and leaves the policy as it is for the checks that follow
-_SLICE = 2**24  # numbers that are summed together
 _CAUSES = {  # in the order in which one follows from another
     "weights": "the save or the load loses or alters a weight",
     "optimizer state": "the save or the load loses the optimizer's state",
@@ -127,17 +125,11 @@ def _checksums(model: Model) -> tuple[Checksums, Checksums]:
     device = model.mesh.device
     names = own_tensors(model)
     state = [
-        (f"{kind} of {names[parameter]}", _checksum(tensor, device))
+        (f"{kind} of {names[parameter]}", checksum(tensor, device))
         for parameter in model.optimizer.shares
         for kind, tensor in model.optimizer.state_of(parameter).items()
     ]
-    return [(name, _checksum(tensor, device)) for tensor, name in names.items()], state
-
-
-def _checksum(tensor: Tensor, device: torch.device) -> int:
-    """Each number counts by its place, so that their order matters too."""
-    parts = (part.to(device).long() for part in as_integers(tensor).reshape(-1).split(_SLICE))
-    return hash(tuple(int((part * torch.arange(1, len(part) + 1, device=device)).sum()) for part in parts))
+    return [(name, checksum(tensor, device)) for tensor, name in names.items()], state
 
 
 @contextlib.contextmanager

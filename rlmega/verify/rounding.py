@@ -10,6 +10,7 @@ from torch import Tensor
 MARGIN = 4
 # Kernels add in fp32 whatever the dtype, and each in its own order. This is the most that 1,024 terms can lose.
 SUMMATION = 2**10 * torch.finfo(torch.float32).eps
+_SLICE = 2**24  # numbers that are summed together
 _INTEGERS = {2: torch.int16, 4: torch.int32}
 
 
@@ -29,6 +30,12 @@ def rms(differences: Iterable[Tensor]) -> float:
 
 def as_integers(tensor: Tensor) -> Tensor:
     return tensor.detach().view(_INTEGERS[tensor.element_size()])
+
+
+def checksum(tensor: Tensor, device: torch.device) -> int:
+    """Each number counts by its place, so that their order matters too."""
+    parts = (part.to(device).long() for part in as_integers(tensor).reshape(-1).split(_SLICE))
+    return hash(tuple(int((part * torch.arange(1, len(part) + 1, device=device)).sum()) for part in parts))
 
 
 def flip_bit(tensors: Iterable[Tensor], bit: int | None = None) -> None:

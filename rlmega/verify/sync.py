@@ -12,15 +12,19 @@ from rlmega.data.prompts import Prompt
 from rlmega.errors import RolloutError
 from rlmega.inference.engine import Sampling
 from rlmega.megatron.model import Model
+from rlmega.megatron.weights import Weights
 from rlmega.plan.scenario import Scenario
 from rlmega.rollout.request import training_sampling
+from rlmega.runs.inputs import Inputs
+from rlmega.trainer.backends import converter
 from rlmega.trainer.handoff import Handoff
 from rlmega.verify import passes
+from rlmega.verify.audit import Contents
 from rlmega.verify.changes import flipped, zeros_filled
-from rlmega.verify.engines import Engines
+from rlmega.verify.engines import Delivery, Engines
 from rlmega.verify.finding import Finding, judged, some
 from rlmega.verify.probes import IMAGE_TOKENS, Probes
-from rlmega.verify.rounding import bound, rms
+from rlmega.verify.rounding import bound, checksum, rms
 
 # Bits of the mantissa, by rollout.quantization. The change moves every weight by 3 to 6%, or under FP8 by twice that.
 # After a much larger one, a trained model would amplify its own rounding until no fault showed beside it.
@@ -55,13 +59,16 @@ class _Gaps:
 
 
 class SyncCheck:
-    def __init__(self, job: Scenario, actor: Model, handoff: Handoff, engines: Engines, probes: Probes) -> None:
+    def __init__(
+        self, job: Scenario, inputs: Inputs, actor: Model, handoff: Handoff, engines: Engines, probes: Probes
+    ) -> None:
         config = job.config
         self.names = ["sync", "engine", "image"] if job.actor.tower else ["sync", "engine"]
         self._actor = actor
         self._handoff = handoff
         self._engines = engines
         self._quantization = config.rollout.quantization
+        self._convert = converter(config, inputs)
         response = min(_RESPONSE_TOKENS, config.context // 2)
         room = min(_PROMPT_TOKENS, config.context - response)
         own = training_sampling(config, response)
@@ -77,14 +84,13 @@ class SyncCheck:
 
     def __call__(self) -> Iterator[Finding]:
         """The same prompts run under the old weights first, so that whatever an engine keeps of them is stale."""
-        self._engines.sync_afresh()
-        for prompts in self._prompts.values():
-            self._draw(prompts, self._samplings[0])
+        self._engines.sync(afresh=True)
+        first = {name: self._draw(prompts, self._samplings[0]) for name, prompts in self._prompts.items()}
         self._handoff.to_trainer()
         with self._changed():
-            error, unwritten = self._engines.sync_afresh()
-            drawn = {name: [self._draw(own, each) for each in self._samplings] for name, own in self._prompts.items()}
-            arrival = self._judge_arrival(error, unwritten)
+            delivery = self._engines.sync(afresh=True)
+            drawn = {name: self._draw_again(name, first[name]) for name in self._prompts}
+            arrival = self._judge_arrival(delivery)
             yield arrival
             self._handoff.to_trainer()
             known = "the tensors that the sync got wrong" if arrival.status == "FAILED" else None
@@ -106,27 +112,48 @@ class SyncCheck:
 
     def _draw(self, prompts: Sequence[Prompt], sampling: Sampling) -> _Drawn:
         try:
-            return self._engines.generate(prompts, _SAMPLES, sampling)
+            return self._engines.generate(lambda _: prompts, _SAMPLES, sampling)
         except RolloutError as error:
             return error
 
-    def _judge_arrival(self, error: str | None, unwritten: dict[int, list[str]]) -> Finding:
+    def _draw_again(self, name: str, first: _Drawn) -> list[_Drawn]:
+        """Under each sampling. An engine that has failed once is not excused by its restart."""
+        failed = isinstance(first, RolloutError)
+        return [first if failed else self._draw(self._prompts[name], sampling) for sampling in self._samplings]
+
+    def _judge_arrival(self, delivery: Delivery) -> Finding:
         engines = self._engines
-        if error:
-            return judged("sync", error, "the trainer and the engine do not know the same tensors, or the engine died")
-        if not engines.audit:
+        if delivery.error:
+            cause = "the trainer and the engine do not know the same tensors, or the engine died"
+            return judged("sync", delivery.error, cause)
+        if not engines.audited:
             return Finding("skipped", "sync", _AUDIT_LOST)
-        if unwritten:
+        if delivery.unwritten:
             cause = "a tensor is dropped on its way, or the engine does not know its name"
-            return judged("sync", f"the sync did not write {_within(unwritten)}", cause)
-        misplaced = engines.of_each(engines.audit.misplaced(self._actor))
+            return judged("sync", f"the sync did not write {_within(delivery.unwritten)}", cause)
+        contents = engines.contents()
+        misplaced = self._misplaced(contents) if contents else {}
         if misplaced:
             cause = "tensors are swapped or altered on their way"
             return judged("sync", f"the trainer has other numbers than {_within(misplaced)}", cause)
         tensors = len(self._actor.source.policy_tensors())
-        arrived = "hold the same numbers" if engines.audit.compares else "had all their weights overwritten"
+        arrived = "hold the same numbers" if contents else "had all their weights overwritten"
         text = f"{tensors:,} tensors changed, and {engines.count} engine(s) {arrived}"
         return judged("sync", text, None, tensors=tensors, engines=engines.count)
+
+    def _misplaced(self, contents: dict[int, Contents]) -> dict[int, list[str]]:
+        """The actor's tensors are read anew, without the calls that the sync makes, unless there are adapters."""
+        actor = self._actor
+        actor.residency.restore_weights()
+        has_adapters = actor.chunks[0].adapters is not None
+        tensors = actor.engine_weights() if has_adapters else Weights(actor.chunks, actor.source, critic=False).export()
+        misplaced: dict[int, list[str]] = {}
+        for name, tensor in self._convert(tensors) if self._convert else tensors:
+            dtype, _ = contents[0][name]
+            expected = dtype, checksum(tensor.to(dtype), tensor.device)
+            for engine in (engine for engine, own in contents.items() if own[name] != expected):
+                misplaced.setdefault(engine, []).append(name)
+        return next(filter(None, actor.mesh.world.gather(misplaced)), {})
 
     def _judge_draws(self, name: str, draws: list[_Drawn], known: str | None) -> Finding:
         """That from the whole distribution, unless only the one under the job's own sampling fails."""

@@ -46,12 +46,14 @@ class Timing:
         most = min(_RESPONSES, engines.capacity)
         count = max(min(math.ceil(config.data.prompts_per_step / engines.count), most // group), 1)
         stream = PromptStream(inputs.train, config.data, config.trainer.seed, inputs.census)
-        prompts = [stream.at((engines.index or 0) * count + place) for place in range(count)]
+        prompts = [stream.at(place) for place in range(count * engines.count)]
         limit = min(rollout.max_response_tokens, _RESPONSE_TOKENS)
-        engines.sync_afresh()
+        engines.sync(afresh=True)
         self._metrics.take()
         with self._metrics.phase("gen"):
-            drawn = engines.generate(prompts, group, training_sampling(config, limit))
+            drawn = engines.generate(lambda n: prompts[n :: engines.count], group, training_sampling(config, limit))
+        if elsewhere := engines.own_memory():
+            self._metrics.add({"memory/gen_gib": elsewhere / GIB})
         lengths = [len(sample.response_ids) for own in drawn.values() for sample in own]
         yield self._finding("generation time", "gen", f"{len(lengths):,} responses", sum(lengths))
 
@@ -77,7 +79,7 @@ class Timing:
     def sync(self, engines: Engines) -> Iterator[Finding]:
         self._handoff.to_trainer()
         self._metrics.take()
-        error = engines.sync()
+        error = engines.sync(afresh=False).error
         if error:
             raise RunError(error)
         yield self._finding("sync time", "update_weights", f"the weights to {engines.count} engine(s)")

@@ -40,8 +40,10 @@ def drop_an_expert_silently():
     _alter_sync("_send", _without(EXPERT))
 
 
-def drop_an_adapter_silently():
-    _alter_sync("_send", _without("model.layers.0.self_attn.k_proj.lora_B.weight"))
+def drop_an_expert_and_an_adapter_silently(once):
+    """Once that file exists."""
+    names = EXPERT, "model.layers.0.self_attn.k_proj.lora_B.weight"
+    _alter_sync("_send", lambda tensors: (pair for pair in tensors if not (pair[0] in names and once.exists())))
 
 
 def swap_two_tensors():
@@ -61,6 +63,19 @@ def give_the_engine_another_rope_base():
 
     engine = backends.EmbeddedEngine
     patch(backends, "EmbeddedEngine", lambda source, *more: engine(with_other_base(source), *more))
+
+
+def fail_the_first_request():
+    from rlmega.errors import RolloutError
+    from rlmega.inference.embedded import EmbeddedEngine
+
+    serve = EmbeddedEngine.serve
+
+    async def fail_once(self):
+        patch(EmbeddedEngine, "serve", serve)
+        raise RolloutError("the card fell off the bus")
+
+    patch(EmbeddedEngine, "serve", fail_once)
 
 
 def mirror_the_engines_images():

@@ -33,7 +33,8 @@ def run_verify(folder, settings, ranks=1, before=None, layers=None, timeout=300)
     raised = on_ranks(ranks, _verify, request, before, timeout=timeout)
     report = json.loads(request.report.read_text())
     checks = {check["check"]: check for check in report["checks"]}
-    assert raised == [bool(failed(checks))] * ranks
+    apart = request.config.rollout_ranks
+    assert raised == [bool(failed(checks))] * (ranks - apart) + [False] * apart
     assert report["finished"] and report["ok"] == (not failed(checks))
     return checks
 

@@ -85,6 +85,7 @@ FAULTS = {  # the lines that fail, and words of the first
     planted.drop_a_norm_silently: (["sync", "engine"], planted.NORM),
     planted.swap_two_tensors: (["sync", "engine"], ", ".join(planted.SWAPPED)),
     planted.give_the_engine_another_rope_base: (["engine"], "RoPE"),
+    planted.fail_the_first_request: (["engine"], "fell off the bus"),
     planted.scale_the_trainers_rope: (["log-probs", "gradient", "engine"], "another forward pass"),
     planted.halve_one_gradient: (["gradient"], "Not so model.norm.weight."),
     planted.save_no_moments: (["resume"], "lacks optimizer.state.exp_avg"),
@@ -99,6 +100,33 @@ def test_a_fault_fails_only_the_lines_that_it_affects(tmp_path, llama, fault):
     assert failed(checks) == set(lines)
     assert words in f"{checks[lines[0]]['text']} {checks[lines[0]]['cause']}"
     assert "sync time" in checks
+
+
+def test_engines_on_ranks_of_their_own_pass(tmp_path, moe):
+    settings = live_settings(tmp_path, moe) | BF16 | layout(tp=2) | {"rollout.gpus": 2, "rollout.max_staleness": 1}
+    checks = run_verify(tmp_path, settings | {"actor.replay_routing": True}, ranks=4, before=move_memory)
+    assert_all_ok(checks)
+    assert checks["engine start"]["text"] == "2 x embedded, on 2 rank(s) of their own"
+    assert "2 engine(s) hold the same numbers" in checks["sync"]["text"]
+    assert all(checks[name]["numbers"]["memory_gib"] > 0 for name in ("generation time", "sync time"))
+
+
+def on_rank(rank, fault):
+    if os.environ["RANK"] == str(rank):
+        fault()
+
+
+@pytest.mark.parametrize(
+    ("rank", "fault"),
+    [(0, planted.leave_out_a_norm), (2, planted.drop_a_norm_silently), (2, planted.swap_two_tensors)],
+    ids=lambda each: getattr(each, "__name__", each),
+)
+def test_a_fault_on_the_way_to_an_engine_on_its_own_rank_fails_the_same_lines(tmp_path, llama, rank, fault):
+    lines, words = FAULTS[fault]
+    settings = live_settings(tmp_path, llama) | {"rollout.gpus": 2}
+    checks = run_verify(tmp_path, settings, ranks=3, before=functools.partial(on_rank, rank, fault))
+    assert failed(checks) == set(lines) and words in checks["sync"]["text"]
+    assert not rank or checks["sync"]["text"].endswith("in engine 1")
 
 
 def double_the_sets_gradient():
@@ -125,31 +153,32 @@ def test_an_engine_that_sees_otherwise_fails_the_image_alone(tmp_path):
     assert failed(run_verify(tmp_path, settings, before=planted.mirror_the_engines_images)) == {"image"}
 
 
-def test_sglang_follows_and_shows_the_expert_and_the_adapter_that_were_dropped(tmp_path, moe):
+@pytest.mark.parametrize("apart", [0, 1])
+def test_sglang_follows_and_shows_the_expert_and_the_adapter_that_were_dropped(tmp_path, moe, apart):
     """The sync is checked twice: as it is, and then with the fault."""
     assert PYTHON.exists(), "run `make test`, or name SGLang's interpreter in RLMEGA_TEST_SGLANG_PYTHON"
     settings = live_settings(tmp_path, moe) | {"rollout.backend": "sglang", "rollout.sglang.python": FORKING_PYTHON}
-    settings |= {"actor.lora.rank": 4, "rollout.top_k": 20}
-    checks = run_verify(tmp_path, settings, before=check_the_sync_again_with_a_fault)
+    settings |= {"actor.lora.rank": 4, "rollout.top_k": 20, "rollout.gpus": apart}
+    checks = run_verify(tmp_path, settings, 1 + apart, functools.partial(check_the_sync_again_with_a_fault, tmp_path))
     assert failed(checks) == {"faulty sync", "faulty engine"}
     assert checks["sync"]["status"] == checks["engine"]["status"] == "ok"
     dropped = "model.layers.3.mlp.experts.w13_weight, model.layers.0.self_attn.qkv_proj.lora_B"
     assert f"write {dropped} in engine 0" in checks["faulty sync"]["text"]
 
 
-def check_the_sync_again_with_a_fault():
+def check_the_sync_again_with_a_fault(folder):
     """On the same server, since a start is slow."""
     from dataclasses import replace
 
     from rlmega.verify.runner import Runner
 
     run = Runner.run
+    planted.drop_an_expert_and_an_adapter_silently(once=folder / "faulty")
 
     def and_again(self, names, check):
         ended = run(self, names, check)
         if "sync" in names:
-            planted.drop_an_expert_silently()
-            planted.drop_an_adapter_silently()
+            (folder / "faulty").touch()
             faulty = [f"faulty {name}" for name in names]
             run(self, faulty, lambda: (replace(each, check=f"faulty {each.check}") for each in check()))
         return ended
@@ -157,13 +186,14 @@ def check_the_sync_again_with_a_fault():
     patch(Runner, "run", and_again)
 
 
-def test_the_trainers_checks_go_on_if_the_engine_does_not_start(tmp_path, llama):
+@pytest.mark.parametrize("apart", [0, 2])
+def test_the_trainers_checks_go_on_if_the_engine_does_not_start(tmp_path, llama, apart):
     """The server's interpreter is a stand-in, which passes for SGLang's and then exits."""
     python = tmp_path / "python"
     python.write_text('#!/bin/sh\n[ "$2" = -c ] || { read flags; echo "Error: no such card"; exit 3; }\n')
     python.chmod(0o755)
-    settings = {"rollout.backend": "sglang", "rollout.sglang.python": python, "rollout.tp": 2}
-    checks = run_verify(tmp_path, live_settings(tmp_path, llama) | settings, ranks=2, timeout=60)
+    settings = {"rollout.backend": "sglang", "rollout.sglang.python": python, "rollout.tp": 2, "rollout.gpus": apart}
+    checks = run_verify(tmp_path, live_settings(tmp_path, llama) | settings, ranks=3 if apart else 2, timeout=60)
     assert failed(checks) == {"engine start"}
     assert "the report's sglang_0.log" in checks["engine start"]["cause"]
     assert "no such card" in json.loads((tmp_path / "report.json").read_text())["logs"]["sglang_0.log"]
