@@ -108,6 +108,9 @@ class Watchdog:
         self._meeting = Meeting(self._placement)
         self._joining_since = None
         if self._placement.ranks > 1:
+            # torch aborts a rank four times this long after NCCL has lost a peer. The heartbeat must come first, since
+            # it names that peer, and its exit code says whether a restart is of use.
+            os.environ.setdefault("TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC", str(max(int(300 * timeout_s), 15_000)))
             self._heartbeat = Heartbeat(self._meeting, timeout_s, self._give_up)
         return self._meeting
 
