@@ -4,6 +4,7 @@ import rlmega
 
 config = rlmega.parse_config()
 algorithm = config.algorithm
+importance = config.importance
 
 
 def advantages(batch):
@@ -20,6 +21,8 @@ def loss(span):
     ratio = (span.logprobs - span["old_logprobs"]).exp()
     clipped = ratio.clamp(1 - algorithm.clip_low, 1 + algorithm.clip_high)
     losses = -(ratio * span["advantages"]).minimum(clipped * span["advantages"])
+    if importance.mode != "none":  # other weights drew the tokens, and the ratio is against the trainer's
+        losses = losses * (span["old_logprobs"] - span["rollout_logprobs"]).exp().clamp(importance.low, importance.high)
     if algorithm.entropy_coef:
         losses = losses - algorithm.entropy_coef * span.entropy
     if algorithm.kl_loss_coef:

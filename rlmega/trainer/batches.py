@@ -8,6 +8,7 @@ from torch import Tensor
 from rlmega.batch.balance import Update, plan_updates
 from rlmega.batch.batch import Batch
 from rlmega.batch.sample import Sample, Summary
+from rlmega.config import Config
 from rlmega.megatron.mesh import Mesh
 from rlmega.megatron.model import Model
 from rlmega.trainer.lockstep import Lockstep
@@ -40,6 +41,14 @@ def new_batch(samples: Iterable[Sample], plan: Sequence[Update], mesh: Mesh, loc
     batch.columns["rollout_logprobs"] = torch.tensor(drawn, dtype=torch.float32, device=mesh.device)
     batch.columns["rewards"] = _rewards(batch)
     return batch
+
+
+def add_staleness(batch: Batch, step: int, config: Config) -> None:
+    """Also `old_logprobs`, where the ratio is to be against the engine's."""
+    staleness = [each for sample in batch.sequences for each in sample.staleness(step)]
+    batch.columns["staleness"] = torch.tensor(staleness, dtype=torch.float32, device=batch.device)
+    if config.old_logprobs == "rollout":
+        batch.columns["old_logprobs"] = batch["rollout_logprobs"]
 
 
 def _rewards(batch: Batch) -> Tensor:

@@ -34,6 +34,7 @@ def checked(samples: Sequence[Sample], models: Sequence[Model]) -> list[Sample]:
                 prompt_ids=list(map(int, sample.prompt_ids)),
                 response_ids=list(map(int, sample.response_ids)),
                 reward=float(sample.reward or 0),
+                versions=None if sample.logprobs is None else sample.versions,
             )
         )
     return copies
@@ -53,6 +54,8 @@ def _problem(sample: Sample, vocabulary: int, longest: int) -> str | None:
         values = getattr(sample, name)
         if values is not None and len(values) != len(sample.response_ids):
             return f"its {name} has {len(values)} values, and its response {len(sample.response_ids)} tokens"
+    if sample.logprobs is not None and sample.versions is not None and len(sample.versions) != len(sample.logprobs):
+        return f"its versions has {len(sample.versions)} values, and its logprobs {len(sample.logprobs)}"
     if sample.sampling_sets is not None and not _sets_fit(sample):
         return "its sampling_sets are not those of its response. Set them to None"
     if sample.routes is not None and len(sample.routes) != len(sample.prompt_ids) + len(sample.response_ids) - 1:

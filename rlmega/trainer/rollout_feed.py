@@ -7,8 +7,6 @@ from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-import torch
-
 from rlmega.algorithms.objective import skips_equal_scores
 from rlmega.batch.batch import Batch
 from rlmega.batch.groups import groups_with_signal, lowest_score
@@ -25,7 +23,7 @@ from rlmega.rollout.source import RolloutSource, Scored
 from rlmega.runs.inputs import Inputs
 from rlmega.runs.resume import Start
 from rlmega.runs.samples import SampleKeeper
-from rlmega.trainer.batches import all_to_all, new_batch, plan_for
+from rlmega.trainer.batches import add_staleness, all_to_all, new_batch, plan_for
 from rlmega.trainer.parts import Parts
 from rlmega.trainer.reward_model import RewardModel
 from rlmega.trainer.teachers import Teachers
@@ -79,10 +77,7 @@ class RolloutFeed:
         parts.handoff.expect(self._fullest_microbatch(scored.summaries, busy))
         parts.handoff.to_trainer()
         batch = new_batch(samples, plan, parts.mesh, parts.lockstep)
-        staleness = [each for sample in batch.sequences for each in sample.staleness(step)]
-        batch.columns["staleness"] = torch.tensor(staleness, dtype=torch.float32, device=batch.device)
-        if config.old_logprobs == "rollout":
-            batch.columns["old_logprobs"] = batch["rollout_logprobs"]
+        add_staleness(batch, step, config)
         return batch
 
     def position(self) -> dict[str, Any] | None:

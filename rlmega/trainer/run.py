@@ -17,7 +17,7 @@ from rlmega.runs.journal import Journal
 from rlmega.runs.profile import profiling
 from rlmega.runs.resume import Start
 from rlmega.trainer import own_samples
-from rlmega.trainer.batches import new_batch, plan_for
+from rlmega.trainer.batches import add_staleness, new_batch, plan_for
 from rlmega.trainer.engine_gap import EngineGap
 from rlmega.trainer.feeds import Feed
 from rlmega.trainer.parts import Parts
@@ -153,7 +153,14 @@ class Run:
             if parts.step:
                 tokens = sum(summary.prompt_tokens + summary.response_tokens for summary in summaries)
                 parts.metrics.values["perf/total_num_tokens"] += tokens
-            return new_batch(samples, plan, parts.mesh, self._lockstep)
+            batch = new_batch(samples, plan, parts.mesh, self._lockstep)
+        drawn = [each.logprobs is not None for sample in samples for each in sample.episode]
+        if any(drawn):
+            add_staleness(batch, parts.step or self._stops.trained + 1, self.config)
+        if "old_logprobs" in batch and not all(drawn):  # what no engine drew counts as fresh
+            engines = batch["old_logprobs"]
+            batch["old_logprobs"] = torch.where(engines.isnan(), self.actor.logprobs(batch), engines)
+        return batch
 
     @overload
     def total(self, value: Tensor) -> Tensor: ...

@@ -13,6 +13,7 @@ from plain import PlainTrainer, assert_same_metrics, assert_trains_like_transfor
 from ranks import configure
 from recipes import GRPO
 from saving import checkpoints, command, generated, learned, overrides, replayed, script
+from streaming import StaleTrainer, drawn
 from tiny import read_jsonl, uneven_steps, write_jsonl, write_steps
 from transformers import AutoModelForCausalLM
 
@@ -57,6 +58,44 @@ def assert_example_follows(trainer, example, folder, settings, ranks):
 
 def test_the_example_of_grpo_equals_transformers_under_tp_and_dp(tmp_path, qwen2):
     assert_example_follows(PlainTrainer, OWN_LOOP, tmp_path, GRPO | {"model.path": qwen2, "parallel.tp": 2}, ranks=4)
+
+
+REMADE = """
+    samples = run.collect().all_samples()
+    batch = run.make_batch([replace(each, logprobs=None) if each.group == 0 else each for each in samples])
+    run.log({"own/staleness": batch.mean(batch["staleness"])})
+    rlmega.add_advantages(batch, config)
+    run.actor.update(batch, rlmega.PolicyLoss(config))
+"""
+
+
+@pytest.mark.parametrize(("against", "remakes"), [("trainer", False), ("trainer", True), ("rollout", True)])
+def test_a_loop_corrects_stale_tokens_also_in_a_batch_that_it_makes(tmp_path, llama, against, remakes):
+    """The engine's log-probs lie up to 1 from the trainer's. The loop that remakes its batch drops group 0's."""
+    settings = {"model.path": llama, "rollout.max_staleness": 2, "algorithm.old_logprobs": against}
+    settings |= {"rollout.replay_dir": tmp_path / "replay"}
+    weights = {"algorithm.importance.mode": "truncate"} if against == "trainer" else {}
+    plain = StaleTrainer(configure(tmp_path / "run", settings | weights), 2)
+    steps = uneven_steps(2)
+    generator = torch.Generator().manual_seed(0)
+    expected = []
+    for rows in steps:
+        for row in rows:
+            logprobs = plain.distribution(plain.actor, row)[0].detach()
+            gaps = torch.rand(len(logprobs), generator=generator) * 2 - 1
+            row["logprobs"] = (logprobs + gaps * bool(row["group"] or not remakes)).tolist()
+            row["versions"] = [0] * len(logprobs)
+        expected.append(plain.step(rows)["actor/grad_norm"])
+    write_steps(tmp_path / "replay", steps)
+
+    loop = loop_file(tmp_path, REMADE, before="from dataclasses import replace") if remakes else OWN_LOOP
+    outcome = run_loop(loop, tmp_path / "run", settings)
+    assert outcome.code == 0, outcome
+    found = read_jsonl(tmp_path / "run/metrics.jsonl")
+    assert [row["actor/grad_norm"] for row in found] == pytest.approx(expected, rel=1e-4)
+    if remakes:
+        tokens = [row["group"] > 0 for row in steps[1] for _ in drawn(row, "response_ids")]
+        assert [row["own/staleness"] for row in found] == pytest.approx([0, sum(tokens) / len(tokens)])
 
 
 class HighEntropyTrainer(PlainTrainer):
