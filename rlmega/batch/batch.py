@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from rlmega.batch.balance import Update
-from rlmega.batch.grouped import Grouped
+from rlmega.batch.grouped import Grouped, check_length
 from rlmega.batch.sample import Sample
 from rlmega.batch.sets import SamplingSets
 from rlmega.errors import UsageError
@@ -105,7 +105,7 @@ class Batch(Grouped):
 
     def __setitem__(self, name: str, column: Tensor) -> None:
         """The column becomes the same on all of the replica's ranks, since a GPU adds in any order."""
-        self._check_column(f"The column {name!r}", column)
+        check_length(f"The column {name!r}", column, self.size, "tokens")
         self.columns[name] = self._replicas.broadcast(name, column.detach().to(self.device))
 
     def total(self, tensor: Tensor) -> Tensor:
@@ -121,7 +121,7 @@ class Batch(Grouped):
 
     def mean(self, tokens: Tensor) -> float:
         """Of one value a token, over all replicas."""
-        self._check_column("batch.mean or batch.variance", tokens)
+        check_length("batch.mean or batch.variance", tokens, self.size, "tokens")
         return float(self.total(tokens.double().sum())) / max(self.total_tokens, 1)
 
     def variance(self, tokens: Tensor) -> float:
@@ -132,6 +132,7 @@ class Batch(Grouped):
 
     def at_ends(self, per_sample: Tensor) -> Tensor:
         """[tokens]: each sample's value on its last token, and 0 elsewhere."""
+        check_length("batch.at_ends", per_sample, len(self.samples), "samples")
         tokens = per_sample.new_zeros(self.size)
         tokens[self.lengths.cumsum(0) - 1] = per_sample
         return tokens
@@ -156,14 +157,6 @@ class Batch(Grouped):
 
     def slots(self, update: int) -> slice:
         return slice(self.first_slots[self.updates[update].start], self.first_slots[self.updates[update].stop])
-
-    def _check_column(self, taker: str, column: Tensor) -> None:
-        if not isinstance(column, Tensor) or column.shape != (self.size,):
-            found = f"the shape {list(column.shape)}" if isinstance(column, Tensor) else f"a {type(column).__name__}"
-            raise UsageError(
-                f"{taker} is given {found}, and needs a tensor with one value for each of the batch's "
-                f"{self.size} tokens. To spread one value a sample, index it with batch.sample."
-            )
 
 
 def check_batch(batch: Batch) -> None:

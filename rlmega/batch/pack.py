@@ -144,7 +144,10 @@ def _images(samples: Sequence[Sample], segments: Sequence[Segment]) -> tuple[lis
 
 
 def _targets(samples: Sequence[Sample], first_slots: Sequence[int], segments: Sequence[Segment]) -> np.ndarray:
-    """[3, targets]: the place that predicts each, its label and its slot."""
+    """[3, targets]: the place that predicts each, its label and its slot.
+
+    They are in the order of their slots, so that a span which holds a whole batch lines up with the batch's columns.
+    """
     targets = [np.empty((3, 0), np.int64)]
     for segment in segments:
         sample = samples[segment.sample]
@@ -152,7 +155,8 @@ def _targets(samples: Sequence[Sample], first_slots: Sequence[int], segments: Se
         if sample.loss_mask is not None:
             predicted = predicted[:, np.asarray(sample.loss_mask, bool)]
         targets.append(np.vstack([predicted, first_slots[segment.sample] + np.arange(predicted.shape[1])]))
-    return np.hstack(targets)
+    joined = np.hstack(targets)
+    return joined[:, np.argsort(joined[2], kind="stable")]
 
 
 def _keys(pieces: Sequence[tuple[Segment, range]], home: np.ndarray) -> list[list[range]]:

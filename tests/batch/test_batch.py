@@ -6,6 +6,7 @@ import random
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -15,6 +16,7 @@ from rlmega.batch.forest import forest
 from rlmega.batch.microbatch import Bundle, bundle, fit, spread
 from rlmega.batch.pack import pack
 from rlmega.batch.sample import Sample, Summary
+from rlmega.errors import UsageError
 
 FLOPS = Flops(per_token=1.3e10, per_pair=4e5, per_target=1.1e9)  # near Qwen2-7B's
 
@@ -213,6 +215,7 @@ def test_all_replicas_can_run_the_same_micro_batch_count(samples, replicas, cp, 
             assert len(batches) == count
             assert all(0 < len(item.ids) == sum(item.query_lengths) <= budget for item in packs)
             assert sorted(slot for item in packs for slot in item.slots) == [*range(shard.size)][shard.slots(update)]
+            assert all(item.slots.tolist() == sorted(item.slots) for item in packs)
             labels += [label for item in packs for label in item.labels]
     wanted = [itertools.compress(sample.response_ids, mask_of(sample)) for sample in samples if trains(sample)]
     assert sorted(labels) == sorted(itertools.chain(*wanted))
@@ -247,3 +250,25 @@ def test_a_trie_is_cut_where_the_least_is_repeated(samples, slack):
     ways = (cuts for count in range(len(order)) for cuts in itertools.combinations(places, count))
     sizes = ([len(fed(order[a:b], True)) for a, b in itertools.pairwise([0, *cuts, len(order)])] for cuts in ways)
     assert sum(item.tokens for item in bundles) == min(sum(each) for each in sizes if max(each) <= capacity)
+
+
+def three_samples():
+    samples = [Sample(group, [1], [2] * length, 1.0) for group, length in ((0, 3), (0, 2), (1, 4))]
+    return Batch(samples, plan_updates([each.summary() for each in samples], 1, 1, FLOPS, True), 0)
+
+
+def test_booleans_are_counted_and_a_mean_of_integers_is_not_rounded():
+    batch = three_samples()
+    lengths = batch.lengths.tolist()
+    assert batch.per_sample(torch.ones(9, dtype=torch.bool)).tolist() == lengths
+    assert batch.per_group(batch.scores > 0).tolist() == [1 if length == 4 else 2 for length in lengths]
+    assert batch.per_group(batch.lengths, "mean").tolist() == [4 if length == 4 else 2.5 for length in lengths]
+
+
+@pytest.mark.parametrize(
+    ("name", "given", "needed"),
+    [("per_sample", 3, "9 tokens"), ("per_group", 9, "3 samples"), ("at_ends", 1, "3 samples")],
+)
+def test_a_vector_of_the_wrong_length_is_refused(name, given, needed):
+    with pytest.raises(UsageError, match=rf"{name} is given the shape \[{given}\].* the batch's {needed}"):
+        getattr(three_samples(), name)(torch.ones(given))
