@@ -186,7 +186,8 @@ class Run:
             try:
                 self._logged[name] = float(value)
             except (TypeError, ValueError, RuntimeError):
-                raise UsageError(f"run.log takes single numbers, and {name} is {value!r:.80}.") from None
+                found = f"has the shape {list(value.shape)}" if isinstance(value, Tensor) else f"is {value!r:.80}"
+                raise UsageError(f"run.log takes single numbers, and {name} {found}.") from None
         self._parts.metrics.add(self._logged)
 
     def say(self, text: str) -> None:
