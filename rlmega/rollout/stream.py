@@ -90,7 +90,7 @@ class Stream:
             self._host.note_generation(self._drawn + drawn, reward_wait)
             self._drawn = 0
         if self._separate and not supply.validation:
-            self._run_ahead(supply, step)
+            self._run_ahead(supply, step, count)
         if self._lost and not self._separate:  # a server can start only while the trainer is off its GPUs
             self._host.restart_engines()
         results = self._fleet.take(numbers)
@@ -114,14 +114,18 @@ class Stream:
             numbers = ledger.take(step, count, self._finished, self._failed)
         return numbers
 
-    def _run_ahead(self, supply: Supply, step: int) -> None:
-        """Nothing is admitted while the trainer works, so the engines get what the next step still lacks now."""
+    def _run_ahead(self, supply: Supply, step: int, taken: int) -> None:
+        """Nothing is admitted while the trainer works, so the engines get their groups for that time now.
+
+        Those that were taken are always replaced, or the engines would run dry while the trainer uses up finished ones.
+        They get further ahead only while the next step lacks some, since that makes samples staler.
+        """
         ledger = supply.ledger
         most = ledger.admissible(step, 0)[-1]
         lacking = ledger.per_step - len(ledger.ready(self._finished))
+        least = min(max(taken, lacking), most)
         self._fleet.open(validation=False)
-        if lacking > 0:
-            self._admit(supply, step, range(min(lacking, most), most + 1))
+        self._admit(supply, step, range(least, (most if lacking > 0 else least) + 1))
 
     def _hear(self, wait: bool, validation: bool) -> None:
         """Takes note of the groups that have finished, of each engine's room, and of those that are lost."""

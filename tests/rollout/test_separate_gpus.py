@@ -7,6 +7,8 @@ import json
 import os
 import signal
 import time
+from types import SimpleNamespace
+from unittest import mock
 
 import psutil
 import pytest
@@ -17,7 +19,11 @@ from saving import checkpoints, command, overrides, script
 from streaming import assert_stream_follows_transformers, draw_slowly, dumped, long_tailed, prompts_of, spans_versions
 from tiny import prompt_rows, read_jsonl, write_jsonl
 
+from rlmega.config.rl import RolloutConfig
 from rlmega.errors import RunError
+from rlmega.rollout.ledger import Ledger
+from rlmega.rollout.request import Progress
+from rlmega.rollout.stream import Stream, Supply
 
 LOOP = """
 import rlmega
@@ -98,6 +104,49 @@ def test_without_staleness_the_samples_are_those_of_shared_gpus(tmp_path, settin
     for apart, shared in zip(*(itertools.chain(*dumped(tmp_path / name)) for name in ("apart", "shared")), strict=True):
         assert apart["response_ids"] == shared["response_ids"]
         assert apart["logprobs"] == pytest.approx(shared["logprobs"], abs=1e-5)
+
+
+class SlowFleet:
+    """One engine, on which every group takes three ticks. A wait for news takes one."""
+
+    def __init__(self, capacity):
+        self.now = 0
+        self.capacity = capacity
+        self.ends = {}
+
+    def submit(self, requests):
+        self.ends |= dict.fromkeys(requests.get(0, ()), self.now + 3)
+
+    def progress(self, wait, validation):
+        self.now += wait
+        finished = {number: False for number, end in self.ends.items() if end <= self.now}
+        self.ends = {number: end for number, end in self.ends.items() if number not in finished}
+        return [Progress(0, finished, self.capacity, self.capacity - len(self.ends))]
+
+    def take(self, numbers):
+        return dict.fromkeys(numbers)
+
+    def open(self, validation): ...
+
+    def shut(self):
+        return 0
+
+    def take_drawn(self):
+        return 0
+
+
+@pytest.mark.parametrize(("bound", "capacity", "most_ahead"), [(4, 100, 4), (20, 8, 4)])
+def test_a_trainer_that_is_slower_than_the_engines_waits_only_for_its_first_step(bound, capacity, most_ahead):
+    """A step takes one tick. The engines run no further ahead than the bound, or than it took to fill them."""
+    fleet = SlowFleet(capacity)
+    config = SimpleNamespace(rollout_ranks=1, rollout=RolloutConfig())
+    stream = Stream(fleet, mock.MagicMock(), config)
+    supply = Supply(itertools.count(), 1, Ledger(2, bound, 30))
+    for step in range(1, 31):
+        assert [each.request for each in stream.take(supply, step, 2)] == [2 * step - 2, 2 * step - 1]
+        assert fleet.now == step + 2 and len(supply.ledger) <= 2 * most_ahead
+        fleet.now += 1
+    assert not len(supply.ledger)
 
 
 def lose_a_tensor_on_the_way():
