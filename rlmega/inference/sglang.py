@@ -8,7 +8,7 @@ import base64
 import contextlib
 import json
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import aiohttp
@@ -32,7 +32,9 @@ class SGLangEngine:
     restartable = True
     can_pause = True
 
-    def __init__(self, config: Config, model: ModelSource, dtype: torch.dtype, world: World) -> None:
+    def __init__(
+        self, config: Config, model: ModelSource, dtype: torch.dtype, world: World, stopping: Callable[[], bool]
+    ) -> None:
         """Starts the server and returns. It is ready, and asleep, once `sleep` has been called."""
         self.team = world.teams(config.rollout.tp)
         self.number = world.rank // self.team.size
@@ -46,7 +48,7 @@ class SGLangEngine:
         self._started = False
         self._drawn = 0  # by this server, when it was last asked
         self._interruptions = 0  # pauses and aborts so far
-        self._launcher = Launcher(config, model, dtype, world, self.team)
+        self._launcher = Launcher(config, model, dtype, world, self.team, stopping)
         self.local_rank = self._launcher.local_rank
         self._server = self._launcher.launch()  # or this node's part of it. None once it has failed
         self._replacement: Server | None = None

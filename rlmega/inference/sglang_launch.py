@@ -1,6 +1,7 @@
 """Starts an engine's SGLang server on the GPUs of its ranks, which may lie on several nodes."""
 
 import time
+from collections.abc import Callable
 
 import torch
 
@@ -21,8 +22,17 @@ _POLL_S = 0.2
 class Launcher:
     """On each node, the engine's first rank there runs that node's part. Its ranks call every method together."""
 
-    def __init__(self, config: Config, model: ModelSource, dtype: torch.dtype, world: World, team: Team) -> None:
+    def __init__(
+        self,
+        config: Config,
+        model: ModelSource,
+        dtype: torch.dtype,
+        world: World,
+        team: Team,
+        stopping: Callable[[], bool],
+    ) -> None:
         self._config = config
+        self._stopping = stopping
         self._team = team
         self._site = world.site
         self._number = world.rank // team.size
@@ -46,7 +56,9 @@ class Launcher:
         allow_descriptors(4 * MOST_REQUESTS)  # each request is a socket, here and in the server
         suffix = f"_node_{part.number}" if part and part.number else ""
         log = self._config.run_folder / f"logs/sglang_{self._number}{suffix}.log"
-        server = Server(self._config.rollout.sglang, self._flags, self._env, log, self._number, self._window, part)
+        server = Server(
+            self._config.rollout.sglang, self._flags, self._env, log, self._number, self._window, self._stopping, part
+        )
         if self._config.rollout_ranks:
             server.let_load()
         return server

@@ -3,6 +3,7 @@
 import contextlib
 import http.client
 import json
+import multiprocessing.connection
 import os
 import re
 import secrets
@@ -12,7 +13,7 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -31,6 +32,7 @@ _HINTS = {  # by what its log says
     "out of memory": " It ran out of GPU memory: lower rollout.memory_fraction, or raise rollout.tp.",
     "not enough memory": " The model leaves it no room for a KV cache: raise rollout.memory_fraction or rollout.tp.",
 }
+_STOPPING_S = 10
 # It prints nothing for a checkout on PYTHONPATH, which has no version on record.
 _FIND_SGLANG = """
 import importlib.metadata, importlib.util
@@ -60,13 +62,15 @@ class Server:
         log: Path,
         engine: int,
         window: int | None,
+        stopping: Callable[[], bool],
         part: Part | None = None,
     ) -> None:
         """`window` is the model's narrowest, if a sample can outgrow it."""
         self.takes_requests = not (part and part.number)
         self._deadline: float | None = None  # for its start
         self._ready = False
-        self.timeout_s = config.timeout_s
+        self._timeout_s = config.timeout_s
+        self._stopping = stopping
         self.log = log
         self.port = _free_port(engine)
         key = secrets.token_hex(24)
@@ -106,6 +110,11 @@ class Server:
     def running(self) -> bool:
         return self._process.poll() is None
 
+    @property
+    def timeout_s(self) -> float:
+        """Short once the job has been told to stop, so that a server that hangs does not cost the checkpoint."""
+        return min(self._timeout_s, _STOPPING_S) if self._stopping() else self._timeout_s
+
     def let_load(self) -> None:
         """Once no trainer is on its GPUs."""
         self._gate.touch()
@@ -114,7 +123,7 @@ class Server:
         """Raises RolloutError if it never will be. The first node's part speaks for the others, while they run."""
         if self._deadline is None:
             self.let_load()
-            self._deadline = time.monotonic() + self.timeout_s
+            self._deadline = time.monotonic() + self._timeout_s
         if not self.running:
             raise self.failure("did not start")
         if self._ready or not self.takes_requests:
@@ -128,7 +137,7 @@ class Server:
             check_window(info, self._window)  # by now it has chosen its backend
             self._check_cache(info)
         elif time.monotonic() > self._deadline:
-            raise self.failure(f"did not start in {self.timeout_s:g} s (rollout.sglang.timeout_s)")
+            raise self.failure(f"did not start in {self._timeout_s:g} s (rollout.sglang.timeout_s)")
         return self._ready
 
     def call(self, route: str, method: str = "POST", **body: Any) -> Any:
@@ -177,6 +186,10 @@ class Server:
     def _request(self, method: str, route: str, body: str | None, timeout: float) -> tuple[int, str]:
         with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=timeout)) as connection:
             connection.request(method, f"/{route}", body, self.headers)
+            began = time.monotonic()
+            while not multiprocessing.connection.wait([connection.sock], 1):
+                if time.monotonic() - began > min(timeout, self.timeout_s):
+                    raise TimeoutError
             reply = connection.getresponse()
             return reply.status, reply.read().decode(errors="replace")
 

@@ -37,7 +37,7 @@ def open_inference(
 ) -> Inference:
     """SGLang goes on starting after this has returned."""
     served = served_adapters(inputs.policy, config.actor, inputs.backend)
-    engine, sync = _open_engine(config, inputs, world, dtype, served)
+    engine, sync = _open_engine(config, inputs, world, dtype, served, task.stopping)
     stack.callback(engine.close)
     sync.convert = converter(config, inputs)
     scheduler = stack.enter_context(contextlib.closing(Scheduler(engine, task)))
@@ -55,12 +55,12 @@ def probe_of(config: Config, inputs: Inputs) -> list[int]:
 
 
 def _open_engine(
-    config: Config, inputs: Inputs, world: World, dtype: torch.dtype, served: Served
+    config: Config, inputs: Inputs, world: World, dtype: torch.dtype, served: Served, stopping: Callable[[], bool]
 ) -> tuple[Engine, WeightSync]:
     if inputs.backend == "embedded":
         embedded = EmbeddedEngine(inputs.policy, dtype, config.rollout.embedded_batch, world, served)
         return embedded, InProcessSync(embedded)
-    server = SGLangEngine(config, inputs.policy, dtype, world)
+    server = SGLangEngine(config, inputs.policy, dtype, world, stopping)
     return server, IpcSync(server, inputs.policy.family, config.rollout.bucket_mib)
 
 

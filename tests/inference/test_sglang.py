@@ -11,6 +11,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 from unittest import mock
@@ -22,7 +23,7 @@ from faults import patch
 from ranks import configure, run_job
 from recipes import FORKING_PYTHON, PYTHON, tiny
 from records import RoutedTrainer, assert_first_routes_are_kept, assert_sets_are_the_nucleus, routes_of
-from saving import SCORER, command, overrides
+from saving import SCORER, checkpoints, command, overrides
 from streaming import assert_stream_follows_transformers, long_tailed, spans_versions
 from tiny import prompt_rows, read_jsonl, write_jsonl
 from transformers import AutoModelForCausalLM
@@ -224,7 +225,7 @@ def break_the_server(plan):
             number = next(count)
             if number in plan:
                 await asyncio.sleep(0.5)  # for the earlier ones to be scored
-                self._server.timeout_s = 3
+                patch(self._server, "_timeout_s", 3)
                 family = psutil.Process(self._server._process.pid).children(recursive=True)
                 next(child for child in family if "scheduler" in " ".join(child.cmdline())).send_signal(plan[number])
             return reply
@@ -242,6 +243,28 @@ def test_a_killed_server_is_restarted_and_when_the_tries_run_out_the_run_saves(t
     assert "rollout/restarts" not in first and second["rollout/restarts"] == 1
     assert second["training/rollout_logprobs_diff_max"] < 1e-4  # so the new server got the weights of step 1
     assert len(read_jsonl(tmp_path / "run/rollouts/step_2.jsonl")) == 8
+    assert not servers_of(tmp_path / "run")
+
+
+def freeze_the_server_and_stop():
+    """As the engine is sent the weights of step 1."""
+    from rlmega.inference.sglang import SGLangEngine
+
+    set_version = SGLangEngine.set_version
+
+    def freeze_and_set(self, version):
+        if version == 1:
+            self._server._process.send_signal(signal.SIGSTOP)
+            threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGTERM)).start()
+        set_version(self, version)
+
+    patch(sglang_server, "_STOPPING_S", 1)
+    patch(SGLangEngine, "set_version", freeze_and_set)
+
+
+def test_a_server_that_hangs_does_not_keep_a_stopped_run_from_saving(tmp_path, settings):
+    stopped = command(*overrides(tmp_path / "run", settings), before=freeze_the_server_and_stop, timeout=200)
+    assert stopped.code == 128 + signal.SIGTERM and checkpoints(tmp_path / "run") == ["1"], stopped
     assert not servers_of(tmp_path / "run")
 
 
