@@ -73,8 +73,9 @@ class GroupedSelfAttention(MegatronModule):
         options = linear_options(config, self.tp_group, block.qkv_bias)
         projected = block.kv_heads * sum(self._of_a_group)
         self.linear_qkv = modules.first_linear(block.norms)(block.hidden, projected, gather_output=False, **options)
-        self.q_layernorm = self._qk_norm(modules, queries)
-        self.k_layernorm = self._qk_norm(modules, keys)
+        if block.qk_norms:
+            self.q_layernorm = self._qk_norm(modules, queries)
+            self.k_layernorm = self._qk_norm(modules, keys)
         sinks = block.heads * block.sinks
         self.core_attention = PackedAttention(config, pg_collection.cp, block.scale, block.window, sinks)
         self.post_norm = modules.post_norm(block.norms, config)
@@ -108,4 +109,4 @@ class GroupedSelfAttention(MegatronModule):
         config = self.config
         if self.block.qk_norms == "head":
             return modules.norm(config, self.block.head_dim, config.layernorm_epsilon)
-        return _NormOverHeads(config, size, self.tp_group) if self.block.qk_norms else torch.nn.Identity()
+        return _NormOverHeads(config, size, self.tp_group)
