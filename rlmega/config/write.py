@@ -9,13 +9,18 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
-from rlmega.config.schema import Config
-from rlmega.support.secrets import HOLDERS, Secret, masked
+from rlmega.config.schema import Config, leaves
+from rlmega.support.secrets import HOLDERS, Secret, comparable, masked
 
 
 def public_settings(config: Config) -> dict[str, Any]:
     """Nested, as in a file, and without secrets."""
     return _without_secrets(asdict(config))
+
+
+def comparable_settings(config: Config) -> dict[str, Any]:
+    """By their dotted names. All secrets are alike there, so that a new key is no other setting."""
+    return {name: comparable(value) if name in HOLDERS else value for name, _, value in leaves(config)}
 
 
 def config_yaml(config: Config) -> str:

@@ -13,6 +13,7 @@ from rlmega.config import Config
 from rlmega.config.paths import PATH_KEYS, PLUGIN_KEYS, map_texts, plugin_file, same_place, texts
 from rlmega.config.schema import leaves
 from rlmega.config.unused import unused_keys
+from rlmega.config.write import comparable_settings
 from rlmega.data.prompts import read_template
 from rlmega.rollout.dumps import step_file
 from rlmega.runs.inputs import Inputs
@@ -145,7 +146,7 @@ def _entry_changes(name: str, was: Any, now: Any) -> Iterator[str]:
 
 def _settings(config: Config) -> dict[str, Any]:
     """Through JSON, so that they compare equal to what is read back."""
-    settings = {name: comparable(value) if name in HOLDERS else value for name, _, value in leaves(config)}
+    settings = comparable_settings(config)
     return json.loads(json.dumps(settings, default=str))
 
 

@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from rlmega.config import Config
-from rlmega.config.schema import leaves
+from rlmega.config.write import comparable_settings
 from rlmega.data.files import BUILTIN
 from rlmega.data.paths import find_files
 from rlmega.data.prompts import read_template
@@ -26,7 +26,7 @@ from rlmega.data.store import store_records
 from rlmega.models.files import model_files
 from rlmega.runs.inputs import Inputs
 from rlmega.support.release import VERSION
-from rlmega.support.secrets import comparable, revealed
+from rlmega.support.secrets import revealed
 
 FOLDER = ".prepared"
 # The settings that the rows, their checks and their hashes depend on, by prefix, and those among them that they do not.
@@ -55,13 +55,14 @@ _PLAIN = {
 
 def prepared_file(config: Config, tools: Any = None) -> Path:
     """Its name comes from the data's content and settings. `tools` are their schemas, if the template shows any."""
-    settings = {name: value for name, _, value in leaves(config) if name.startswith(_KEYS) and name not in _OTHERS}
+    every = comparable_settings(config)
+    settings = {name: value for name, value in every.items() if name.startswith(_KEYS) and name not in _OTHERS}
     names = [name for name in (*config.data.train_files, *config.data.val_files) if name not in BUILTIN]
     files = [(str(path), _file_hash(path)) for name in names for path in find_files(name)]
     template = read_template(config.data.chat_template) if config.data.chat_template else None
     versions = VERSION, importlib.metadata.version("transformers"), importlib.metadata.version("tokenizers")
     variables = revealed(config.data.chat_template_kwargs)  # even a secret one is in the prompts
-    parts = [config.loop.data, config.has_teacher, comparable(settings), variables, files, template, tools, versions]
+    parts = [config.loop.data, config.has_teacher, settings, variables, files, template, tools, versions]
     key = json.dumps(parts, default=str)
     return config.run_folder / FOLDER / f"{hashlib.sha256(key.encode()).hexdigest()}.zip"
 

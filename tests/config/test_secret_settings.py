@@ -10,6 +10,7 @@ import pytest
 from rlmega.config import load_config
 from rlmega.config.write import config_yaml, public_settings
 from rlmega.errors import InputError
+from rlmega.runs.prepared import prepared_file
 from rlmega.support import secrets
 
 KEY = "Zq81xKw03mPa"
@@ -110,6 +111,12 @@ def test_a_secret_needs_no_telling_look(tmp_path, monkeypatch, kwargs, secret):
     secrets._known.clear()
     pickle.loads(sent)
     assert secrets.hide(f"refused {secret}.") == "refused ***."
+
+
+def test_a_columns_name_is_not_hidden_in_messages(tmp_path):
+    config = load(tmp_path, {"api_key": KEY}, "data.prompt_key=dialogue")
+    prepared_file(config)
+    assert secrets.hide(f"your messages in dialogue have {KEY}") == "your messages in dialogue have ***"
 
 
 def test_a_templates_variable_from_the_environment_is_not_written(tmp_path, monkeypatch):
