@@ -133,6 +133,13 @@ async def _converse(
     except OutOfTime as error:
         return Score(None, error=f"{_FAILED}{error} (rollout.function_timeout_s)"), {}
     except Exception as error:
-        if history.out_of_room and chat.turns and TOO_LONG_WORDS in describe(error):  # as when `generate` is cut
+        if history.out_of_room and chat.turns and _is_too_long(error):  # as when `generate` is cut
             return None, dict(chat.extras)
         return failure(unwrapped(error), _FAILED), {}
+
+
+def _is_too_long(error: BaseException) -> bool:
+    """Whether it is the endpoint's refusal of a long context, which a framework may have wrapped."""
+    if isinstance(error, BaseExceptionGroup):
+        return all(map(_is_too_long, error.exceptions))
+    return TOO_LONG_WORDS in describe(error) or (error.__cause__ not in (None, error) and _is_too_long(error.__cause__))

@@ -37,7 +37,9 @@ class Escaped(Exception):
 
 
 def unwrapped(error: BaseException) -> BaseException:
-    """The exception as the user's code raised it."""
+    """The exception as the user's code raised it, and of a group of tasks the first."""
+    if isinstance(error, BaseExceptionGroup):
+        return unwrapped(error.exceptions[0])
     return error.__cause__ if isinstance(error, Escaped) and error.__cause__ else error
 
 

@@ -215,13 +215,34 @@ def test_the_jobs_limit_holds_over_all_turns():
     assert (len(sample.response_ids), sample.truncated) == (10, True)
 
 
-def test_an_agent_that_lets_the_limits_error_through_is_truncated_and_has_not_failed():
+async def in_a_task_group(call):
+    async with asyncio.TaskGroup() as tasks:
+        tasks.create_task(call)
+
+
+async def as_a_cause(call):
+    try:
+        await call
+    except openai.BadRequestError as error:
+        raise RuntimeError("the model call failed") from error
+
+
+@pytest.mark.parametrize("through", [asyncio.ensure_future, in_a_task_group, as_a_cause])
+def test_an_agent_that_lets_the_limits_error_through_is_truncated_and_has_not_failed(through):
     async def agent(chat):
         first = said(await ask(chat, USER))
-        await ask(chat, USER, first, user("a" * 50))
+        await through(ask(chat, USER, first, user("a" * 50)))
 
     sample = episode(agent, ["abc"], budget=10)
     assert (sample.reward, sample.truncated) == (3, True)
+
+
+def test_a_task_groups_failure_is_named_by_its_cause():
+    async def agent(chat):
+        await in_a_task_group(asyncio.to_thread(int, "six"))
+
+    (sample,) = Scripted(agent, [["abc"]], timeout_s=60).samples()
+    assert "ValueError" in sample.error and "'six'" in sample.error
 
 
 def test_a_reply_goes_on_from_the_assistants_words_and_the_scorer_is_told_of_them():
