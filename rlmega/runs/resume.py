@@ -152,6 +152,11 @@ def _check_changes(config: Config, inputs: Inputs, start: Start, found: list[Dif
     refusal = f"{folder} holds a different run, saved at step {start.step}. What differs: {binding}."
     fixed = " or ".join(dict.fromkeys(difference.lasting for difference in found if difference.lasting))
     require(
+        not (fixed and start.branched_from),
+        f"A branch cannot change {fixed}. What differs from {start.branched_from}: {binding}. To take only its "
+        "weights, give it as model.path, without trainer.branch_from.",
+    )
+    require(
         not fixed,
         f"{refusal} A run cannot change {fixed}. Choose another "
         f"trainer.output_dir. To start from that run's weights, give {start.checkpoint} as model.path.",

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from megatron.core import parallel_state
 
 from rlmega.config.budget import AUTO
+from rlmega.config.unused import unused_key_warnings
 from rlmega.distributed.watchdog import Terminated
 from rlmega.distributed.world import World, join_world, pick_device, pick_dtype
 from rlmega.errors import PluginError, RlmegaError
@@ -197,6 +198,8 @@ class Job:
         if isinstance(inputs, SFTInputs):
             return ExampleFeed(parts, inputs, teachers)
         if self._config.loop.data == "rows":
+            for warning in unused_key_warnings(self._config):
+                self._display.say(f"warning: {warning}")
             return None
         classifier = inputs.reward_model
         reward_model = RewardModel(self._config, classifier, parts.actor, staged) if classifier else None

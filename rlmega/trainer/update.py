@@ -5,6 +5,7 @@ from torch import Tensor
 
 from rlmega.batch.batch import Batch
 from rlmega.batch.outputs import Loss, LossFunction, Outputs, Span
+from rlmega.batch.sample_loss import SampleLoss
 from rlmega.errors import UsageError
 from rlmega.megatron.mesh import Mesh
 from rlmega.trainer.teachers import Lesson
@@ -63,10 +64,14 @@ class UpdateLoss:
             if self._error:
                 raise self._error
             loss = self._evaluate(ran, self._slots)
-        terms = {"entropy": ran.entropy} if "entropy" in ran.tensors else {}
+        terms: dict[str, Tensor] = {}
+        statistics: dict[str, Tensor] = {}
+        if "entropy" in ran.tensors:  # aggregated as a SampleLoss is, it would be a response's sum
+            (statistics if isinstance(self._function, SampleLoss) else terms)["entropy"] = ran.entropy
         terms |= {**loss.terms, "loss": loss.value}
-        world.check(place=f"a loss that logs {', '.join([*terms, *loss.statistics])}")
-        self.metrics = self._aggregate(terms, dict(loss.statistics))
+        statistics |= loss.statistics
+        world.check(place=f"a loss that logs {', '.join([*terms, *statistics])}")
+        self.metrics = self._aggregate(terms, statistics)
 
     def _evaluate(self, outputs: Outputs, slots: Tensor) -> Loss:
         span = Span(outputs, self._batch, slots, self._first_update)
@@ -98,6 +103,6 @@ class UpdateLoss:
         metrics = dict(zip(sums, values, strict=True))
         if not tokens:
             return {name: metrics[name] for name in terms if name != "entropy"}
-        if "entropy" in metrics:
+        if "entropy" in terms:
             metrics["entropy"] *= whole / weight
         return metrics | {name: metrics[name] / tokens for name in statistics}

@@ -207,7 +207,7 @@ def test_a_branch_goes_on_with_the_optimizer_and_outlives_its_parent(job, tmp_pa
     assert learned(read_jsonl(tmp_path / "same/metrics.jsonl")) == learned(whole)
 
     # A start that is refused does not stand in the way, and a harsher scorer is not compared with the first.
-    assert "cannot change" in branch("harsh", "actor.lora.rank=2", f"trainer.branch_from={parent}").err
+    assert "A branch cannot change" in branch("harsh", "actor.lora.rank=2", f"trainer.branch_from={parent}").err
     (tmp_path / "harsh.py").write_text("def score(solution_str, **_):\n    return -len(solution_str)\n")
     assert branch("harsh", f"reward.function={tmp_path}/harsh.py:score", "trainer.steps=3").code == 0
     assert checkpoints(tmp_path / "harsh") == ["2", "3"] and best_checkpoint(tmp_path / "harsh").name == "global_step_3"

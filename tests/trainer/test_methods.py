@@ -2,6 +2,7 @@
 
 import ast
 import json
+import math
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -11,7 +12,7 @@ import pytest
 import torch
 from plain import TOLERANCE
 from saving import copy_without, learned, overrides, script
-from tiny import CHATML, EOS, chat, read_jsonl, tokenizer, uneven_steps, write_jsonl, write_steps
+from tiny import CHATML, EOS, VOCABULARY, chat, read_jsonl, tokenizer, uneven_steps, write_jsonl, write_steps
 
 import rlmega
 from rlmega.batch.balance import Update
@@ -139,6 +140,7 @@ def test_dpo_follows_its_formula_computes_a_prompt_once_and_resumes(tmp_path, pr
     settings, expected = preferences
     settings = settings | {"actor.tokens_per_microbatch": 512}
     found = trained("dpo", tmp_path / "run", settings)
+    assert all(1 < row["actor/entropy"] <= math.log(VOCABULARY) for row in found)
     assert_follows(found, expected)
     prompts = sum(len(good["prompt_ids"]) for good, _ in preference_rows(4)[1])
     assert found[0]["perf/computed_tokens"] <= found[0]["perf/total_num_tokens"] - prompts
