@@ -123,11 +123,12 @@ class _Pairs(Format):
             return None
         functions = [function_of(dict(tool)) for tool in tools]
         schema: dict[str, Any] = next((function for function in functions if function["name"] == named[1]), {})
-        wanted = (schema.get("parameters") or {}).get("properties") or {}
+        parameters = schema.get("parameters") or {}
+        wanted = parameters.get("properties") or {}
         arguments = {}
         place = named.end()
         while pair := self.pair.match(text, place):
-            arguments[pair[1]] = _typed(pair[2], wanted.get(pair[1]))
+            arguments[pair[1]] = _typed(pair[2], _alternatives(wanted.get(pair[1]), parameters))
             place = pair.end()
         end = self.end.match(text, place)
         return (Call(named[1], arguments), end.end()) if end else None
@@ -251,14 +252,27 @@ def _loaded(text: str, otherwise: Any = None) -> Any:
         return otherwise
 
 
-def _typed(text: str, schema: Any) -> Any:
+def _alternatives(schema: Any, root: dict[str, Any]) -> list[dict[str, Any]]:
+    """An argument's JSON schema, and those that it refers to or combines, as pydantic writes an enum or a union."""
+    definitions = {
+        f"#/{place}/{name}": each
+        for place in ("$defs", "definitions")
+        if isinstance(root.get(place), dict)
+        for name, each in root[place].items()
+    }
+    found = [schema]
+    for option in filter(lambda each: isinstance(each, dict), found):
+        found += [each for key in ("anyOf", "oneOf", "allOf") for each in _listed(option.get(key))]
+        found.append(definitions.pop(str(option.get("$ref")), None))  # once, since it may refer to itself
+    return [option for option in found if isinstance(option, dict)]
+
+
+def _typed(text: str, options: list[dict[str, Any]]) -> Any:
     """An argument that may be a string is one, as it stands."""
-    schema = schema if isinstance(schema, dict) else {}
-    options = [each for each in (schema, *_listed(schema.get("anyOf"))) if isinstance(each, dict)]
     kinds = str([option.get("type") for option in options])
     if "null" in kinds and text.strip() in ("null", "None"):
         return None
-    if "string" in kinds or any(text in _listed(option.get("enum")) for option in options):
+    if "string" in kinds or any(text in (option.get("const"), *_listed(option.get("enum"))) for option in options):
         return text
     return _PYTHONS[text.strip()] if text.strip() in _PYTHONS else _loaded(text, otherwise=text)
 

@@ -1,10 +1,12 @@
 """Tool calls and reasoning under published chat templates: what a template writes is read back, and continued."""
 
 import asyncio
+import enum
 import functools
 import importlib.metadata
 from pathlib import Path
 
+import pydantic
 import pytest
 import tiny
 from huggingface_hub import hf_hub_download
@@ -147,3 +149,32 @@ def test_gpt_oss_is_told_of_a_broken_call():
     chat.add({"role": "tool", "content": "Error"})
     asyncio.run(chat.generate())
     assert '"Error"<|end|><|start|>assistant' in template.tokenizer.decode(chat.sample(0).response_ids)
+
+
+def test_an_argument_keeps_the_type_that_pydantic_describes():
+    class Level(enum.StrEnum):
+        LOW = "1"
+
+    class Node(pydantic.BaseModel):
+        child: "Node | None"
+
+    class Arguments(pydantic.BaseModel):
+        level: Level
+        maybe: Level | None
+        none: Level | None
+        node: Node
+        count: int
+
+    tools = [{"type": "function", "function": {"name": "set", "parameters": Arguments.model_json_schema()}}]
+    written = {"level": "1", "maybe": "1", "none": "null", "node": '{"child": null}', "count": "1"}
+    pairs = "".join(f"<parameter={name}>{text}</parameter>" for name, text in written.items())
+    (call,) = formats.Xml().parse(f"<tool_call><function=set>{pairs}</function></tool_call>", tools=tools).calls
+    assert call.arguments == {"level": "1", "maybe": "1", "none": None, "node": {"child": None}, "count": 1}
+
+
+def test_an_answers_first_words_follow_the_reasoning_as_in_transformers():
+    template = template_of("qwen3_5_think", CHATML)
+    messages = [*OPENING, {"role": "assistant", "content": '{"answer":'}]
+    expected = template.tokenizer.apply_chat_template(messages, tokenize=False, continue_final_message=True)
+    ids = template.whole(messages, {})
+    assert template.tokenizer.decode(ids) == expected and not template.opens_reasoning(ids, messages)
