@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -30,10 +30,16 @@ class Summary(NamedTuple):
     oldest_version: int | None = None
     later_prompt_tokens: int = 0  # in the episode's further samples
     history_tokens: int = 0  # of those, about as many as are not shared: what the longest adds to the first
+    score: float | None = None
 
     @property
     def trainable(self) -> bool:
         return self.reward is not None and self.loss_tokens > 0
+
+    @property
+    def passes(self) -> bool:
+        score = self.reward if self.score is None else self.score
+        return self.reward is not None and self.extras.get("correct", score or 0) >= 1
 
     @property
     def failed_response(self) -> bool:
@@ -67,6 +73,7 @@ class Sample:
     response: str | None = None  # decoded for the reward, and never encoded again
     extras: dict[str, float] = field(default_factory=dict)  # the scorer's other numbers
     notes: dict[str, str] = field(default_factory=dict, kw_only=True)  # and its strings
+    score: float | None = field(default=None, kw_only=True)  # the scorer's, if something has been added to the reward
     error: str | None = None  # why scoring failed; the reward is then None, or the step's lowest
     baseline: float | None = None  # for ReMax, the score of the greedy response to this prompt
     images: tuple[Image, ...] = ()  # the prompt's, in order; a group's samples hold the same objects
@@ -89,6 +96,11 @@ class Sample:
     def episode(self) -> tuple["Sample", ...]:
         """All of its samples, in the order in which they ended."""
         return *self.earlier, self
+
+    def with_bonus(self, bonus: float) -> "Sample":
+        """Its turns' rewards, or a reward model's. Whether it passes still depends on its score alone."""
+        assert self.reward is not None
+        return replace(self, reward=self.reward + bonus, score=self.reward if self.score is None else self.score)
 
     def loss_sets(self) -> SamplingSets:
         """The sampling sets of the tokens that carry loss."""
@@ -135,4 +147,5 @@ class Sample:
             oldest_version=min(versions, default=None),
             later_prompt_tokens=sum(len(each.prompt_ids) for each in episode[1:]),
             history_tokens=max(len(each.prompt_ids) for each in episode) - len(episode[0].prompt_ids),
+            score=self.score,
         )

@@ -77,7 +77,7 @@ async def settle_group(task: RolloutTask, row: Row, samples: list[Sample]) -> li
 
     def with_turns(sample: Sample) -> Sample:
         by_turn = sum(sum(each.turn_rewards or ()) for each in sample.episode)
-        return replace(sample, reward=sample.reward + by_turn) if by_turn and sample.reward is not None else sample
+        return sample.with_bonus(by_turn) if by_turn and sample.reward is not None else sample
 
     return list(map(with_turns, await _score_group(task, row, samples)))
 

@@ -74,7 +74,7 @@ def _pass_rates(summaries: Sequence[Summary], n: int) -> dict[int, float]:
     """For each k, the chance that k of a prompt's n responses hold a pass, without bias (Chen et al., 2021)."""
     misses: Counter[int] = Counter()
     for summary in summaries:
-        misses[summary.group] += summary.reward is None or not summary.extras.get("correct", summary.reward) >= 1
+        misses[summary.group] += not summary.passes
     sizes = sorted({n, *(2**power for power in range(n.bit_length()))})
     return {k: fmean(1 - math.comb(missed, k) / math.comb(n, k) for missed in misses.values()) for k in sizes}
 

@@ -59,8 +59,9 @@ class RewardModel:
                 return sample
             score = scores.get(name, math.nan)
             if math.isfinite(score):
-                reward = sample.reward + self._settings.weight * score
-                return replace(sample, reward=reward, extras=sample.extras | {"model": score})
+                return replace(
+                    sample.with_bonus(self._settings.weight * score), extras=sample.extras | {"model": score}
+                )
             cause = causes.get(name, f"the reward model gave {score}")
             return replace(sample, reward=None, error=cause, source=prompts[sample.group].row.place)
 

@@ -17,6 +17,7 @@ from scripted import TEMPLATE, WORDS, Scripted, call, drawn_text
 from rlmega.config.rl import EndpointConfig
 from rlmega.rewards.score import Score
 from rlmega.rollout.endpoint import server
+from rlmega.rollout.metrics import validation_metrics
 
 USER = {"role": "user", "content": "What is 6 x 7?"}
 TOOLS = [{"type": "function", "function": {"name": "times", "parameters": {"type": "object", "properties": {}}}}]
@@ -284,6 +285,18 @@ def test_a_group_function_replaces_the_score_and_not_the_turns_rewards():
         return 2
 
     assert episode(agent, ["ok"], score_group=judge).reward == 20.5
+
+
+@pytest.mark.parametrize(("score", "by_turn", "passes"), [(1, -0.01, True), (0, 2, False)])
+def test_the_turns_rewards_do_not_decide_whether_an_episode_passes(score, by_turn, passes):
+    async def agent(chat):
+        await chat.generate()
+        chat.reward(by_turn)
+        return score
+
+    summary = episode(agent, ["ok"]).summary()._replace(data_source="game")
+    metrics = validation_metrics([summary], 0, 1)
+    assert (metrics["val-core/game/reward/mean@1"], metrics["val-core/game/reward/pass@1"]) == (score + by_turn, passes)
 
 
 def test_a_reply_that_never_arrived_does_not_train():
