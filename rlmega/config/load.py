@@ -1,6 +1,8 @@
 """A YAML file or a packaged recipe, its `defaults:` list and `key=value` overrides become one typed config."""
 
+import contextlib
 import functools
+import json
 import operator
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -159,6 +161,8 @@ def _parse(override: str) -> tuple[str, Any]:
     except HydraException:
         if isinstance(_DEFAULTS.get(name), str | list | None) and not text.startswith(("[", "{", "'", '"')):
             return name, text  # a path with characters that Hydra's grammar reserves
+        with contextlib.suppress(ValueError):
+            return name, json.loads(text)  # that grammar takes no quotes around a key
         raise InputError(f"Cannot read the override {quoted}. Check its brackets and quotes.") from None
     if parsed.is_sweep_override():
         raise InputError(f"The override {quoted} has several values. Write a list as key=[a,b].")

@@ -23,7 +23,7 @@ def read_message(name: str, item: Any) -> tuple[Message, list[bytes]]:
     role = item.get("role")
     require(isinstance(role, str) and role in _ROLES, f"{name}.role must be one of: {', '.join(_ROLES)}.")
     content = item.get("content")
-    text, images = read_content(name, "" if content is None and role == "assistant" else content)
+    text, images = read_content(name, "" if content is None and role in ("assistant", "tool") else content)
     message: Message = {"role": _ROLES[role], "content": text}
     message |= {key: item[key] for key in ("name", "tool_call_id") if isinstance(item.get(key), str)}
     reasoning = next((item[key] for key in REASONING_KEYS if isinstance(item.get(key), str) and item[key]), None)

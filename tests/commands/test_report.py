@@ -155,7 +155,7 @@ def test_a_run_that_an_earlier_rlmega_wrote(show):
 def test_an_episode_of_several_samples_counts_once(tmp_path):
     write_step(tmp_path, 1, [Sample(0, [1], [2], 1.0, earlier=(Sample(0, [3], [4]),)), Sample(0, [1], [2], 0.0)])
     with (tmp_path / "step_1.jsonl").open("rb") as file:
-        assert [entry.reward for entry in _index(file, "")] == [1, 0]
+        assert [(entry.reward, entry.tokens) for entry in _index(file, "")] == [(1, 2), (0, 1)]
 
 
 def test_best_and_worst_samples(show):

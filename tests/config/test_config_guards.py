@@ -105,6 +105,11 @@ def test_a_key_in_base64_is_read_as_it_is_typed():
     assert load_config("quickstart", [f"reward.kwargs.api_key={KEY}=="]).reward.kwargs == {"api_key": f"{KEY}=="}
 
 
+def test_an_override_may_be_json():
+    config = load_config("quickstart", ['data.weights={"openai/gsm8k": 3, "my own": 1}'])
+    assert config.data.weights == {"openai/gsm8k": 3, "my own": 1}
+
+
 def test_ordinary_aliases_references_and_flags_load(tmp_path):
     text = HEAD + "    a: &a {x: [1, 2]}\n    b: {<<: *a, y: '${actor.lr}'}\n    c: ${.b}\n"
     (tmp_path / "job.yaml").write_text(text)

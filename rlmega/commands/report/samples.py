@@ -5,7 +5,7 @@ import json
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -51,6 +51,7 @@ class _Entry(NamedTuple):
     reward: float  # NaN if scoring failed
     group: int
     offset: int  # in the file: a step can hold gigabytes, so only the chosen rows are kept
+    tokens: int
 
 
 def steps_with_samples(run: RunRecord) -> list[int]:
@@ -103,26 +104,26 @@ def _read_dump(run: RunRecord, step: int, path: Path) -> Samples:
     return Samples(step, len(scored), len(entries) - len(scored), len(rewards), level, sides[0], sides[1])
 
 
-def _index(file: BinaryIO, name: str) -> Iterator[_Entry]:
-    """The first row of each episode."""
+def _index(file: BinaryIO, name: str) -> Iterable[_Entry]:
+    """The last row of each episode stands for it, as in the kept samples."""
     offset = 0
-    seen = set()
+    episodes: dict[object, _Entry] = {}
     for number, line in enumerate(file, 1):
         if line.strip():
             try:
                 row = json.loads(line)
                 reward = math.nan if row["reward"] is None else float(row["reward"])
                 whole = isinstance(row["prompt_ids"], list) and isinstance(row["response_ids"], list)
-                entry = _Entry(reward, int(row["group"]), offset)
+                entry = _Entry(reward, int(row["group"]), offset, len(row["response_ids"]))
             except (ValueError, LookupError, TypeError, OverflowError):
                 whole = False
             if not whole or row.get("format", FORMAT) != FORMAT:
                 raise InputError(f"Line {number} of {name} is not a sample of format {FORMAT}. Choose another --step.")
             episode = (entry.group, row["episode"]) if type(row.get("episode")) is int else number
-            if episode not in seen:
-                seen.add(episode)
-                yield entry
+            earlier = episodes[episode].tokens if episode in episodes else 0
+            episodes[episode] = entry._replace(tokens=earlier + entry.tokens)
         offset += len(line)
+    return episodes.values()
 
 
 def _pick(ranked: Iterable[_Entry]) -> list[_Entry]:
@@ -167,7 +168,7 @@ def _show(file: BinaryIO, entry: _Entry, tokenizer: Any) -> Shown:
     prompt = decode(row["prompt_ids"])
     if prompt:
         prompt = _IMAGE.sub(lambda match: f"[{len(match[0]) // len(match[1]):,} x {match[1]}]", prompt)
-    return _shown(row, len(ids), prompt, text)
+    return _shown(row, entry.tokens, prompt, text)
 
 
 def _shown(row: dict[str, Any], tokens: int, prompt: str | None, response: str | None) -> Shown:
