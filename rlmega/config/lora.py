@@ -1,6 +1,6 @@
 """The LoRA section of the actor and the critic, and which of a model's projections it chooses."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
@@ -23,13 +23,24 @@ class LoraConfig:
 
 
 def chosen_projections(
-    role: str, targets: Sequence[str], exclude: Sequence[str], adaptable: set[str], modules: set[str]
+    role: str,
+    targets: Sequence[str],
+    exclude: Sequence[str],
+    adaptable: set[str],
+    modules: set[str],
+    whole: Callable[[str], str] = str,
 ) -> set[str]:
-    """Those of the `adaptable` modules that the patterns choose. Refuses a pattern that names nothing."""
+    """Those of the `adaptable` modules that the patterns choose. Refuses a pattern that names nothing.
+
+    `whole` gives a module's name within transformers' model, which a pattern may match too.
+    """
     kinds = sorted({name.rpartition(".")[2] for name in adaptable})
 
+    def matches(name: str, pattern: str) -> bool:
+        return any(fnmatchcase(f".{spelling}", f"*.{pattern}") for spelling in (name, whole(name)))
+
     def find(setting: str, pattern: str, among: set[str]) -> set[str]:
-        found = adaptable if pattern == ALL else {name for name in among if fnmatchcase(f".{name}", f"*.{pattern}")}
+        found = adaptable if pattern == ALL else {name for name in among if matches(name, pattern)}
         if not found:
             raise InputError(
                 f"{role}.lora.{setting} lists {pattern!r}, which names no projection that LoRA adapts."

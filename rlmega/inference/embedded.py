@@ -1,7 +1,6 @@
 """Generation inside the trainer's process, with transformers, for machines without SGLang. Every rank is an engine."""
 
 import asyncio
-import copy
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -9,8 +8,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
-from transformers.initialization import no_init_weights
 
 from rlmega.batch.images import place_images
 from rlmega.batch.sample import Image
@@ -23,6 +20,7 @@ from rlmega.inference.embedded_routes import RouteRecorder
 from rlmega.inference.engine import Completion, Sampling
 from rlmega.inference.sampling import draw
 from rlmega.inference.views import checkpoint_views
+from rlmega.models.empty import empty_model
 from rlmega.models.pixels import decode, encode, patches
 from rlmega.models.source import ModelSource
 
@@ -72,10 +70,7 @@ class EmbeddedEngine:
         self._device = world.device
         family = source.family
         self._processor = source.image_processor if family.tower else None
-        with world.device, no_init_weights():
-            kind = AutoModelForImageTextToText if family.tower else AutoModelForCausalLM
-            self._model = kind.from_config(copy.deepcopy(source.hf if family.tower else family.hf), dtype=dtype).eval()
-        self._model.tie_weights()
+        self._model = empty_model(source, dtype, world.device)
         self._parameters = dict(self._model.requires_grad_(False).named_parameters())
         self.views = checkpoint_views(self._model, family) | attach_adapters(self._model, family, served)
         self._routes = RouteRecorder(self._model, family.routing) if family.routing else None

@@ -26,7 +26,7 @@ class Rotary:
             frequencies = 1 / settings["rope_theta"] ** (torch.arange(0, size, 2) / size)
             self.gain = 1.0
         else:
-            frequencies, self.gain = ROPE_INIT_FUNCTIONS[settings["rope_type"]](family.hf, layer_type=table or None)
+            frequencies, self.gain = ROPE_INIT_FUNCTIONS[settings["rope_type"]](family.with_rope(table))
         self.frequencies: Tensor = frequencies.to(device)
         self._axes = torch.tensor(family.tower.rope_axes(len(frequencies)) if family.tower else [], device=device)
 

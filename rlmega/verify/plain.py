@@ -1,6 +1,5 @@
 """The yardstick: transformers in one process, one sample at a time, with no packing and none of rlmega's kernels."""
 
-import copy
 import io
 import re
 import sys
@@ -13,8 +12,6 @@ import PIL.Image
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
-from transformers.initialization import no_init_weights
 
 from rlmega.batch.outputs import Outputs
 from rlmega.batch.sample import Sample
@@ -22,6 +19,7 @@ from rlmega.config.schema import RoleConfig
 from rlmega.inference.embedded_routes import RouteRecorder
 from rlmega.inference.views import checkpoint_views
 from rlmega.models.bridge import TOWER
+from rlmega.models.empty import empty_model
 from rlmega.models.pairs import DOWN, UP
 from rlmega.models.source import ModelSource
 from rlmega.verify.rounding import flip_bit
@@ -67,11 +65,7 @@ class PlainModel:
         family = source.family
         self._weights = weights
         self._device = device
-        kind = AutoModelForImageTextToText if family.tower else AutoModelForCausalLM
-        config = copy.deepcopy(source.hf if family.tower else family.hf)
-        with device, no_init_weights():
-            self._model = kind.from_config(config, dtype=dtype, attn_implementation="eager").eval()
-        self._model.tie_weights()
+        self._model = empty_model(source, dtype, device, attn_implementation="eager")
         # transformers withholds that row's gradient. rlmega pads nothing, and the token may also be a real one.
         self._model.get_input_embeddings().padding_idx = None
         _use_torch_kernels(self._model)

@@ -1,5 +1,7 @@
 """Both engines draw with the trainer's log-probs after a large update, and what SGLang gets wrong is refused."""
 
+import json
+
 import pytest
 from faults import patch
 from plain import TOLERANCE
@@ -19,6 +21,19 @@ def on_text(folder, model):
     return generated(folder, model) | {"data.val_files": None, "rollout.max_response_tokens": 8, "actor.lr": 1e-2}
 
 
+def as_published(folder, family):
+    """OLMo 3 has YaRN beside its windows, for which SGLang is the reference."""
+    model = tiny(folder, family)
+    if family == "olmo3":
+        config = json.loads((model / "config.json").read_text())
+        length = config["max_position_embeddings"] // 8
+        config["rope_theta"] = config.pop("rope_parameters")["rope_theta"]
+        config["rope_scaling"] = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": length}
+        config["rope_scaling"]["attention_factor"] = 1.2079441541679836
+        (model / "config.json").write_text(json.dumps(config))
+    return model
+
+
 def assert_follows_an_update(folder, settings):
     steps = run_job(folder / "run", settings | {"trainer.steps": 2, "algorithm.kl_loss_coef": 0.001}, timeout=600)
     assert max(step["training/rollout_logprobs_diff_max"] for step in steps) < TOLERANCE
@@ -27,12 +42,12 @@ def assert_follows_an_update(folder, settings):
 
 @pytest.mark.parametrize("family", ["qwen3_5_moe_text", "glm4_moe", "glm4_moe_lite", "gemma3_text", "olmo3", "smollm3"])
 def test_the_embedded_engine(tmp_path, family):
-    assert_follows_an_update(tmp_path, on_text(tmp_path, tiny(tmp_path, family)))
+    assert_follows_an_update(tmp_path, on_text(tmp_path, as_published(tmp_path, family)))
 
 
 @pytest.mark.parametrize("family", ["glm4_moe", "gemma3_text", "gemma3", "olmo3", "smollm3"])
 def test_sglang_on_text(tmp_path, family):
-    model = write_gemma3(tmp_path / "model") if family == "gemma3" else tiny(tmp_path, family)
+    model = write_gemma3(tmp_path / "model") if family == "gemma3" else as_published(tmp_path, family)
     if family == "glm4_moe":  # the server must not take the files' quantization for its own
         as_fp8(model)
     assert_follows_an_update(tmp_path, on_text(tmp_path, model) | SGLANG)

@@ -9,10 +9,12 @@ from plain import TOLERANCE, assert_trains_like_transformers
 from ranks import on_ranks
 from recipes import GRPO, PPO
 from safetensors.torch import load_file, save_file
+from seeing import write_qwen3
 from tiny import FAMILIES, SHAPE, VOCABULARY, uneven_steps, write_model
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from rlmega.config.lora import LoraConfig
 from rlmega.errors import InputError
 from rlmega.inference.views import checkpoint_views
 from rlmega.models.fused import published
@@ -155,7 +157,7 @@ def test_windows_and_attention_biases_in_every_family_whose_model_has_them(tmp_p
     [
         ("mistral", {"sliding_window": 99}, "sliding_window=99"),
         ("deepseek_v3", {"attention_bias": True}, "attention_bias"),
-        ("olmo3", {"rope_parameters": ROPES["yarn"] | {"rope_type": "yarn"}}, "rope_type=yarn"),
+        ("olmo3", {"rope_parameters": {"sliding_attention": ROPES["yarn"] | {"rope_type": "yarn"}}}, "RoPE scaling"),
         ("qwen3_5_text", {}, "qwen3_5_text"),
         ("mixtral", {"rope_parameters": {"rope_type": "linear", "factor": 2.0}}, "rope_type=linear"),
         ("qwen2_moe", {}, "layers without experts"),
@@ -250,3 +252,18 @@ def test_the_blocks_list_the_tensors_that_transformers_saves(models, family):
         tensors = dict(published(((name, torch.empty(shape)) for name, shape in listed.items()), family, "interleaved"))
         listed = {name: tensor.shape for name, tensor in tensors.items()}
     assert listed == {name: tensor.shape for name, tensor in saved.items() if "score_correction" not in name}
+
+
+def test_olmo_3_reads_a_table_for_each_kind_of_layer_as_it_reads_the_published_one(tmp_path):
+    yarn = ROPES["yarn"] | {"rope_type": "yarn", "rope_theta": 5e5}
+    tables = {"full_attention": yarn, "sliding_attention": {"rope_type": "default", "rope_theta": 5e5}}
+    for rope in (yarn, tables):
+        settings = SHAPE | FAMILIES["olmo3"] | {"model_type": "olmo3", "rope_parameters": rope}
+        (tmp_path / "config.json").write_text(json.dumps(settings))
+        assert ModelSource(str(tmp_path)).family.rope_tables == tables
+
+
+def test_a_lora_target_may_name_the_language_model(tmp_path):
+    family = ModelSource(str(write_qwen3(tmp_path / "model", "qwen3_vl"))).family
+    inside = family.adapted("actor", LoraConfig(rank=2, targets=["language_model.*"]))
+    assert inside.keys() == family.adapted("actor", LoraConfig(rank=2, exclude=["visual.*"])).keys()

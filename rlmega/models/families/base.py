@@ -1,5 +1,6 @@
 """A family: a list of blocks, and what is model-wide. By default it is a decoder with RMSNorm, RoPE and SwiGLU."""
 
+import copy
 import functools
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
@@ -113,6 +114,12 @@ class Family:
             return {ALL_LAYERS: settings}
         return {kind: settings[kind] for kind in dict.fromkeys(self.hf.layer_types)}
 
+    def with_rope(self, table: str) -> Any:
+        """The config, as if that were its only table."""
+        hf = copy.copy(self.hf)
+        hf.rope_parameters = dict(self.rope_tables[table])
+        return hf
+
     def yarn_wrong_in_sglang(self) -> Iterator[str]:
         """Both scale the scores, and each reads keys for that which the other ignores."""
         latent = any(isinstance(block, LatentAttention) for block in self.kinds)
@@ -200,5 +207,5 @@ def _adapted(family: Family, role: str, targets: tuple[str, ...], exclude: tuple
         name.removesuffix(".weight"): each for name, each in family.weights().items() if name.endswith(".weight")
     }
     adaptable = {name for name, weight in modules.items() if weight.adaptable}
-    chosen = chosen_projections(role, targets, exclude, adaptable, set(modules))
+    chosen = chosen_projections(role, targets, exclude, adaptable, set(modules), family.module_name)
     return {name: weight for name, weight in modules.items() if name in chosen}

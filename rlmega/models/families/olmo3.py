@@ -23,11 +23,24 @@ class Olmo3(Family):
     def feed_forward(self, layer: int) -> MLP:
         return MLP(self.hf.hidden_size, self.hf.intermediate_size, norms=Norms(None, "post_feedforward_layernorm"))
 
+    @property
+    def rope_tables(self) -> dict[str, dict[str, Any]]:
+        """A config with one table scales only the layers of full attention, as the models were trained."""
+        given = self.hf.rope_parameters
+        usual = {"full_attention": given, "sliding_attention": _unscaled(given)}
+        tables = {kind: given.get(kind) or usual.get(kind, given) for kind in dict.fromkeys(self.hf.layer_types)}
+        return {ALL_LAYERS: given} if all(table == given for table in tables.values()) else tables
+
     def wrong_in_sglang(self, longest: int, images: bool) -> Iterator[str]:
-        kind = self.rope_tables.get(ALL_LAYERS, {}).get("rope_type", "default")
-        if kind != "default" and "sliding_attention" in self.hf.layer_types:
-            yield f"rope_type={kind} (it scales the layers of full attention alone, and transformers all layers)"
+        sliding = self.rope_tables.get("sliding_attention")
+        if sliding and sliding != _unscaled(self.sglang_config()["rope_parameters"]):
+            yield "RoPE scaling, or a base of their own, in sliding_attention layers"
 
     def sglang_config(self) -> dict[str, Any]:
         """Its own class for this config loses them."""
-        return {"rope_parameters": self.hf.rope_parameters}
+        tables = self.rope_tables
+        return {"rope_parameters": tables.get("full_attention") or next(iter(tables.values()))}
+
+
+def _unscaled(rope: dict[str, Any]) -> dict[str, Any]:
+    return {"rope_type": "default", "rope_theta": rope["rope_theta"]}
