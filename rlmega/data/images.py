@@ -184,7 +184,7 @@ def refuse_images(place: str, sources: Sequence[Source]) -> None:
     """For a model that has no tower."""
     if sources:
         raise InputError(
-            f"{place} has images, and model.path reads only text. Use Qwen2-VL or Qwen2.5-VL, or remove such rows."
+            f"{place} has images, and model.path reads only text. Use a vision-language model, or remove such rows."
         )
 
 
