@@ -83,6 +83,7 @@ def test_the_probe_holds_no_image_tokens():
 
 def on_a_card_of_100_gib(peaks):
     """`peaks` has the GiB of the update in each step."""
+    from rlmega.runs import metrics
     from rlmega.runs.metrics import Metrics
     from rlmega.trainer import handoff, job, staying
 
@@ -94,13 +95,13 @@ def on_a_card_of_100_gib(peaks):
         offload(self, model)
 
     def name_and_enter(self, name):
-        self.peak = peaks.pop(0) if name == "update_actor" else 10
+        peak = peaks.pop(0) if name == "update_actor" else 10
+        patch(metrics, "peak_memory", lambda _: peak * 2**30)
         return phase(self, name)
 
     patch(job, "moves_memory", lambda device: True)
     patch(staying, "card_memory", lambda device: (50 * 2**30, 100 * 2**30))
     patch(Metrics, "phase", name_and_enter)
-    patch(Metrics, "_memory", lambda self: self.peak * 2**30)
     patch(handoff.Handoff, "offload", note_and_offload)
 
 
