@@ -2,10 +2,11 @@ PYTHON ?= python3
 BIN := .venv/bin
 DEMO := outputs/demo-$(shell date +%Y%m%d-%H%M%S)
 SHOW_PACKAGES := import sysconfig; print(sysconfig.get_path("purelib"))
-QUICK := $(addprefix tests/,algorithms batch data plan models/test_families.py rewards/test_answers.py rewards/test_rewards.py \
+QUICK := $(addprefix tests/,algorithms batch data plan rewards/test_answers.py rewards/test_rewards.py \
 	config/test_config.py commands/test_data_check.py rollout/test_ledger.py rollout/test_dispatcher.py \
 	runs/test_checkpoint_format.py trainer/test_handoff.py trainer/test_parity.py) \
-	--ignore tests/data/test_vision_data.py --ignore tests/plan/test_plan_sizes.py
+	--ignore tests/data/test_vision_data.py --ignore tests/plan/test_plan_sizes.py \
+	--deselect tests/plan/test_plan.py::test_the_docs_show_what_their_commands_print
 
 .PHONY: setup demo test test-quick lint
 
