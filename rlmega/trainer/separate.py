@@ -45,6 +45,11 @@ class Links:
         self.channel = Channel(meeting, apart, world.device) if world.rank == 0 else None
         self._world = world
 
+    def call(self, name: str, *arguments: Any) -> dict[int, Any]:
+        """Each engine's answer, by its number."""
+        self.begin(name, *arguments)
+        return dict(self.finish())
+
     def begin(self, name: str, *arguments: Any) -> None:
         """The same call on every engine, all at once."""
         for scheduler in self.schedulers:
@@ -88,8 +93,7 @@ class SeparateHandoff(Handoff):
         self._actor.match_engine(adapters.projections)
 
     def start(self) -> None:
-        self._links.begin("start")
-        self._links.finish()
+        self._links.call("start")
 
     def to_engine(self) -> None:
         """Sends the weights if they are new. Requests in flight pause for that long."""
@@ -108,6 +112,5 @@ class SeparateHandoff(Handoff):
 
     def restart_engines(self) -> None:
         with self._metrics.phase("restart"):
-            self._links.begin("restart")
-            self._links.finish()
+            self._links.call("restart")
         self._sent = None

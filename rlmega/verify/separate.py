@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -27,23 +26,23 @@ class SeparateEngines(Engines):
 
     def start(self) -> None:
         super().start()
-        self.audited = all(_ask(self._links, "is_audited").values())
+        self.audited = all(self._links.call("is_audited").values())
 
     def contents(self) -> dict[int, Contents]:
-        return {number: own for number, own in _ask(self._links, "contents").items() if own}
+        return {number: own for number, own in self._links.call("contents").items() if own}
 
     def own_memory(self) -> int:
-        return max(_ask(self._links, "memory").values())
+        return max(self._links.call("memory").values())
 
     def _deliver(self, erases: bool) -> Delivery:
-        _ask(self._links, "expect", erases)
+        self._links.call("expect", erases)
         self._handoff.version += 1  # as after an update
         delivery = Delivery(self._send())
         if delivery.error:  # the engines wait for the rest
             if self._links.channel:
                 self._links.channel.end()
             self._links.finish()
-        for number, (error, names) in _ask(self._links, "delivered").items():
+        for number, (error, names) in self._links.call("delivered").items():
             delivery.error = delivery.error or error
             if names:
                 delivery.unwritten[number] = names
@@ -53,13 +52,8 @@ class SeparateEngines(Engines):
 def rollout_logs(links: Links) -> dict[str, str]:
     """The ends of those ranks' logs, unless one of them has gone."""
     with contextlib.suppress(SharedError):
-        return {name: end for own in _ask(links, "logs").values() for name, end in own.items()}
+        return {name: end for own in links.call("logs").values() for name, end in own.items()}
     return {}
-
-
-def _ask(links: Links, name: str, *arguments: Any) -> dict[int, Any]:
-    links.begin(name, *arguments)
-    return dict(links.finish())
 
 
 class AuditedService(Service):
