@@ -15,6 +15,7 @@ pytestmark = pytest.mark.skipif(
     not (torch.cuda.is_available() and importlib.util.find_spec("sglang")), reason="needs a GPU and SGLang"
 )
 SIZES = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 64, "initializer_range": 0.04}
+QWEN35_ROPE = {"mrope_section": [11, 11, 10], "mrope_interleaved": True, "partial_rotary_factor": 0.25}
 
 
 def settings_for(folder, family, **sizes):
@@ -66,7 +67,8 @@ def test_a_newer_family_follows_the_trainer(tmp_path, family):
     elif family.startswith("qwen3_5"):
         sizes |= {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "head_dim": 256}
         sizes |= {"layer_types": ["linear_attention"] * 3 + ["full_attention"]}
-        model = write_qwen3(tmp_path / "model", family, **sizes)
+        sizes |= {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, **QWEN35_ROPE}}
+        model = write_qwen3(tmp_path / family, family, {"hidden_size": 128, "out_hidden_size": 256}, **sizes)
     else:
         model = tiny(tmp_path, family, **SIZES)
     settings = long_tailed(tmp_path, model) | {"rollout.backend": "sglang", "rollout.memory_fraction": 0.1}
