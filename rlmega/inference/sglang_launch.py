@@ -11,7 +11,8 @@ from rlmega.distributed.rendezvous import serve_store
 from rlmega.distributed.world import Team, World
 from rlmega.errors import RlmegaError
 from rlmega.inference.engine import MOST_REQUESTS
-from rlmega.inference.sglang_server import Part, Server, free_ports
+from rlmega.inference.ports import Ports
+from rlmega.inference.sglang_server import Part, Server
 from rlmega.inference.sglang_settings import server_settings, visible_name
 from rlmega.models.source import ModelSource
 from rlmega.support.descriptors import allow_descriptors
@@ -35,6 +36,7 @@ class Launcher:
         self._stopping = stopping
         self._team = team
         self._site = world.site
+        self._ports: Ports | None = None  # of a server that spans nodes
         self._number = world.rank // team.size
         self._window = model.family.narrowest_window(config.context)
         nodes, gpus = zip(*team.gather((world.site.node, visible_name(world.device))), strict=True)
@@ -56,9 +58,7 @@ class Launcher:
         allow_descriptors(4 * MOST_REQUESTS)  # each request is a socket, here and in the server
         suffix = f"_node_{part.number}" if part and part.number else ""
         log = self._config.run_folder / f"logs/sglang_{self._number}{suffix}.log"
-        server = Server(
-            self._config.rollout.sglang, self._flags, self._env, log, self._number, self._window, self._stopping, part
-        )
+        server = Server(self._config.rollout.sglang, self._flags, self._env, log, self._window, self._stopping, part)
         if self._config.rollout_ranks:
             server.let_load()
         return server
@@ -84,5 +84,8 @@ class Launcher:
         places = "", ""
         if self._team.rank == 0:
             self._store = serve_store(address)  # a new one, without the addresses of a server that has died
-            places = with_port(address, self._store.port), with_port(address, free_ports(address, self._number))
+            if self._ports:
+                self._ports.release()
+            self._ports = Ports(address)
+            places = with_port(address, self._store.port), with_port(address, self._ports.attention)
         return Part(self._nodes.index(self._site.node), len(self._nodes), address, *self._team.gather(places)[0])

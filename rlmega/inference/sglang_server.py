@@ -9,7 +9,6 @@ import re
 import secrets
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -21,6 +20,7 @@ from rlmega.config.checks import require
 from rlmega.config.rl import SGLangConfig
 from rlmega.distributed import network
 from rlmega.errors import RolloutError
+from rlmega.inference.ports import Ports
 from rlmega.support.scratch import SHARED_MEMORY, Scratch
 from rlmega.support.versions import check_version
 
@@ -60,7 +60,6 @@ class Server:
         flags: Mapping[str, Any],
         env: Mapping[str, str],
         log: Path,
-        engine: int,
         window: int | None,
         stopping: Callable[[], bool],
         part: Part | None = None,
@@ -72,7 +71,8 @@ class Server:
         self._timeout_s = config.timeout_s
         self._stopping = stopping
         self.log = log
-        self.port = _free_port(engine)
+        self._ports = Ports(network.LOOPBACK)
+        self.port = self._ports.http
         key = secrets.token_hex(24)
         self.headers = {"Authorization": f"Bearer {key}", "Content-Type": "application/json"}
         self._failure: RolloutError | None = None
@@ -91,7 +91,7 @@ class Server:
         if part:
             flags |= {"nnodes": part.nodes, "node_rank": part.number, "dist_init_addr": part.first}
         elif flags.get("enable_dp_attention"):  # or it counts from `port`, into a neighbour's
-            flags["dist_init_addr"] = network.with_port(network.LOOPBACK, free_ports(network.LOOPBACK, engine))
+            flags["dist_init_addr"] = network.with_port(network.LOOPBACK, self._ports.attention)
         with log.open("ab") as output:
             self._quote_from = output.tell()  # what comes before says nothing of a later failure
             self._process = subprocess.Popen(
@@ -171,6 +171,7 @@ class Server:
             self._process.wait()
             self._process.stdin.close()
             self._scratch.cleanup()
+            self._ports.release()
 
     def _check_cache(self, info: dict[str, Any]) -> None:
         """SGLang shortens, without a word, a response that its KV cache could not hold."""
@@ -211,16 +212,6 @@ def _across_nodes(part: Part) -> dict[str, str]:
         "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"tcp://{part.store}",
         "TORCHELASTIC_USE_AGENT_STORE": "True",
     }
-
-
-def free_ports(address: str, engine: int) -> int:
-    """The first of a run of ports for data-parallel attention, below the kernel's range and above `_free_port`'s."""
-    while True:
-        first = 30000 + secrets.randbelow(20) * 128 + engine % 8 * 16
-        with contextlib.suppress(OSError):
-            for port in range(first, first + 16):
-                network.listen(address, port).close()
-            return first
 
 
 def own_flags(config: SGLangConfig) -> dict[str, Any]:
@@ -266,12 +257,3 @@ def _arguments(flags: Mapping[str, Any]) -> list[str]:
             values = [] if value is True else value if isinstance(value, list) else [value]
             arguments += [f"--{name.replace('_', '-')}", *(v if isinstance(v, str) else json.dumps(v) for v in values)]
     return arguments
-
-
-def _free_port(engine: int) -> int:
-    """Below the kernel's own range, so that no outgoing connection takes it while the server loads. SGLang also
-    refuses any port above 55535. A node's engines choose at the same moment, so each has ports of its own."""
-    while True:
-        with socket.socket() as probe, contextlib.suppress(OSError):
-            probe.bind(("127.0.0.1", port := 10000 + secrets.randbelow(300) * 64 + engine % 64))
-            return port

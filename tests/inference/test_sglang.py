@@ -9,6 +9,7 @@ import os
 import runpy
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -31,6 +32,7 @@ from transformers import AutoModelForCausalLM
 from rlmega.config.sglang_flags import RESERVED, why_reserved
 from rlmega.errors import RolloutError, RunError
 from rlmega.inference import sglang_server
+from rlmega.inference.ports import Ports
 from rlmega.support.scratch import SHARED_MEMORY, Scratch
 
 MAIN = Path(sglang_server.__file__).with_name("sglang_main.py")
@@ -319,13 +321,24 @@ def test_the_server_sizes_its_cache_only_once_the_trainer_has_made_room(tmp_path
         assert measured.result(60) == (80, 80)
 
 
-def test_a_nodes_engines_never_choose_the_same_port(monkeypatch):
-    draws = {engine: itertools.count() for engine in range(60, 68)}  # all draw the same numbers
-    ports = set()
-    for engine, draw in draws.items():
-        monkeypatch.setattr("secrets.randbelow", lambda _, draw=draw: next(draw))
-        ports.add(sglang_server._free_port(engine))
-    assert len(ports) == 8
+def test_servers_that_are_still_loading_never_share_a_port(monkeypatch):
+    """As two jobs on one machine may, all draw the same numbers."""
+
+    def choose():
+        draws = itertools.count()
+        monkeypatch.setattr("secrets.choice", lambda firsts: firsts[next(draws)])
+        return Ports("127.0.0.1")
+
+    first, second = choose(), choose()
+    assert first.http != second.http
+    first.release()
+    with socket.create_server(("127.0.0.1", first.attention)):
+        third = choose()
+    assert third.http not in (first.http, second.http)
+    again = choose()
+    assert again.http == first.http
+    for ports in (second, third, again):
+        ports.release()
 
 
 def stream(folder, model):
