@@ -31,12 +31,13 @@ class Generation:
         if not staleness:
             return synchronous
         position = self._lengths.mean_position
-        batch = max(min(self._memory.sequences, self._responses * (staleness + 1), self._cached(position)), 1)
-        token = self.decoding(batch, work.prompt_tokens + position)
-        full = self._responses * self._lengths.mean / batch * token
-        tail = self._lengths.longest_of(work.prompts * work.group) * token / (staleness + 1)
+        tokens = self._responses * self._lengths.mean
+        passes = self._lengths.longest_of(work.prompts * work.group) / (staleness + 1)  # at least, in each step
+        room = min(self._memory.sequences, self._responses * (staleness + 1), self._cached(position))
+        batch = max(min(room, tokens / passes), 1)
+        decoding = max(tokens / batch, passes) * self.decoding(batch, work.prompt_tokens + position)
         again = self._reading(batch * (work.prompt_tokens / work.group + position)) if rereads else 0
-        return min(synchronous, prompts + again + max(full, tail))
+        return min(synchronous, prompts + again + decoding)
 
     def decoding(self, batch: float, context: float) -> float:
         """Seconds for one token of each of `batch` responses, which have that many tokens before it."""

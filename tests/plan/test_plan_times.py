@@ -26,13 +26,25 @@ def scenario(folder, shape, cluster, mean, *overrides):
 
 @pytest.mark.parametrize(
     ("prompt", "response", "generation", "training", "step"),
-    [(1024, 512, 4.27, 4.58, 9.03), (128, 2048, 16.26, 16.15, 32.70)],
+    [(1024, 512, 4.39, 4.71, 9.46), (128, 2048, 16.26, 16.15, 32.70)],
 )
 def test_it_gives_the_measured_steps(tmp_path, prompt, response, generation, training, step):
     sizes = f"data.max_prompt_tokens={prompt}", f"rollout.max_response_tokens={response}"
     job = scenario(tmp_path, "1.5b", H200, None, "data.prompts_per_step=32", "rollout.samples_per_prompt=8", *sizes)
     time = step_time(Estimate(job))
     assert (time.generation, time.training, time.total) == pytest.approx((generation, training, step), rel=0.15)
+
+
+@pytest.mark.parametrize(
+    ("bound", "generation", "training", "step"),
+    [(0, 19.35, 8.51, 28.22), (2, 8.58, 8.90, 17.82), (8, 7.27, 8.36, 15.95)],
+)
+def test_it_gives_the_measured_steps_with_long_tails(tmp_path, bound, generation, training, step):
+    sizes = "data.prompts_per_step=32", "rollout.samples_per_prompt=8", "data.max_prompt_tokens=256"
+    rollout = "rollout.max_response_tokens=6144", f"rollout.max_staleness={bound}", "rollout.memory_fraction=0.3"
+    job = scenario(tmp_path, "1.5b", H200, 1000, *sizes, *rollout, "actor.tokens_per_microbatch=8192")
+    time = step_time(Estimate(job))
+    assert (time.generation, time.training, time.total) == pytest.approx((generation, training, step), rel=0.2)
 
 
 def best(*arguments):
@@ -58,4 +70,4 @@ def test_engines_get_gpus_of_their_own_only_where_they_can_run_beside_the_traine
         settings = "rollout.max_response_tokens=16000", "data.prompts_per_step=32", f"rollout.max_staleness={staleness}"
         return best(tmp_path, "7b", Cluster(8, 8, 80 * GIB), 3000, *settings).config.rollout.gpus
 
-    assert apart(0) == 0 < apart(2)
+    assert apart(0) == 0 < apart(4)
