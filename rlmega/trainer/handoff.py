@@ -1,5 +1,6 @@
 """The GPUs change hands between the trainer and the engine, in stages, so that both never peak together."""
 
+import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
@@ -51,6 +52,8 @@ class Handoff:
         self._staying = Staying(config, self._actor.mesh.world, staged, bool(inference and inference.engine.can_pause))
         self._paused = False
         self._checked = False
+        self._woke_at: float | None = None  # while the engine runs
+        self._ran_for = 0.0  # seconds, before that
         self._guest: Model | None = None  # the model beside the actor that ran last
         self._updates_at_start = self._actor.updates
         if inference:
@@ -93,6 +96,7 @@ class Handoff:
             else:
                 engine.wake_cache()
         self._paused = False
+        self._woke_at = time.perf_counter()
         if actor.updates > self._updates_at_start:
             self._staying.measure(self._metrics.values)
         if expected:
@@ -119,7 +123,11 @@ class Handoff:
                 engine.sleep()
                 staying.engine_bytes = max(staying.engine_bytes, before - card_memory(self._actor.mesh.device)[0])
         self._paused = staying.pauses
-        self.generating = False
+        self._note_stop()
+
+    def engine_clock(self) -> float:
+        """Seconds, on a clock that stands still while the engine cannot run."""
+        return self._ran_for + (time.perf_counter() - self._woke_at if self._woke_at else 0.0)
 
     def make_room_for(self, model: Model) -> None:
         """The actor stays for a whole step, and the others take turns beside it."""
@@ -135,12 +143,17 @@ class Handoff:
             self._inference.scheduler.drain()
             self._vacate()
             self._inference.engine.restart()
-        self.generating = False
+        self._note_stop()
         self._checked = False
 
     def offload(self, model: Model) -> None:
         """Takes a model off the GPU until it is next used."""
         self._move(model.name, model.residency.offload)
+
+    def _note_stop(self) -> None:
+        self.generating = False
+        self._ran_for = self.engine_clock()
+        self._woke_at = None
 
     def _dismiss_guest(self) -> None:
         if self._guest and self._staying.offloads:

@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import time
 from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -130,15 +129,19 @@ class _Host:
         self._metrics = parts.metrics
         self._display = parts.display
         self._reward_model = reward_model
-        self._separate = bool(parts.config.rollout_ranks)
-        self._counted_at: float | None = None  # when the engines' tokens last were
+        self._runs_ahead = bool(parts.config.rollout_ranks or parts.config.rollout.max_staleness)
+        self._counted_at: float | None = None  # when the engines' tokens last were, on their clock
 
     @contextlib.contextmanager
     def generating(self, validation: bool) -> Iterator[None]:
         self._handoff.to_engine()
-        self._counted_at = self._counted_at or time.perf_counter()
+        start = self._handoff.engine_clock()
+        if self._counted_at is None:
+            self._counted_at = start
         with self._metrics.phase("testing" if validation else "gen"):
             yield
+        if validation:  # its tokens are not counted, so neither is its time
+            self._counted_at += self._handoff.engine_clock() - start
 
     def note_loss(self, failure: str) -> None:
         self._metrics.values["rollout/restarts"] += 1
@@ -159,11 +162,12 @@ class _Host:
         values["timing_s/gen"] -= reward_wait
         values["timing_s/reward"] += reward_wait
         values["perf/generated_tokens"] += tokens
-        if self._separate and self._counted_at:  # they generate while the trainer works, too
-            now = time.perf_counter()
+        if self._runs_ahead:  # the engines go on drawing after a step has its groups
+            assert self._counted_at is not None
+            now = self._handoff.engine_clock()
             values["timing_s/engines"] += now - self._counted_at
             self._counted_at = now
-        seconds = values["timing_s/engines" if self._separate else "timing_s/gen"]
+        seconds = values["timing_s/engines" if self._runs_ahead else "timing_s/gen"]
         values["rollout/tokens_per_s"] = values["perf/generated_tokens"] / seconds
 
     def show_progress(self, text: str) -> None:

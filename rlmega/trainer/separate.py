@@ -1,6 +1,7 @@
 """The trainer's side of rollout.gpus: the engines keep their own GPUs, and only the weights change hands."""
 
 import itertools
+import time
 from collections.abc import Mapping
 from typing import Any
 
@@ -109,6 +110,9 @@ class SeparateHandoff(Handoff):
         if any(logprobs for _, logprobs in answers):  # of those that had no weights before
             own = answers if actor.mesh.world.rank == 0 else []
             check_agreement(actor, self._config, trainer_logprobs(actor, self._probe), own)
+
+    def engine_clock(self) -> float:
+        return time.perf_counter()
 
     def restart_engines(self) -> None:
         with self._metrics.phase("restart"):

@@ -5,6 +5,7 @@ import os
 import random
 import signal
 import threading
+import time
 
 import pytest
 import torch
@@ -72,6 +73,20 @@ def test_tokens_have_their_versions_logprobs_and_the_gradient_is_that_of_transfo
     if "algorithm.advantage" not in more:  # all that was drawn was trained, so nothing was admitted in vain
         trained = sum(len(row["response_ids"]) for rows in steps for row in rows)
         assert sum(row["perf/generated_tokens"] for row in metrics) == trained
+
+
+def pause_late():
+    from rlmega.trainer.handoff import Handoff
+
+    draw_slowly()
+    patch(Handoff, "expect", lambda *_: time.sleep(1))  # in which the engine draws the next steps' responses
+
+
+def test_tokens_drawn_after_a_step_has_its_groups_count_with_their_time(tmp_path, settings):
+    metrics = run_job(tmp_path / "run", settings | {"trainer.steps": 3}, before=pause_late)
+    assert metrics[1]["perf/generated_tokens"] > 0
+    for row in metrics[1:]:
+        assert row["rollout/tokens_per_s"] <= row["perf/generated_tokens"] / (1 + row["timing_s/gen"])
 
 
 def test_a_stale_dump_replays_as_it_was_trained(tmp_path, settings):
