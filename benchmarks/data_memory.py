@@ -13,7 +13,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from rlmega.config import load_config
+from rlmega.config.load import load_config
 from rlmega.data.order import PromptStream
 from rlmega.distributed.launch import Placement
 from rlmega.trainer.preflight import preflight

@@ -17,7 +17,7 @@ from pathlib import Path
 from benchmarks import flagship_answers
 from benchmarks.plot import learning
 from benchmarks.trainers import ENGINE, HERE, Result, overrides, run, run_verl
-from rlmega.config import load_config
+from rlmega.config.load import load_config
 from rlmega.config.schema import Config
 from rlmega.errors import RlmegaError
 

@@ -19,7 +19,7 @@ import torch
 
 from benchmarks.timing import time_in_turns
 from benchmarks.trainers import RECIPE, Job, overrides, rlmega_settings
-from rlmega.config import load_config
+from rlmega.config.load import load_config
 from rlmega.megatron.offload import OffloadBuffer
 from rlmega.plan import launch
 from rlmega.runs.folder import read_metrics

@@ -21,7 +21,7 @@ import yaml
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks.workload import SHAPES
-from rlmega.config import load_config
+from rlmega.config.load import load_config
 from rlmega.plan.launch import gpu_memory
 from rlmega.plan.phases import Estimate
 from rlmega.plan.scenario import GIB, Cluster, open_scenario

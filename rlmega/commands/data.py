@@ -34,7 +34,7 @@ def register(commands: Any) -> None:
 
 
 def _check(options: argparse.Namespace) -> int:
-    from rlmega.config import load_config
+    from rlmega.config.load import load_config
 
     other = " For an SFT config, add --trainer sft." if options.trainer == "ppo" else ""
     print(f"Checking the data for `rlmega {options.trainer}`.{other}", flush=True)

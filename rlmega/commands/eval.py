@@ -20,6 +20,6 @@ def register(commands: Any) -> None:
 
 
 def load(options: argparse.Namespace) -> "Config":
-    from rlmega.config import load_config
+    from rlmega.config.load import load_config
 
     return load_config(options.config, options.overrides, options.trainer or "ppo", "add --trainer sft", trains=False)

@@ -32,7 +32,7 @@ def register(commands: Any) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from rlmega.config import load_config
+    from rlmega.config.load import load_config
 
     longest = [] if options.longest_response is None else [f"rollout.max_response_tokens={options.longest_response}"]
     config = load_config(options.config, [*options.overrides, *longest], options.trainer, for_sft="add --trainer sft")

@@ -40,7 +40,7 @@ def check_nproc(config: "Config", nproc: int) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from rlmega.config import load_config
+    from rlmega.config.load import load_config
 
     config = load_config(options.config, options.overrides, options.trainer)
     return start(f"rlmega.trainer.{options.trainer}:train", config, options.nproc)

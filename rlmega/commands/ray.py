@@ -28,9 +28,9 @@ def register(commands: Any) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from rlmega.config import load_config
     from rlmega.config.checks import require
     from rlmega.config.engines import check_ranks
+    from rlmega.config.load import load_config
     from rlmega.distributed.cluster import launch_on_ray
 
     name = options.program

@@ -20,7 +20,7 @@ def register(commands: Any) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from rlmega.config import load_config
+    from rlmega.config.load import load_config
 
     config = load_config(options.config, options.overrides, trainer=None)
     program = script_program(options.script, options)

@@ -33,7 +33,7 @@ def has_arguments(options: argparse.Namespace) -> bool:
 
 
 def load(options: argparse.Namespace) -> "Config":
-    from rlmega.config import load_config
+    from rlmega.config.load import load_config
 
     return load_config(options.config, options.overrides, options.trainer or "ppo", for_sft="add --trainer sft")
 

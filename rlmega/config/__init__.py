@@ -1,6 +1,8 @@
-"""The typed schema, its loading and its checks. Nothing here imports torch, so bad input fails at once."""
+"""The typed schema, its loading and its checks. Nothing here imports torch, so bad input fails at once.
 
-from rlmega.config.load import load_config
+Only `load` imports Hydra, which every scoring process would otherwise wait for.
+"""
+
 from rlmega.config.schema import Config
 
-__all__ = ["Config", "load_config"]
+__all__ = ["Config"]

@@ -1,6 +1,5 @@
 """The entry point of a rank that one of our launchers started. Its one argument is a connection to that launcher."""
 
-import os
 import pkgutil
 import signal
 import sys
@@ -9,24 +8,11 @@ import traceback
 from multiprocessing.connection import Connection
 
 from rlmega.distributed.launch import RANK_LEFT
+from rlmega.distributed.lifeline import end_with_parent
 from rlmega.distributed.signals import STOP_SIGNALS, leave, unwinding
 from rlmega.errors import InputError, RlmegaError
 from rlmega.support.streams import flush_output
 from rlmega.support.versions import check_versions
-
-
-def end_with_parent(lifeline: int, closing: int | None = None) -> None:
-    """Forks a guard that kills this process's group once its parent is gone, however that died. A thread would not
-    do: it needs the GIL, and Ray may kill a rank alone. The guard closes `closing`, so its other end sees us exit."""
-    if os.fork() == 0:
-        try:
-            if closing is not None:
-                os.close(closing)
-            for number in STOP_SIGNALS:
-                signal.signal(number, signal.SIG_IGN)
-            os.read(lifeline, 1)  # the parent sends nothing more
-        finally:
-            os.killpg(0, signal.SIGKILL)
 
 
 def _run(launcher: Connection) -> None:

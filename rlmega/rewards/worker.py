@@ -18,7 +18,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from rlmega.config.rl import RewardConfig
-from rlmega.distributed.rank import end_with_parent
+from rlmega.distributed.lifeline import end_with_parent
 from rlmega.errors import InputError
 from rlmega.rewards.score import Score, failure, read_score, read_scores
 from rlmega.rewards.scorers import BUILT_IN

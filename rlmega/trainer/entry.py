@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
-from rlmega import config as configs
-from rlmega.config import Config
+from rlmega.config import Config, load
 from rlmega.config.loop import DataKind, ModelSpec
 from rlmega.distributed.exits import report_uncaught_errors
 from rlmega.distributed.launch import Placement
@@ -22,7 +21,7 @@ if TYPE_CHECKING:
 def load_config(path: str | Path, overrides: Sequence[str] = ()) -> Config:
     """A YAML file or a recipe's name, with `key=value` overrides, as a config for a loop of your own."""
     report_uncaught_errors()
-    return configs.load_config(path, overrides, trainer=None)
+    return load.load_config(path, overrides, trainer=None)
 
 
 def parse_config(arguments: Sequence[str] | None = None) -> Config:

@@ -14,7 +14,7 @@ from ranks import configure
 from tiny import prompt_rows, uneven_steps, write_jsonl, write_steps
 
 from rlmega.commands.main import main
-from rlmega.config import load_config
+from rlmega.config.load import load_config
 
 ROOT = Path(__file__).parents[2]
 

@@ -7,7 +7,7 @@ import pytest
 from tiny import prompt_rows, tokenizer, write_jsonl
 
 from rlmega.commands.main import main
-from rlmega.config import load_config
+from rlmega.config.load import load_config
 from rlmega.distributed.launch import Placement
 from rlmega.errors import InputError
 from rlmega.trainer import preflight, sft_preflight

@@ -8,7 +8,7 @@ import pytest
 import tiny
 
 from rlmega.commands.main import main
-from rlmega.config import load_config
+from rlmega.config.load import load_config
 from rlmega.config.schema import leaves
 
 LEARNED_FROM = ("model.path", "data.", "algorithm.", "actor.", "rollout.", "trainer.steps", "trainer.validate_every")

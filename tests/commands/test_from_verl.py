@@ -13,7 +13,8 @@ from rlmega.commands.from_verl.rules import RULES
 from rlmega.commands.from_verl.shell import Shell
 from rlmega.commands.from_verl.words import GAP, Scope
 from rlmega.commands.main import main
-from rlmega.config import Config, load_config
+from rlmega.config import Config
+from rlmega.config.load import load_config
 from rlmega.config.lora import chosen_projections
 from rlmega.config.schema import leaves
 from rlmega.errors import InputError

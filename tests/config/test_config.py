@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 import rlmega
-from rlmega.config import Config, load_config
-from rlmega.config.load import RECIPES
+from rlmega.config import Config
+from rlmega.config.load import RECIPES, load_config
 from rlmega.config.reference import reference
 from rlmega.config.rl_checks import recipe_warnings
 from rlmega.config.schema import leaves

@@ -8,7 +8,7 @@ import pytest
 from saving import command, generated, overrides
 from tiny import read_jsonl
 
-from rlmega.config import load_config
+from rlmega.config.load import load_config
 
 HEAD = "defaults: [quickstart]\nreward:\n  kwargs:\n"
 KEY = "c2VjcmV0LTQy9Zq"

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from rlmega.config import load_config
+from rlmega.config.load import load_config
 from rlmega.config.write import config_yaml, public_settings
 from rlmega.errors import InputError
 from rlmega.runs.prepared import prepared_file

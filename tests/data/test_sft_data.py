@@ -8,7 +8,7 @@ import pytest
 import tiny
 from tiny import CHATML, chat, write_jsonl
 
-from rlmega.config import load_config
+from rlmega.config.load import load_config
 from rlmega.data.encoder import Encoder
 from rlmega.data.transcripts import load_transcripts
 from rlmega.distributed.launch import Placement

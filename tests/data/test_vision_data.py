@@ -14,7 +14,7 @@ from seeing import PAD, encoded, image_steps, noise, question, write_model, writ
 from tiny import classifier, write_jsonl, write_steps
 from transformers import AutoTokenizer, Qwen2VLImageProcessorPil
 
-from rlmega.config import load_config
+from rlmega.config.load import load_config
 from rlmega.data.images import load_images
 from rlmega.distributed.launch import Placement
 from rlmega.errors import InputError

@@ -20,8 +20,8 @@ from saving import checkpoints, generated, overrides
 from tiny import divisible, read_jsonl, uneven_steps, write_jsonl, write_steps
 
 from rlmega.commands.main import main
-from rlmega.config import load_config
 from rlmega.config.engines import check_engines, check_ranks
+from rlmega.config.load import load_config
 
 ROOT = Path(__file__).resolve().parents[2]
 TESTS = ROOT / "tests/support"

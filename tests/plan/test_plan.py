@@ -11,8 +11,8 @@ from ranks import run_job, terminal_of
 from tiny import uneven_steps, write_steps
 
 from rlmega.commands.main import main
-from rlmega.config import load_config
 from rlmega.config.budget import CPU_TOKENS, MOST_TOKENS
+from rlmega.config.load import load_config
 from rlmega.plan.launch import launch_warnings, settle_budgets
 from rlmega.plan.phases import USABLE, Estimate
 from rlmega.plan.scenario import GIB, Cluster, open_scenario

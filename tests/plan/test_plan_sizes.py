@@ -20,7 +20,8 @@ from rlmega.batch.balance import plan_updates
 from rlmega.batch.batch import Batch
 from rlmega.batch.sample import Image, Sample
 from rlmega.batch.work import Work
-from rlmega.config import Config, load_config
+from rlmega.config import Config
+from rlmega.config.load import load_config
 from rlmega.config.lora import LoraConfig
 from rlmega.config.schema import ParallelConfig
 from rlmega.models.source import ModelSource

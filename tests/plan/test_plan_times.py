@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from rlmega.config import load_config
+from rlmega.config.load import load_config
 from rlmega.plan import search
 from rlmega.plan.phases import Estimate
 from rlmega.plan.scenario import GIB, Cluster, open_scenario

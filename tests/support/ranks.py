@@ -1,5 +1,6 @@
 """Runs a function, or a whole job, on several CPU ranks. One server process imports everything; ranks fork from it."""
 
+import gc
 import json
 import multiprocessing
 import multiprocessing.connection
@@ -13,7 +14,7 @@ from pathlib import Path
 import torch
 from tiny import read_jsonl
 
-from rlmega.config import load_config
+from rlmega.config.load import load_config
 from rlmega.distributed.launch import Placement
 from rlmega.errors import RlmegaError
 
@@ -62,6 +63,7 @@ def on_ranks(ranks, function, *arguments, timeout=300):
 
 
 def _rank(connection, environment, function, placement, arguments):
+    gc.freeze()  # or a collection would walk, and so copy, all that the server imported
     os.environ.clear()
     os.environ.update(environment | placement.environment())
     torch.set_num_threads(1)

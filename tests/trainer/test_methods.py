@@ -16,7 +16,7 @@ from tiny import CHATML, EOS, VOCABULARY, chat, read_jsonl, tokenizer, uneven_st
 
 import rlmega
 from rlmega.batch.balance import Update
-from rlmega.config import load_config
+from rlmega.config.load import load_config
 
 ROOT = Path(__file__).parents[2]
 RECIPES = {

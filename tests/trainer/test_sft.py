@@ -20,7 +20,7 @@ from tiny import CHATML, FAMILIES, chat, read_jsonl, tokenizer, write_jsonl, wri
 from transformers import AutoModelForCausalLM
 
 from rlmega.commands.main import main
-from rlmega.config import load_config
+from rlmega.config.load import load_config
 from rlmega.data import sums
 from rlmega.distributed.launch import Placement
 from rlmega.errors import InputError

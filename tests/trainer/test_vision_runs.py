@@ -34,7 +34,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast, Qwen2VLImageProcessorPil
 
 from rlmega.batch.sample import Image
-from rlmega.config import load_config
+from rlmega.config.load import load_config
 from rlmega.config.schema import DataConfig
 from rlmega.data.prompts import Prompt
 from rlmega.data.rows import Row

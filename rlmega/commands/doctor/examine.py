@@ -25,7 +25,8 @@ def examine(source: str | None, overrides: Sequence[str], trainer: str) -> Itera
     yield from host.versions()
     yield from host.apex()
     try:
-        from rlmega.config import Config, load_config
+        from rlmega.config import Config
+        from rlmega.config.load import load_config
     except ImportError as error:
         yield Finding("problem", "config", first_line(error), "Install what is missing above.")
     else:

@@ -13,8 +13,8 @@ import yaml
 from rlmega.commands.from_verl.convert import MISSING
 from rlmega.commands.from_verl.script import Setting, Unknown
 from rlmega.commands.from_verl.translate import Line, Translation
-from rlmega.config import load_config
 from rlmega.config.layout import check_layout
+from rlmega.config.load import load_config
 from rlmega.config.rl_checks import check_recipe
 from rlmega.config.schema import Config, leaves
 from rlmega.errors import InputError
