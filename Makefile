@@ -8,6 +8,9 @@ QUICK := $(addprefix tests/,algorithms batch data plan rewards/test_answers.py r
 	--ignore tests/data/test_vision_data.py --ignore tests/plan/test_plan_sizes.py \
 	--deselect tests/plan/test_plan.py::test_the_docs_show_what_their_commands_print
 
+# The tests start hundreds of processes, each of which would compile rlmega again where an image sets this.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: setup demo test test-quick lint
 
 setup: .venv/.installed

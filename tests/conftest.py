@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 
@@ -15,6 +16,10 @@ if not torch.cuda.is_available():
 pytest.register_assert_rewrite("plain", "exact", "records", "streaming")
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection walks all that the tests imported
 
 
 @pytest.fixture(scope="session")
