@@ -16,7 +16,8 @@ _WINDOW = 2000  # characters around a mark that can belong to its answer
 
 _REASONING_TAG = re.compile(
     r"<(/?)(?:seed:)?(?:think(?:ing)?|reason(?:ing)?|thoughts?|scratchpad)>|\[(/?)THINK\]|◁(/?)think▷"
-    r"|<\|(?:begin|start|(end))_(?:of_thought|thinking)\|>",
+    r"|<\|(?:begin|start|(end))_(?:of_thought|thinking)\|>"
+    r"|<\|channel\|>(?:(final)|analysis|commentary)(?:<\|message\|>)?",  # gpt-oss
     re.IGNORECASE,
 )
 _CONTROL_TOKEN = re.compile(r"<[|\uff5c][\w\u2581]{1,40}[|\uff5c]>|</s>|<end_of_turn>")

@@ -7,6 +7,9 @@ import pytest
 
 from rlmega.rewards.scorers import BUILT_IN, geo3k, gsm8k, math, sorting, sums
 
+ANALYSIS = "<|channel|>analysis<|message|>"
+FINAL = "<|end|><|start|>assistant<|channel|>final<|message|>"
+
 # A ground truth, answers that are it, and answers that are not.
 VALUES = [
     ("64", ["64.0", "064", "+64", "x = 64", "2^6", "2^{6}", "m+n=64", r"\text{64}", r"\mathbf{64}", "8 \\times 8 = 64"],
@@ -159,6 +162,9 @@ RESPONSES = [
     ("<think>\\boxed{61}</think>It is 64.", 64),
     ("\\boxed{61}</think>\n\n64", 64),
     ("<think>\\boxed{64}</think>I cannot tell.", None),
+    (f"{ANALYSIS}\\boxed{{64}}{FINAL}I cannot tell.", None),
+    (f"{ANALYSIS}The answer is 61.{FINAL}64", 64),
+    (f"{ANALYSIS}The answer is 64.", None),
     ("<think>maybe \\boxed{64}, but let me check the", None),
     ("<think>a</think>\\boxed{64}<think>or is it", None),
     ("[THINK]#### 64", None),
