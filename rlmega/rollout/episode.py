@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import itertools
 import sys
 from collections.abc import Awaitable, Callable, Sequence
@@ -38,6 +39,7 @@ class RolloutTask:
     timeout_s: float | None = None  # between two turns, if `converse` is the user's own
     endpoint: Endpoint | None = None  # likewise
     score_group: Callable[[Row, Sequence[Sample]], Future[Score]] | None = None
+    allow_images: Callable[[bool], None] = lambda _: None  # told whether they are validation's. It raises InputError
 
 
 async def run_episode(
@@ -58,7 +60,8 @@ async def run_episode(
         with limit.lifted() if limit else contextlib.nullcontext():
             return await generate(_turn_request(task, request, index, ask))
 
-    history = History(task.template, request.sampling.max_tokens, task.context, draw)
+    allow_images = functools.partial(task.allow_images, request.validation)
+    history = History(task.template, request.sampling.max_tokens, task.context, draw, allow_images)
     serving = task.endpoint.episode(history, prompt.row.variables, limit) if task.endpoint else None
     with serving or contextlib.nullcontext() as connect:
         chat = Conversation(prompt, images, history, connect)
@@ -133,7 +136,8 @@ async def _converse(
     except OutOfTime as error:
         return Score(None, error=f"{_FAILED}{error} (rollout.function_timeout_s)"), {}
     except Exception as error:
-        if history.out_of_room and chat.turns and _is_too_long(error):  # as when `generate` is cut
+        if history.overflowed and chat.turns and _is_too_long(error):  # as when `generate` is cut
+            history.out_of_room = True  # a request beside it may have come later
             return None, dict(chat.extras)
         return failure(unwrapped(error), _FAILED), {}
 

@@ -36,9 +36,9 @@ class Format:
 
     example = ""  # of a call, for a model that has written a broken one
     tagged = False  # whether calls stand in <tool_call>
-    endings: ClassVar[
-        Mapping[str, str]
-    ] = {}  # tokens that end the model's turn, with what its template writes for each
+    answer_header = ""  # between the prompt for a turn and the words of its answer
+    # Tokens that end the model's turn, with what its template writes for each.
+    endings: ClassVar[Mapping[str, str]] = {}
 
     def parse(self, text: str, reasoning_open: bool = False, tools: Tools = ()) -> Reply:
         """Without `tools`, a call is only text. So is one inside the reasoning."""
@@ -175,6 +175,7 @@ class Harmony(Format):
     """gpt-oss: a turn is several messages, each with a header that names its channel and any recipient."""
 
     example = "<|channel|>commentary to=functions.NAME<|message|>{...}"
+    answer_header = "<|channel|>final<|message|>"
     endings: ClassVar = {"<|return|>": "<|end|>"}
 
     def parse(self, text: str, reasoning_open: bool = False, tools: Tools = ()) -> Reply:

@@ -54,6 +54,11 @@ class Exchange:
             chain.append(chain[-1].parent)
         return chain[::-1]
 
+    def turn(self) -> list["Exchange"]:
+        """Itself, after the cut replies of which it is the rest."""
+        chain = self.chain()
+        return chain[max(place for place, each in enumerate(chain) if each.added) :]
+
     def context(self) -> list[int]:
         if not self.parent:  # the same list for a whole group, which then travels once
             return self.added
@@ -69,14 +74,22 @@ class Exchange:
 
 class History:
     def __init__(
-        self, template: Template, budget: int, context: int, request: Callable[[Ask], Awaitable[Completion]]
+        self,
+        template: Template,
+        budget: int,
+        context: int,
+        request: Callable[[Ask], Awaitable[Completion]],
+        allow_images: Callable[[], None] = lambda: None,
     ) -> None:
+        """`allow_images` raises InputError if the job would be wrong about a sample that has one."""
         self.template = template
         self.budget = budget
         self.context = context
         self.out_of_room = False  # whether the latest request was refused for its length
+        self.overflowed = False  # whether any was
         self.refusal = ""  # the cause of the latest refusal, if there was one
         self._request = request
+        self._allow_images = allow_images
         self._numbers = itertools.count()
         self._exchanges: list[Exchange] = []  # in the order in which they ended
 
@@ -96,10 +109,13 @@ class History:
         return min(self.budget + len(exchange.chain()[0].added), self.context) - exchange.length()
 
     def check(self, exchange: Exchange) -> None:
-        """SGLang would look for one more image."""
+        """Refuses images where they cannot be trained on."""
         layout = self.template.layout
+        if not (layout and exchange.images()):
+            return
+        self._allow_images()
         drawn = (token for each in exchange.chain() for token in each.reply.ids)
-        if layout and exchange.images() and not set(layout.reserved).isdisjoint(drawn):
+        if not set(layout.reserved).isdisjoint(drawn):  # SGLang would look for one more image
             raise ValueError("the model wrote an image or video token, which cannot be part of its next prompt")
 
     async def draw(self, exchange: Exchange, max_tokens: int | None = None, stop: Sequence[str] = ()) -> None:

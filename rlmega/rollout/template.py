@@ -92,7 +92,7 @@ class Template:
         first_turn = next((n for n, each in enumerate(messages) if each["role"] == "assistant"), len(messages))
         *hidden, last = (self._hidden(each, quoted, number < first_turn) for number, each in enumerate(messages))
         if last["role"] == "assistant" and hidden and not last.get("tool_calls"):
-            return self._encode(_opening_with(self.render(hidden, variables), last["content"]), quoted)
+            return self._encode(self._opening_with(self.render(hidden, variables), last["content"]), quoted)
         return self._encode(self.render([*hidden, last], variables), quoted)
 
     def between_turns(
@@ -122,7 +122,7 @@ class Template:
         if self._control.fullmatch(ending) and text.lstrip().startswith(ending):  # the model has ended its turn itself
             text = text.lstrip().removeprefix(ending)
         words = self._hidden({"role": "assistant", "content": opening}, quoted, opening=False)["content"]
-        return self._encode(_opening_with(text, words), quoted)
+        return self._encode(self._opening_with(text, words), quoted)
 
     def opening(self, prompt_ids: list[int], last: Message, drawn: list[int]) -> str:
         """The words of a turn that stand in its prompt, whose last message is `last`."""
@@ -141,6 +141,14 @@ class Template:
         repeats, spans = self.layout.widen("The messages", ids, self.layout.measure("The messages", files))
         moved = [span._replace(start=start + span.start) for span in spans]
         return np.repeat(ids, repeats).tolist(), load_images("The messages", files, moved)
+
+    def _opening_with(self, prompt: str, words: str) -> str:
+        """An answer's first words come after any reasoning that the template has opened, unless they have its tags."""
+        if not words or "think>" in words:
+            return prompt + words
+        if prompt.rstrip().endswith("<think>"):
+            return f"{prompt}\n</think>\n\n{words}"
+        return prompt + self.format.answer_header + words
 
     def _fit(self, message: Message) -> Message:
         """A template that knows no reasoning gets it within the content, where the model wrote it."""
@@ -192,13 +200,6 @@ class Template:
             pieces += list(quoted[int(part)]) if index % 2 else [part]  # a character at a time, it is only text
         encoded = self.tokenizer(pieces, add_special_tokens=False, verbose=False)["input_ids"]
         return [token for ids in encoded for token in ids]
-
-
-def _opening_with(prompt: str, words: str) -> str:
-    """The first words of an answer come after any reasoning that the template has opened, unless they have its tags."""
-    if words and prompt.rstrip().endswith("<think>") and "think>" not in words:
-        return f"{prompt}\n</think>\n\n{words}"
-    return prompt + words
 
 
 def _any_of(names: list[str]) -> re.Pattern[str]:

@@ -29,7 +29,7 @@ from rlmega.rollout.template import Template
 from rlmega.runs.inputs import Inputs
 from rlmega.trainer.agreement import PROBE_TOKENS, probe_ids
 from rlmega.trainer.handoff import Inference
-from rlmega.trainer.preflight import image_layout
+from rlmega.trainer.preflight import allow_images, image_layout
 
 
 def open_inference(
@@ -87,4 +87,5 @@ def open_task(
         timeout_s=config.rollout.function_timeout_s if own else None,
         endpoint=stack.enter_context(contextlib.closing(Endpoint(config.rollout.endpoint))) if own else None,
         score_group=pool.submit_group if pool and reward.group_function else None,
+        allow_images=functools.partial(allow_images, config, inputs),
     )

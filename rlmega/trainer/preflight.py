@@ -178,6 +178,13 @@ def check_sight(inputs: Inputs, critic: bool = True) -> None:
         )
 
 
+def allow_images(config: Config, inputs: Inputs, validation: bool) -> None:
+    """For those that a rollout function adds, of which the data shows nothing. Raises InputError."""
+    check_sight(inputs, critic=not validation)
+    if inputs.backend == "sglang":
+        inputs.policy.check_sglang(config.context, True, _has_gpu())
+
+
 def _each(doing: str, *sets: Sequence[Row]) -> Iterator[Row]:
     return progress(itertools.chain(*sets), doing, sum(map(len, sets)))
 

@@ -16,7 +16,9 @@ from scripted import END, TEMPLATE, call, spelled
 from seeing import live_settings, write_qwen3
 from streaming import dumped
 from tiny import prompt_rows, read_jsonl, write_jsonl, write_model
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+from rlmega.errors import RlmegaError
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 AGENTS = """
@@ -163,6 +165,35 @@ def test_an_image_in_a_later_message_starts_a_sample_on_the_same_ids(tmp_path):
         ids = first["prompt_ids"] + first["response_ids"]
         assert second["prompt_ids"][: len(ids)] == ids
         assert [image["file"] for image in second["images"]] == [image["file"] for image in first["images"]] * 2
+
+
+SHOWS = """
+import base64, io
+from PIL import Image
+
+async def show(chat):
+    await chat.generate(max_tokens=1)
+    file = io.BytesIO()
+    Image.new("RGB", (64, 64)).save(file, "PNG")
+    url = "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
+    chat.add({"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]})
+    await chat.generate(max_tokens=1)
+"""
+
+
+def test_an_agents_image_is_refused_where_the_datas_would_be(tmp_path):
+    """The rows hold only text, so nothing is refused at launch."""
+    (tmp_path / "show.py").write_text(SHOWS)
+    model = write_qwen3(tmp_path / "model", "qwen3_vl")
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    vocabulary = AutoConfig.from_pretrained(model).text_config.vocab_size
+    critic = write_model(tmp_path / "critic", "qwen3", vocab_size=vocabulary)
+    tokenizer.save_pretrained(critic)
+    settings = live_settings(tmp_path, model) | {"rollout.function": f"{tmp_path}/show.py:show", "trainer.steps": 1}
+    settings |= {"data.train_files": write_jsonl(tmp_path / "text.jsonl", prompt_rows(4))}
+    settings |= {"rollout.max_response_tokens": 200, "algorithm.advantage": "gae", "critic.path": critic}
+    with pytest.raises(RlmegaError, match="cannot read the actor's images"):
+        run_job(tmp_path / "run", settings)
 
 
 RANKS = """

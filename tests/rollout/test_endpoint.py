@@ -6,15 +6,17 @@ import http.client
 import json
 import socket
 import ssl
-from concurrent.futures import Future
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
 from urllib.parse import urlsplit
 
 import openai
 import psutil
 import pytest
-from scripted import TEMPLATE, WORDS, Scripted, call, drawn_text
+from scripted import END, TEMPLATE, WORDS, Scripted, call, drawn_text
 
 from rlmega.config.rl import EndpointConfig
+from rlmega.inference.engine import Sampling
 from rlmega.rewards.score import Score
 from rlmega.rollout.endpoint import server
 from rlmega.rollout.metrics import validation_metrics
@@ -200,7 +202,9 @@ def test_what_is_refused_ends_nothing():
         await asyncio.sleep(0.2 * len(keys))  # for the first episode to end
         await asyncio.to_thread(agent, chat)
 
-    samples = Scripted(one_after_another, [["ok"]] * 2, timeout_s=60, context=100, max_requests=4).samples()
+    samples = Scripted(
+        one_after_another, [["ok"]] * 2, timeout_s=60, context=100, endpoint={"max_requests": 4}
+    ).samples()
     assert [(sample.error, drawn_text(sample)) for sample in samples] == [(None, "ok<|end|>")] * 2
     assert keys[0] != keys[1]
 
@@ -236,6 +240,93 @@ def test_an_agent_that_lets_the_limits_error_through_is_truncated_and_has_not_fa
 
     sample = episode(agent, ["abc"], budget=10)
     assert (sample.reward, sample.truncated) == (3, True)
+
+
+def test_a_request_beside_one_that_is_too_long_does_not_make_that_a_failure():
+    async def agent(chat):
+        first = said(await ask(chat, USER))
+        try:
+            await ask(chat, USER, first, user("a" * 50))
+        finally:
+            await ask(chat, user("Meanwhile?"))
+
+    sample = episode(agent, ["abc", "de"], budget=10)
+    assert (sample.reward, sample.truncated) == (6, True)
+
+
+def test_a_finished_reply_as_the_last_message_asks_for_another_turn():
+    openings = []
+
+    async def agent(chat):
+        await ask(chat, USER, said(await ask(chat, USER)))
+        openings.extend(turn.opening for turn in chat.response().turns)
+
+    assert whole(episode(agent, ["42", "so"])).endswith("assistant:42<|end|>assistant:so<|end|>")
+    assert openings == ["", ""]
+
+
+def test_a_slow_reply_outlasts_the_clients_time_limit(monkeypatch):
+    monkeypatch.setattr(server, "_KEEP_ALIVE_S", 0.1)
+
+    async def agent(chat):
+        return float(said(await ask(chat, USER, timeout=2))["content"])
+
+    assert episode(agent, [3.0]).reward == 3
+
+
+def test_a_slow_request_that_outlives_its_episode_gets_no_reply(monkeypatch):
+    monkeypatch.setattr(server, "_KEEP_ALIVE_S", 0.1)
+    left = []
+
+    def agent(chat):
+        if chat.row.place == "row 0":
+            post(chat, {"messages": [USER]})
+            left.append(ThreadPoolExecutor().submit(post, chat, {"messages": [user("a")]}))
+            time.sleep(1)
+            return 1
+        return isinstance(wait_for(left).exception(), http.client.IncompleteRead)
+
+    def wait_for(items):
+        while not items:
+            time.sleep(0.05)
+        return items[0]
+
+    async def in_a_thread(chat):
+        if chat.row.place == "row 1":
+            await chat.generate()
+        return await asyncio.to_thread(agent, chat)
+
+    first, second = Scripted(in_a_thread, [["ok", 9.0], ["ok"]], timeout_s=60).samples()
+    assert (drawn_text(first), second.reward) == ("ok<|end|>", 1)
+
+
+def test_the_jobs_sampling_holds_whatever_a_client_asks_for():
+    async def agent(chat):
+        await ask(chat, USER, temperature=0, top_p=0.1, max_tokens=10**6, extra_body={"top_k": 1})
+
+    engine = Scripted(agent, [["ok"]], budget=7, timeout_s=60)
+    engine.samples()
+    assert engine.samplings == [Sampling(7, stop_ids=(1, END))]
+
+
+def test_it_listens_where_the_user_says():
+    async def agent(chat):
+        await ask(chat, USER)
+        listening = {each.laddr for each in psutil.Process().net_connections() if each.status == "LISTEN"}
+        port = urlsplit(chat.base_url).port
+        assert {each.ip for each in listening if each.port == port} == {"127.0.0.2"}
+
+    assert drawn_text(episode(agent, ["ok"], endpoint={"host": "127.0.0.2"})) == "ok<|end|>"
+
+
+def test_a_client_is_handed_the_tools_of_its_row():
+    async def agent(chat):
+        assert chat.tools == TOOLS
+        reply = await ask(chat, USER, tools=chat.tools)
+        return len(reply.choices[0].message.tool_calls)
+
+    sample = episode(agent, [call("times")], row_variables={"tools": [TOOLS[0]["function"]]})
+    assert sample.reward == 1 and whole(sample).startswith("times <tool_call>")
 
 
 def test_a_task_groups_failure_is_named_by_its_cause():

@@ -4,6 +4,7 @@ import asyncio
 import enum
 import functools
 import importlib.metadata
+import json
 from pathlib import Path
 
 import pydantic
@@ -18,6 +19,8 @@ from rlmega.data.rows import Row
 from rlmega.inference.engine import Completion
 from rlmega.rollout import formats
 from rlmega.rollout.conversation import Conversation
+from rlmega.rollout.endpoint.protocol import read_request
+from rlmega.rollout.endpoint.session import Session
 from rlmega.rollout.formats import Call, Reply
 from rlmega.rollout.history import History
 from rlmega.rollout.messages import as_message
@@ -178,3 +181,72 @@ def test_an_answers_first_words_follow_the_reasoning_as_in_transformers():
     expected = template.tokenizer.apply_chat_template(messages, tokenize=False, continue_final_message=True)
     ids = template.whole(messages, {})
     assert template.tokenizer.decode(ids) == expected and not template.opens_reasoning(ids, messages)
+
+
+class Served:
+    """An episode of the endpoint under a published template, whose model says these parts, one for each request."""
+
+    def __init__(self, name, *parts):
+        self.template = template_of(name, TEMPLATES[name][1])
+        parts = iter(parts)
+
+        async def request(_):
+            ids = self.template.tokenizer.encode(next(parts), add_special_tokens=False)
+            return Completion(ids, [0.0] * len(ids), [0] * len(ids))
+
+        self.history = History(self.template, 9999, 9999, request)
+        self.session = Session(self.history, {}, 9)
+
+    def ask(self, *messages, is_retry=False):
+        async def answer():
+            body = json.dumps({"messages": [*OPENING, *messages], "max_tokens": 999} | VARIABLES)
+            return await self.session.complete(await self.session.prepare(read_request(body.encode()), is_retry))
+
+        return asyncio.run(answer()).message
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "rest", "expected"),
+    [
+        (
+            "gptoss",
+            "<|channel|>analysis<|message|>Let me",
+            " see.<|end|><|start|>assistant<|channel|>final<|message|>42<|return|>",
+            Reply("42", " see."),
+        ),
+        ("qwen3_5_think", "Let me", " see.\n</think>\n\n42<|im_end|>", Reply("42", " see.")),
+        ("qwen3", "<think>hm</think>It is ", "42<|im_end|>", Reply(" 42")),
+        (
+            "qwen2_5",
+            'So: <tool_call>\n{"name": "no',
+            'te", "arguments": {"count": 1}}\n</tool_call><|im_end|>',
+            Reply(calls=[Call("note", {"count": 1})]),
+        ),
+    ],
+    ids=["channel", "reasoning", "answer", "call"],
+)
+def test_the_rest_of_a_cut_reply_is_read_with_its_start(name, start, rest, expected):
+    served = Served(name, start, rest)
+    assert served.ask(served.ask()) == as_message(expected, 2)
+    assert served.template.tokenizer.decode(served.history.sample(0).response_ids) == start + rest
+
+
+def test_a_retry_does_not_go_on_from_lost_reasoning():
+    served = Served("qwen3_5_think", "a", " lost", " b", " c")
+    start = served.ask()
+    served.ask(start)
+    served.ask(start, is_retry=True)
+    served.ask(start)
+    (sample,) = served.history.sample(0).episode
+    assert served.template.tokenizer.decode(sample.response_ids) == "a b c"
+
+
+def test_gpt_oss_goes_on_from_an_answers_first_words_in_its_final_channel():
+    served = Served("gptoss", " 42<|return|>")
+    words = {"role": "assistant", "content": "It is"}
+    assert served.ask(words)["content"] == " 42"
+    tokenizer = served.template.tokenizer
+    expected = tokenizer.apply_chat_template(
+        [*OPENING, words], tokenize=False, continue_final_message=True, **VARIABLES
+    )
+    assert tokenizer.decode(served.history.sample(0).prompt_ids) == expected

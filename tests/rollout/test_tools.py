@@ -282,3 +282,21 @@ def test_a_groups_first_sample_is_asked_for_well_before_the_rest():
     for group in groups:
         first, second, third = (asked.index((group, index)) for index in range(3))
         assert 32 <= second - first <= 3 * 33 and third == second + 1
+
+
+def test_a_row_cannot_offer_a_tool_that_the_run_lacks(tmp_path, llama):
+    (row,) = prompt_rows(1)
+    row["tools"] = [{"type": "function", "function": {"name": "search", "parameters": {}}}]
+    data = {"train_files": write_jsonl(tmp_path / "train.jsonl", [row]), "prompts_per_step": 1}
+    settings = {"model.path": llama, "data": data, "rollout.tools.functions": [CALCULATOR]}
+    with pytest.raises(InputError, match="offers the tool 'search'"):
+        preflight(configure(tmp_path / "run", settings), Placement())
+
+
+def test_a_row_with_some_of_the_tools_cannot_call_the_others(own):
+    toolbox = Toolbox(ToolsConfig(functions=[CALCULATOR, f"{own}:repeat"]))
+    script = [call("calculator", expression="6 * 7"), call("repeat", text="ab", times=2), "done"]
+    engine = Scripted(toolbox.converse, [script], row_variables={"tools": toolbox.schemas[1:]})
+    (sample,) = engine.samples()
+    text = tiny.tokenizer().decode(sample.response_ids)
+    assert "there is no tool calculator. The tools are: repeat" in text and "abab" in text and "42" not in text

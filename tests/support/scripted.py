@@ -56,11 +56,13 @@ class Scripted:
         words = tiny.tokenizer()
         words.chat_template = template
         template = Template(words, DataConfig(chat_template_kwargs=variables or {}), (1, END))
-        self.endpoint = Endpoint(EndpointConfig(max_requests=task.pop("max_requests", 50)))
+        own = task.pop("row_variables", {})
+        self.endpoint = Endpoint(EndpointConfig(**task.pop("endpoint", {})))
         self.scheduler = Scheduler(self, RolloutTask(template, converse, score, 0, endpoint=self.endpoint, **task))
-        prompts = [Prompt([10 + i], Row(f"row {i}", "hi", "", "7", {})) for i in range(len(scripts))]
+        prompts = [Prompt([10 + i], Row(f"row {i}", "hi", "", "7", {}, variables=own)) for i in range(len(scripts))]
         self.scripts = scripts
         self.requests = []
+        self.samplings = []
         self.unfinished = set(range(len(scripts)))
         self.groups = {i: RolloutRequest(prompt, samples, Sampling(budget), 1, i) for i, prompt in enumerate(prompts)}
         self.scheduler.submit(self.groups)
@@ -80,6 +82,7 @@ class Scripted:
         so_far = seed[-1] if len(seed) > 7 else 0
         reply = [*spelled(str(script[turn])), END][so_far:][: sampling.max_tokens]
         self.requests.append((ids, reply, seed))
+        self.samplings.append(sampling)
         return Completion(reply, [-1.0] * len(reply), [turn] * len(reply))
 
     def look(self):

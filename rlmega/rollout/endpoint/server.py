@@ -10,7 +10,7 @@ import socket
 import threading
 import time
 import urllib.request
-from collections.abc import Callable, Coroutine, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -20,7 +20,7 @@ from rlmega.config.rl import EndpointConfig
 from rlmega.errors import InputError
 from rlmega.rollout.conversation import MODEL
 from rlmega.rollout.endpoint import protocol
-from rlmega.rollout.endpoint.protocol import Refusal
+from rlmega.rollout.endpoint.protocol import ChatReply, Refusal
 from rlmega.rollout.endpoint.session import Pending, Session
 from rlmega.rollout.guard import Limit
 from rlmega.rollout.history import History
@@ -29,7 +29,7 @@ from rlmega.support.descriptors import allow_descriptors
 
 T = TypeVar("T")
 MOST_BODY_BYTES = 32 * 2**20
-_KEEP_ALIVE_S = 10  # between comments in a stream that waits
+_KEEP_ALIVE_S = 10  # between signs of life to a client that waits
 _POLL_S = 0.2
 _BLOCKED_S = 5  # after which a function is taken to be waiting for its own request, without `await`
 _DESCRIPTORS = 65536  # each request in flight is a socket, and another if its client is in this process
@@ -145,9 +145,23 @@ class Endpoint:
             raise
 
     async def _send_whole(self, episode: _Episode, pending: Pending, request: web.Request) -> web.StreamResponse:
-        response = _json(protocol.whole_reply(await self._on_scheduler(episode, episode.session.complete(pending))))
+        """A slow reply follows blank lines, which JSON allows. A client's time limit would else fail the long ones."""
+        response = web.StreamResponse(headers={"Content-Type": "application/json"})
+        response.force_close()
+
+        async def keep_alive() -> None:
+            await response.prepare(request)
+            await response.write(b"\n")
+
+        try:
+            reply = await self._draw(episode, pending, keep_alive)
+        except Refusal:
+            if not (response.prepared and request.transport):
+                raise
+            request.transport.close()  # the status has gone, and the client must not take an error for a reply
+            raise ConnectionError from None
         await response.prepare(request)
-        await response.write_eof()
+        await response.write_eof(json.dumps(protocol.whole_reply(reply)).encode())
         return response
 
     async def _stream(self, episode: _Episode, pending: Pending, request: web.Request) -> web.StreamResponse:
@@ -157,18 +171,23 @@ class Endpoint:
         head = protocol.header("chat.completion.chunk")
         await response.prepare(request)
         await response.write(_events([protocol.chunk(head, {"role": "assistant", "content": ""})]))
-        drawing = asyncio.create_task(self._on_scheduler(episode, episode.session.complete(pending)))
         try:
-            while not (await asyncio.wait([drawing], timeout=_KEEP_ALIVE_S))[0]:
-                await response.write(b": waiting\n\n")
-            events = _events(protocol.chunks(head, drawing.result(), pending.request.stream_usage))
+            reply = await self._draw(episode, pending, lambda: response.write(b": waiting\n\n"))
+            events = _events(protocol.chunks(head, reply, pending.request.stream_usage))
         except Refusal as refusal:
             pending.exchange.abandoned = True
             events = _events([refusal.body])
-        finally:
-            drawing.cancel()
         await response.write_eof(events + b"data: [DONE]\n\n")
         return response
+
+    async def _draw(self, episode: _Episode, pending: Pending, keep_alive: Callable[[], Awaitable[None]]) -> ChatReply:
+        drawing = asyncio.create_task(self._on_scheduler(episode, episode.session.complete(pending)))
+        try:
+            while not (await asyncio.wait([drawing], timeout=_KEEP_ALIVE_S))[0]:
+                await keep_alive()
+            return drawing.result()
+        finally:
+            drawing.cancel()
 
     async def _on_scheduler(self, episode: _Episode, work: Coroutine[Any, Any, T]) -> T:
         arrival = time.monotonic()

@@ -12,7 +12,7 @@ from rlmega.data.chat import MARK
 from rlmega.data.messages import Message
 from rlmega.errors import InputError, first_line
 from rlmega.rollout.endpoint.protocol import TOO_LONG, ChatReply, ChatRequest, Refusal, too_long, wrong_key
-from rlmega.rollout.formats import KNOWN
+from rlmega.rollout.formats import KNOWN, Reply, Tools
 from rlmega.rollout.history import Exchange, History
 from rlmega.rollout.messages import as_message
 from rlmega.rollout.template import Variables
@@ -25,6 +25,7 @@ class Pending:
     request: ChatRequest
     exchange: Exchange
     digests: list[bytes]  # of its tools and its first messages, from none of them to all
+    prefilled: bool  # whether its prompt ends in the words of its last message, which the model has not drawn
 
 
 class Session:
@@ -36,6 +37,9 @@ class Session:
         self._most = most_requests
         self._requests = 0
         self._known: dict[bytes, Exchange] = {}  # by the conversation that ends in its reply
+        self._wordless: dict[bytes, list[Exchange]] = defaultdict(
+            list
+        )  # that left their request's last message as it was
         self._reasoning: dict[Exchange, str] = {}
         self._attempts: dict[bytes, list[Exchange]] = defaultdict(list)  # by their requests
         self._drawing: set[asyncio.Task[Any]] = set()
@@ -49,6 +53,7 @@ class Session:
             return await self._prepare(request, is_retry)
         except Refusal as refusal:
             history.out_of_room = refusal.code == TOO_LONG
+            history.overflowed |= history.out_of_room
             history.refusal = str(refusal)
             raise
 
@@ -61,7 +66,7 @@ class Session:
         self._requests += 1
         self._check_size(request)
         try:
-            exchange = await self._encode(request, digests)
+            exchange, prefilled = await self._encode(request, digests)
             self._history.check(exchange)
         except InputError as error:
             raise Refusal(400, str(error)) from None
@@ -71,7 +76,7 @@ class Session:
         if room <= 0:
             raise too_long(exchange.length() + room, str(exchange.length()))
         self._attempts[digests[-1]].append(exchange)
-        return Pending(request, exchange, digests)
+        return Pending(request, exchange, digests, prefilled)
 
     async def complete(self, pending: Pending) -> ChatReply:
         """Raises Refusal if the episode ends first."""
@@ -101,21 +106,36 @@ class Session:
         exchange = pending.exchange
         cut = exchange.ending in ("budget", "max_tokens")
         tools = request.tools if request.may_call and not cut else ()
-        reply = self._template.format.parse(exchange.text, exchange.reasoning_open, tools)
+        reply = self._parse(exchange, tools)
         message = as_message(reply, self._history.turns)
         self._reasoning[exchange] = reply.reasoning.strip()
         self._known[_after(pending.digests[-1], message, [])] = exchange
         last = request.messages[-1]
-        if exchange.added and (_is_prefill(last) or not exchange.parent):
+        if pending.prefilled or not (exchange.parent or last["role"] == "assistant"):
             exchange.opening = self._template.opening(exchange.added, last, exchange.reply.ids)
-        if last["role"] == "assistant":  # it has gone on from those words, and a client may join the two
-            joined = message | {"content": last["content"] + message["content"]}
-            self._known[_after(pending.digests[-2], joined, [])] = exchange
+        if pending.prefilled or not exchange.added:  # it has gone on from those words, and a client may join the two
+            joined = _after(pending.digests[-2], message | {"content": last["content"] + message["content"]}, [])
+            if joined == pending.digests[-1]:
+                self._wordless[joined].append(exchange)
+            else:
+                self._known[joined] = exchange
         reason = "length" if cut else "tool_calls" if "tool_calls" in message else "stop"
         drawn = len(exchange.reply.ids)
         return ChatReply(message, reason, exchange.length() - drawn, drawn)
 
-    async def _encode(self, request: ChatRequest, digests: list[bytes]) -> Exchange:
+    def _parse(self, exchange: Exchange, tools: Tools) -> Reply:
+        """The rest of a cut reply is read with its start, and holds what the client does not have yet."""
+        parse = self._template.format.parse
+        *earlier, _ = turn = exchange.turn()
+        start = self._template.text([token for each in earlier for token in each.reply.ids])
+        whole = parse(start + exchange.text, turn[0].reasoning_open, tools)
+        if not earlier:
+            return whole
+        sent = parse(start, turn[0].reasoning_open)
+        return Reply(_beyond(sent.content, whole.content), _beyond(sent.reasoning, whole.reasoning), whole.calls)
+
+    async def _encode(self, request: ChatRequest, digests: list[bytes]) -> tuple[Exchange, bool]:
+        """With `Pending.prefilled`."""
         template = self._template
         messages = request.messages
         variables = {**self._variables, "tools": request.tools or None}
@@ -138,7 +158,7 @@ class Session:
         exchange.reasoning_open = template.opens_reasoning(ids, messages[seen:])
         if parent and not ids:
             exchange.reasoning_open = template.format.is_thinking(parent.text, parent.reasoning_open)
-        return exchange
+        return exchange, len(messages) > max(seen, 1) and _is_prefill(messages[-1])
 
     def _continued(
         self, request: ChatRequest, digests: list[bytes], variables: Variables
@@ -149,7 +169,9 @@ class Session:
         """
         text = None
         for seen in range(len(request.messages), 0, -1):
-            exchange = self._known.get(digests[seen])
+            # A request shows nothing of a wordless reply, so it is no sign that one which was given up on arrived.
+            arrived = (each for each in reversed(self._wordless.get(digests[seen], ())) if not each.abandoned)
+            exchange = next(arrived, self._known.get(digests[seen]))
             if not exchange:
                 continue
             thoughts = [self._reasoning[each] for each in exchange.chain() if self._reasoning[each]]
@@ -180,6 +202,12 @@ class Session:
 def _is_prefill(message: Message) -> bool:
     """As the last of a request."""
     return message["role"] == "assistant" and not message.get("tool_calls")
+
+
+def _beyond(start: str, whole: str) -> str:
+    """`start` may end in part of a call, which `whole` no longer holds as text."""
+    differing = (place for place, (old, new) in enumerate(zip(start, whole, strict=False)) if old != new)
+    return whole[next(differing, len(start)) :]
 
 
 def _with_marked_reasoning(message: Message) -> Message:
