@@ -7,8 +7,8 @@ import socket
 from rlmega.distributed import network
 
 _RUN = 16
-# Below the kernel's own range, so that no outgoing connection takes one meanwhile.
-_FIRSTS = range(10000, 32000, _RUN)
+# Above the ports of Ray's workers, and below the kernel's own range, so that neither takes one meanwhile.
+_FIRSTS = range(20000, 32000, _RUN)
 
 
 class Ports:
