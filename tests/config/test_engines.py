@@ -1,5 +1,7 @@
 """Which engines can run a model, and where."""
 
+import itertools
+
 import pytest
 import torch
 from ranks import configure
@@ -9,7 +11,7 @@ from tiny import divisible
 from rlmega.config.engines import check_engine_nodes, check_engines
 from rlmega.config.rl import RolloutConfig, SGLangConfig
 from rlmega.errors import InputError
-from rlmega.inference.sglang_settings import server_settings
+from rlmega.inference.sglang_settings import in_flight, server_settings
 from rlmega.models.source import ModelSource
 
 SPREAD = {"dp_size": 8, "enable_dp_attention": True, "ep_size": 64}
@@ -49,3 +51,23 @@ def test_experts_run_on_the_kernel_that_keeps_their_weights_in_order(tmp_path):
     config = configure(tmp_path / "run", {"model.path": model, "data.train_files": "rows.jsonl"})
     flags, _ = server_settings(config, ModelSource(str(model)), torch.bfloat16, 0, 1, ["0"])
     assert flags["moe_runner_backend"] == "triton"
+
+
+@pytest.mark.parametrize(
+    ("more", "engines", "requests", "largest_graph"),
+    [
+        ({}, 1, 320, 320),
+        ({}, 2, 160, 256),  # never fewer than SGLang's own
+        ({"rollout.max_staleness": 1}, 2, 320, 320),
+        ({"rollout.max_staleness": 8}, 1, 512, 512),
+        ({"rollout.max_staleness": 8, "rollout.sglang.args.max_running_requests": 400}, 1, 400, 400),
+    ],
+)
+def test_cuda_graphs_cover_the_requests_in_flight(tmp_path, llama, more, engines, requests, largest_graph):
+    step = {"data.prompts_per_step": 40, "rollout.samples_per_prompt": 8}
+    config = configure(tmp_path / "run", {"model.path": llama, "data.train_files": "rows.jsonl"} | step | more)
+    flags, _ = server_settings(config, ModelSource(str(llama)), torch.bfloat16, 0, engines, ["0"])
+    sizes = flags["cuda_graph_bs_decode"]
+    assert in_flight(config, 320 // engines) == requests
+    assert (sizes[0], sizes[-1]) == (1, largest_graph)
+    assert all(0 < larger - smaller <= 32 for smaller, larger in itertools.pairwise(sizes))

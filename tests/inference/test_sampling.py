@@ -2,16 +2,18 @@
 
 import base64
 import pickle
+from types import SimpleNamespace
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from rlmega.config.rl import RolloutConfig
 from rlmega.inference.buckets import in_buckets, share
 from rlmega.inference.engine import Sampling
 from rlmega.inference.sampling import draw
-from rlmega.trainer.staying import fits_unmoved
+from rlmega.trainer import staying
 
 PROBS = torch.tensor([0.1, 0.4, 0.0, 0.2, 0.3])
 
@@ -77,4 +79,20 @@ def test_a_bucket_of_mixed_dtypes_reads_back():
 def test_the_trainer_stays_only_if_every_phase_has_room(used, peaks, fits):
     moved = {name: gib * 2**30 for name, gib in {"actor": 3, "optimizer": 24, "reference": 3}.items()}
     metrics = {f"memory/{phase}_gib": gib for phase, gib in peaks.items()}
-    assert fits_unmoved(moved, metrics, used * 2**30, 80 * 2**30) == fits
+    assert staying.fits_unmoved(moved, metrics, used * 2**30, 80 * 2**30) == fits
+
+
+@pytest.mark.parametrize(
+    ("engine", "bound", "pauses"), [(20, 2, True), (30, 2, False), (20, 0, False)], ids=["room", "none", "synchronous"]
+)
+def test_the_engine_pauses_in_place_only_while_an_update_fits_beside_it(monkeypatch, engine, bound, pauses):
+    monkeypatch.setattr(staying, "card_memory", lambda _: (engine * 2**30, 80 * 2**30))
+    world = SimpleNamespace(device=None, gather=lambda own: [own])
+    decision = staying.Staying(RolloutConfig(max_staleness=bound), world, staged=True, can_pause=True)
+    decision.moved = {"actor": 3 * 2**30, "optimizer": 24 * 2**30}
+    decision.engine_bytes = engine * 2**30
+    decision.leaves_for(1000)
+    assert decision.offloads and not decision.pauses  # until a step has been measured
+    decision.measure({"memory/gen_gib": engine, "memory/update_actor_gib": 40})
+    assert (decision.offloads, decision.pauses) == (False, pauses)
+    assert decision.leaves_for(2000) and not decision.pauses

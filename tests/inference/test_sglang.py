@@ -354,10 +354,22 @@ def stream(folder, model):
     return settings
 
 
+def forbid_sleep_after_the_start():
+    from rlmega.inference.sglang import SGLangEngine
+
+    sleep = SGLangEngine.sleep
+
+    def sleep_once(self):
+        patch(SGLangEngine, "sleep", None)
+        sleep(self)
+
+    patch(SGLangEngine, "sleep", sleep_once)
+
+
 def test_a_stream_goes_on_in_place_under_new_weights(tmp_path, qwen2):
     """Validation draws from the whole vocabulary, in the same batches as requests that have sets."""
     settings = stream(tmp_path, qwen2) | {"rollout.top_p": 0.6, "rollout.val.temperature": 1.0}
-    metrics = run_job(tmp_path / "run", settings)
+    metrics = run_job(tmp_path / "run", settings, before=forbid_sleep_after_the_start)
     steps = assert_stream_follows_transformers(tmp_path / "run", settings, metrics, in_place=True)
     assert any(spans_versions(row) for rows in steps for row in rows)
     assert not servers_of(tmp_path / "run")

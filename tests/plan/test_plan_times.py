@@ -45,6 +45,7 @@ def test_it_gives_the_measured_steps_with_long_tails(tmp_path, bound, generation
     job = scenario(tmp_path, "1.5b", H200, 1000, *sizes, *rollout, "actor.tokens_per_microbatch=8192")
     time = step_time(Estimate(job))
     assert (time.generation, time.training, time.total) == pytest.approx((generation, training, step), rel=0.2)
+    assert time.total == pytest.approx(step, rel=0.08)
 
 
 def best(*arguments):

@@ -3,6 +3,7 @@
 import functools
 import os
 import random
+import re
 import signal
 import threading
 import time
@@ -73,6 +74,19 @@ def test_tokens_have_their_versions_logprobs_and_the_gradient_is_that_of_transfo
     if "algorithm.advantage" not in more:  # all that was drawn was trained, so nothing was admitted in vain
         trained = sum(len(row["response_ids"]) for rows in steps for row in rows)
         assert sum(row["perf/generated_tokens"] for row in metrics) == trained
+
+
+def say_each_activity():
+    from rlmega.runs.display import Display
+
+    draw_slowly()
+    patch(Display, "doing", Display.say)
+
+
+def test_the_user_sees_how_many_groups_are_finished(tmp_path, settings):
+    run_job(tmp_path / "run", settings | {"trainer.steps": 1, "data.prompts_per_step": 8}, before=say_each_activity)
+    counts = re.findall(r"(\d) of 8 groups finished", terminal_of(tmp_path / "run"))
+    assert counts == sorted(counts) and len(set(counts)) > 1
 
 
 def pause_late():
