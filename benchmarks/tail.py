@@ -19,7 +19,7 @@ ASYNC = (
     "trainer.v1.trainer_mode=colocate_async",
     f"trainer.v1.sampler.max_off_policy_threshold={VERL_BOUND + 1}",  # it counts a fresh sample as 1
 )
-PHASES = ("gen", "ref", "update_actor", "step")
+PHASES = ("gen", "old_log_prob", "ref", "update_actor", "step")
 STEADY_WITHIN = 0.1  # of generated to trained tokens
 
 
