@@ -55,7 +55,7 @@ class Handoff:
         self._woke_at: float | None = None  # while the engine runs
         self._ran_for = 0.0  # seconds, before that
         self._guest: Model | None = None  # the model beside the actor that ran last
-        self._updates_at_start = self._actor.updates
+        self._updates_at_sync = self._actor.updates
         if inference:
             self._actor.match_engine(inference.adapters.projections)
 
@@ -97,8 +97,9 @@ class Handoff:
                 engine.wake_cache()
         self._paused = False
         self._woke_at = time.perf_counter()
-        if actor.updates > self._updates_at_start:
+        if actor.updates > self._updates_at_sync:  # else the metrics hold no update's peak, as after a validation
             self._staying.measure(self._metrics.values)
+        self._updates_at_sync = actor.updates
         if expected:
             check_agreement(actor, self._config, expected, [(engine.number, engine.logprobs(probe))])
             self._checked = True
