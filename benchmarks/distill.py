@@ -4,11 +4,13 @@ rlmega data gsm8k && python -m benchmarks.distill FOLDER [key=value ...]
 """
 
 import argparse
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 from statistics import median
 
+from benchmarks.trainers import ENGINE, overrides
 from rlmega.runs.folder import read_metrics
 
 
@@ -20,7 +22,9 @@ def main() -> None:
     lines = ["| `distill_loss` | Before | After | Seconds a step |", "|---|---|---|---|"]
     for kind in ("reverse_kl", "sampled"):
         run = options.folder / kind
-        own = [f"algorithm.distill_loss={kind}", f"trainer.output_dir={run}", "trainer.save_every=null"]
+        shutil.rmtree(run, ignore_errors=True)
+        settings = {"algorithm.distill_loss": kind, "trainer": {"output_dir": run, "save_every": "null"}}
+        own = overrides(settings | {"rollout.sglang.args": ENGINE})
         command = [sys.executable, "-m", "rlmega", "ppo", "--config", "gsm8k_distill_smollm2_135m"]
         subprocess.run([*command, *own, *options.overrides], check=True)
         first, *steps = read_metrics(run).values()

@@ -147,7 +147,10 @@ def copies_of(token: int, heads: Heads) -> Heads:
 
 
 def print_errors(title: str, entries: Mapping[str, Method], heads: Heads, direction: str) -> None:
-    """Against float64: the largest in a token's KL, and the norm of each gradient's over its own."""
+    """Against float64: the largest in a token's KL, and the norm of each gradient's over its own.
+
+    Liger returns the weight's gradient in bf16, so every entry's is rounded to that.
+    """
     copies = [copies_of(token, heads) for token in range(PROBED_TOKENS)]
     own_kls = torch.stack([exact(each.block(slice(1), slice(None)), direction).loss for each in copies])
     expected = exact(heads, direction)
@@ -159,7 +162,7 @@ def print_errors(title: str, entries: Mapping[str, Method], heads: Heads, direct
             (torch.stack([method(each).loss for each in copies]) - own_kls).abs().max(),
             (found.loss - expected.loss).abs(),
             (found.d_hidden - expected.d_hidden).norm() / expected.d_hidden.norm(),
-            (found.d_weight - expected.d_weight).norm() / expected.d_weight.norm(),
+            (found.d_weight.bfloat16() - expected.d_weight).norm() / expected.d_weight.norm(),
         ]
         print(f"| {name} | {' | '.join(f'{error:.2e}' for error in errors)} |", flush=True)
 
@@ -180,13 +183,14 @@ def print_times(entries: Mapping[str, Method], heads: Heads, direction: str) -> 
     calls: dict[str, Callable[[], Any]] = {name: functools.partial(method, heads) for name, method in entries.items()}
     calls[CUBLAS] = functools.partial(four_products, heads, logits)
     timings = time_in_turns(calls) if logits.is_cuda else time_on_cpu(calls)
-    print(f"\nTime with gradients, {direction}\n\n| | ms | Over cuBLAS | Scratch, MiB |\n|---|---|---|---|")
+    print(f"\nTime with gradients, {direction}\n")
+    print("| | ms | Over cuBLAS | Scratch, MiB | With the results |\n|---|---|---|---|---|")
     for name, timing in timings.items():
-        scratch = ""
+        memory = " | "
         if name in entries:
             returned = sum(tensor.nbytes for tensor in entries[name](heads))
-            scratch = f"{timing.mib - returned / 2**20:,.0f}"
-        print(f"| {name} | {timing.ms:.2f} | {timing.ms / timings[CUBLAS].ms:.2f} | {scratch} |", flush=True)
+            memory = f"{timing.mib - returned / 2**20:,.0f} | {timing.mib:,.0f}"
+        print(f"| {name} | {timing.ms:.2f} | {timing.ms / timings[CUBLAS].ms:.2f} | {memory} |", flush=True)
 
 
 def main() -> None:

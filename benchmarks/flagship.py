@@ -12,6 +12,7 @@ import operator
 import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 from benchmarks import flagship_answers
@@ -81,6 +82,13 @@ def make_start(folder: Path, lengths: list[str] | None, more: list[str]) -> None
     settings = {"data.train_files": folder / "data/sft.parquet", "trainer.output_dir": folder / "sft"}
     rlmega("sft", "--config", "selection_sort_sft", *overrides(settings), *more)
     merge(folder / "sft", folder / "start")
+
+
+def warm_up(folder: Path, settings: list[str]) -> None:
+    """One untimed step, or the first side would compile SGLang's kernels for all the others."""
+    with tempfile.TemporaryDirectory(dir=folder) as output:
+        own = {"data.val_files": "null", "trainer": {"steps": 1, "save_every": "null", "output_dir": output}}
+        rlmega("ppo", "--config", RECIPE, *settings, *overrides(own))
 
 
 def train(side: str, folder: Path, settings: list[str]) -> Result:
@@ -173,11 +181,12 @@ def main() -> None:
 
     if not (folder / "start").exists():
         make_start(folder, options.lengths, options.sft)
-    for side in options.sides:
-        file = folder / f"result_{side}.json"
-        if not file.exists():
-            print(f"Training with {SIDES[side]}. Its log is in {folder}.", flush=True)
-            file.write_text(json.dumps(train(side, folder, settings)))
+    missing = [side for side in options.sides if not (folder / f"result_{side}.json").exists()]
+    if missing:
+        warm_up(folder, settings)
+    for side in missing:
+        print(f"Training with {SIDES[side]}. Its log is in {folder}.", flush=True)
+        (folder / f"result_{side}.json").write_text(json.dumps(train(side, folder, settings)))
     report_training(folder)
     report_answers(folder, config)
 
