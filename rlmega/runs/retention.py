@@ -130,7 +130,13 @@ def yardstick(identity: Mapping[str, Any]) -> str | None:
     models = [identity.get(name) or None for name in ("reward_sha256", "teachers_sha256")]
     direction = settings.get("algorithm.distill_loss") == "forward_kl"
     kwargs = comparable(settings.get("reward.kwargs") or {})
-    return json.dumps([identity["validation"], scorers, models, direction, kwargs], sort_keys=True)
+    scales = [
+        settings.get("rollout.max_response_tokens"),
+        models[0] and settings.get("reward.model.weight"),
+        models[1] and settings.get("rollout.temperature"),
+        comparable(settings.get("custom") or {}),
+    ]
+    return json.dumps([identity["validation"], scorers, models, direction, kwargs, scales], sort_keys=True)
 
 
 def best_step(scores: Mapping[int, Scores]) -> int:

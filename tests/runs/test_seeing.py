@@ -24,8 +24,9 @@ from saving import (
 from tiny import prompt_rows, read_jsonl, write_jsonl
 
 from rlmega.batch.sample import Sample
+from rlmega.models.checkpoint.manifest import read_manifest
 from rlmega.rollout.dumps import read_step
-from rlmega.runs.retention import best_checkpoint
+from rlmega.runs.retention import best_checkpoint, yardstick
 from rlmega.runs.samples import choose
 
 # In one source a pass is the scorer's `correct`, and in the other a score of 1 or more.
@@ -130,6 +131,22 @@ def test_the_kept_samples_are_of_different_prompts_while_there_are_any():
     samples = [Sample(group, [1], [1], group + offset) for group in range(3) for offset in (0, 0.5)]
     assert [sample.reward for sample in choose(samples, 4)] == [2.5, 0, 1.5, 0.5]
     assert len(choose(samples, 9)) == 6
+
+
+@pytest.mark.parametrize(
+    ("change", "compared"),
+    [
+        ({"actor.lr": 1.0}, True),
+        ({"rollout.max_response_tokens": 999}, False),
+        ({"custom": {"beta": 0.5}}, False),
+        ({"reward.model.weight": 0.1}, False),
+        ({"rollout.temperature": 0.1}, False),  # the KL to the teacher is taken at it
+    ],
+)
+def test_the_best_is_not_chosen_among_scores_on_different_scales(job, change, compared):
+    identity = read_manifest(job[0] / "global_step_1")["run"] | {"reward_sha256": "a", "teachers_sha256": "b"}
+    assert change.keys() <= identity["config"].keys()
+    assert (yardstick(identity | {"config": identity["config"] | change}) == yardstick(identity)) == compared
 
 
 def test_the_best_checkpoint_is_named_and_merged(job, tmp_path):
