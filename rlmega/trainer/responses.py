@@ -14,7 +14,7 @@ from rlmega.data.encoder import Encoder
 from rlmega.data.files import load
 from rlmega.data.lengths import Lengths
 from rlmega.data.messages import check_asks
-from rlmega.data.rows import check_holds_prompt, text_or_messages
+from rlmega.data.rows import check_holds_prompt, source_of, text_or_messages
 from rlmega.data.spreadsheets import Expected
 from rlmega.data.task import TaskReader
 from rlmega.data.transcripts import Transcript
@@ -41,6 +41,7 @@ class Responses:
         data = config.data
         generates = config.loop.data == "prompts"
         self._keys = keys
+        self._data = data
         self._prompt_key = data.prompt_key
         self._encoder = _open_encoder(config)
         require(bool(data.train_files), f"data.train_files is empty. Name files with the columns {', '.join(keys)}.")
@@ -81,12 +82,13 @@ class Responses:
 
     def _encode(self, columns: Columns) -> list[Sample]:
         transcripts = [self._transcript(columns, key) for key in self._keys]
+        source = source_of(columns.get("data_source"), self._data)
         samples = []
         for transcript in transcripts:
             passages = self._encoder.encode(transcript)
             if not passages:
                 return []
-            *earlier, last = (passage.sample(0) for passage in passages)
+            *earlier, last = (passage._replace(data_source=source).sample(0) for passage in passages)
             samples.append(replace(last, earlier=tuple(earlier)))
         require(
             all(_prompt_of(sample) == _prompt_of(samples[0]) for sample in samples),

@@ -258,6 +258,12 @@ def responses_of(folder, settings, rows, keys=("chosen", "rejected"), data="rows
     return rlmega.Responses(SimpleNamespace(config=config, say=print), keys)
 
 
+def test_a_rows_responses_carry_its_source_to_its_teacher(tmp_path, llama):
+    row = {"prompt": "Q", "chosen": "a", "rejected": "b", "data_source": "code"}
+    responses = responses_of(tmp_path, {"model.path": llama}, [row])
+    assert [sample.data_source for sample in responses.of_row(row)] == ["code", "code"]
+
+
 @pytest.mark.parametrize(
     ("row", "message"),
     [
