@@ -68,16 +68,18 @@ def check_taught(config: Config, trained: Collection[str], known: Collection[str
 def settle_policy_loss(config: Config, inputs: Inputs) -> None:
     """Where no row has a reward, every advantage would be 0, and the policy loss is not computed."""
     algorithm = config.algorithm
-    unscored = sum(len(inputs.census.members[source]) for source in inputs.census.unscored.get("train", ()))
+    census = inputs.census
+    drawn = {source: len(rows) for source, rows in census.members.items() if config.data.weights.get(source, 1)}
+    unscored = sum(drawn.get(source, 0) for source in census.unscored.get("train", ()))
     if unscored and algorithm.loss != "none":
         inputs.warnings.append(
-            f"reward   none for {unscored:,} of {len(inputs.train):,} training prompts, which have no ground truth: "
+            f"reward   none for {unscored:,} of {sum(drawn.values()):,} training prompts, which have no ground truth: "
             "only the teacher teaches them"
         )
         reads_scores_alone = algorithm.loss in LOSS_NAMES and not (
             algorithm.kl_reward_coef or algorithm.overlong_buffer
         )
-        if unscored == len(inputs.train) and config.loop.built_in and reads_scores_alone and not config.has_critic:
+        if unscored == sum(drawn.values()) and config.loop.built_in and reads_scores_alone and not config.has_critic:
             algorithm.loss = "none"
     require(
         not unscored or algorithm.loss == "none" or algorithm.advantage not in ("gae", "reinforce++"),

@@ -11,6 +11,7 @@ from plain_distiller import PlainDistiller, distributions, exact_kl, frozen
 from ranks import configure, run_job, terminal_of
 from recipes import layout, tiny
 from saving import command, generated, learned, offload_as_on_a_gpu, overrides, script
+from streaming import StaleTrainer, assert_stream_follows_transformers, draw_slowly, long_tailed
 from tiny import prompt_rows, read_jsonl, tokenizer, uneven_steps, write_jsonl
 from transformers import AutoModelForCausalLM
 
@@ -73,6 +74,41 @@ def test_the_sampled_estimate_has_the_exact_kls_mean_and_gradient():
     exact = torch.nn.functional.kl_div(teacher, student, log_target=True, reduction="sum")
     torch.testing.assert_close(estimate, exact)
     torch.testing.assert_close(*(torch.autograd.grad(each, logits, retain_graph=True) for each in (estimate, exact)))
+
+
+class StaleDistiller(StaleTrainer, PlainDistiller):
+    def _distill(self, sample, teacher):
+        return super()._distill(sample | {"old": torch.tensor(sample["logprobs"])}, teacher)
+
+
+@pytest.mark.parametrize("kind", ["reverse_kl", "sampled"])
+def test_a_teacher_reads_stale_samples(tmp_path, llama, qwen2, kind):
+    settings = long_tailed(tmp_path, llama) | {"teacher.path": qwen2, "algorithm.distill_coef": 0.7}
+    settings |= {
+        "algorithm.distill_loss": kind,
+        "algorithm.old_logprobs": "trainer",
+        "algorithm.importance.mode": "truncate",
+    }
+    metrics = run_job(tmp_path / "run", settings, before=draw_slowly)
+    assert_stream_follows_transformers(tmp_path / "run", settings, metrics, trainer=StaleDistiller)
+    assert max(row["rollout/staleness/max"] for row in metrics) > 0
+
+
+def expect_room_to_be_judged_by_an_update():
+    from rlmega.trainer.staying import Staying
+
+    offload_as_on_a_gpu()
+
+    def measure(_, metrics):
+        assert "memory/update_actor_gib" in metrics
+
+    patch(Staying, "measure", measure)
+
+
+def test_the_sync_after_a_validation_does_not_decide_whether_the_trainer_stays(tmp_path, llama, qwen2):
+    settings = generated(tmp_path, llama) | {"teacher.path": qwen2, "algorithm.distill_coef": 1}
+    settings |= {"trainer.steps": 2, "trainer.validate_every": 1}
+    assert "val/distill_loss" in run_job(tmp_path / "run", settings, before=expect_room_to_be_judged_by_an_update)[1]
 
 
 def mean_kl(student, teacher, rows, kind="reverse_kl"):
@@ -220,6 +256,10 @@ def test_a_missing_reward_is_never_taken_for_a_score(tmp_path, llama, source, ch
     write_jsonl(settings["data.train_files"], [*prompt_rows(7), {"prompt": "Hello.", "data_source": source}])
     with pytest.raises(InputError, match=message):
         preflight(configure(tmp_path / "run", settings | changes), Placement())
+    if changes:  # no step draws those rows then
+        preflight(
+            configure(tmp_path / "run", settings | changes | {"data.weights": {"sums": 1, "chat": 0}}), Placement()
+        )
 
 
 def test_sources_without_a_reward_stay_out_of_the_rewards_metrics():
