@@ -8,9 +8,11 @@ Invariants, which the tests assert:
 
 import functools
 from array import array
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from fractions import Fraction
+from typing import NamedTuple
 
 
 @dataclass
@@ -19,6 +21,14 @@ class Census:
 
     members: dict[str, "array[int]"] = field(default_factory=dict)  # each data_source's places in the training data
     unscored: dict[str, set[str]] = field(default_factory=dict)  # of "train" and "val": the sources with no reward
+
+
+class EarlierMix(NamedTuple):
+    """Settings that a run had until it resumed or branched with others."""
+
+    weights: Mapping[str, float]  # empty if it had none
+    size: int  # of a step
+    end: int  # the first place after it
 
 
 class Mixture:
@@ -35,6 +45,11 @@ class Mixture:
         """The source, and how many earlier places it has. Places count from 0, over all steps."""
         step, index = divmod(place, self._size)
         return self._places_of(step)[index]
+
+    def drawn_before(self, place: int) -> Counter[str]:
+        step, index = divmod(place, self._size)
+        within = Counter(source for source, _ in self._lay_out(step)[:index])
+        return Counter(self._drawn) + within
 
     def _lay_out(self, step: int) -> list[tuple[str, int]]:
         """Each source is spread evenly, so that every part of a step has about the same mix."""

@@ -2,29 +2,47 @@
 
 import functools
 import zlib
-from collections.abc import Sequence
-from typing import Generic, TypeVar
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
 from rlmega.config.schema import DataConfig
-from rlmega.data.mixing import Census, Mixture
+from rlmega.data.mixing import Census, EarlierMix, Mixture
 
 T = TypeVar("T")
+
+
+class _Span(NamedTuple):
+    """The places from `first` on, under one set of weights."""
+
+    first: int
+    mixture: Mixture | None
+    drawn: Counter[str | None]  # before it, from each source. None is all rows as one
 
 
 class PromptStream(Generic[T]):
     """Passes over the data, back to back. A step may span two, so no prompt is ever left out.
 
-    Under data.weights each source has passes of its own. What lies at a place depends on the config alone.
+    Under data.weights each source has passes of its own, which go on where the `earlier` weights left them. What lies
+    at a place depends on those and the config alone.
     """
 
-    def __init__(self, prompts: Sequence[T], config: DataConfig, seed: int, census: Census | None = None) -> None:
+    def __init__(
+        self,
+        prompts: Sequence[T],
+        config: DataConfig,
+        seed: int,
+        census: Census | None = None,
+        earlier: Sequence[EarlierMix] = (),
+    ) -> None:
         self.prompts = prompts
         self._config = config
         self._seed = seed
         self._members = census.members if census else {}
-        self._mixture = Mixture(config.weights, config.prompts_per_step) if config.weights else None
+        self._spans = list(_spans(earlier, config))
+        self._mixture = self._spans[-1].mixture
         self._order = functools.lru_cache(maxsize=2 * len(config.weights) + 2)(self._order_of_pass)
 
     def batch(self, step: int) -> list[T]:
@@ -34,8 +52,12 @@ class PromptStream(Generic[T]):
 
     def at(self, place: int) -> T:
         """Places count from 0, over all passes."""
-        source, place = self._mixture.at(place) if self._mixture else (None, place)
-        number, index = divmod(place, len(self.prompts if source is None else self._members[source]))
+        span = next(each for each in reversed(self._spans) if each.first <= place)
+        source, count = span.mixture.at(place - span.first) if span.mixture else (None, place - span.first)
+        count += span.drawn[source]
+        if source not in self._members:  # a place that was open when its source, or all weights, went
+            source = None
+        number, index = divmod(count, len(self.prompts if source is None else self._members[source]))
         return self.prompts[self._order(source, number)[index]]
 
     def refill(self, step: int, round: int, size: int) -> list[T]:
@@ -56,3 +78,14 @@ class PromptStream(Generic[T]):
             return members
         own = [] if source is None else [zlib.crc32(ascii(source).encode())]
         return members[np.random.default_rng([self._seed, number, *own]).permutation(len(members))]
+
+
+def _spans(earlier: Sequence[EarlierMix], config: DataConfig) -> Iterator[_Span]:
+    first = 0
+    drawn: Counter[str | None] = Counter()
+    for weights, size, end in earlier:
+        mixture = Mixture(weights, size) if weights else None
+        yield _Span(first, mixture, drawn.copy())
+        drawn.update(mixture.drawn_before(end - first) if mixture else {None: end - first})
+        first = end
+    yield _Span(first, Mixture(config.weights, config.prompts_per_step) if config.weights else None, drawn)

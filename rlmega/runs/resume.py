@@ -8,6 +8,7 @@ from typing import Any
 from rlmega.config import Config
 from rlmega.config.checks import require
 from rlmega.config.paths import RUN_FILE, read_identity
+from rlmega.data.mixing import EarlierMix
 from rlmega.errors import InputError
 from rlmega.models.checkpoint.manifest import check_files, read_manifest, step_folders
 from rlmega.runs.branch import branch_point
@@ -33,6 +34,7 @@ class Start:
     changes: list[str] = field(default_factory=list)
     state: dict[str, Any] = field(default_factory=dict)  # the loop's own
     position: dict[str, Any] = field(default_factory=lambda: {"cursor": 0, "open": []})  # in the data
+    earlier_mixes: list[EarlierMix] = field(default_factory=list)
 
 
 def find_start(config: Config, inputs: Inputs) -> Start:
@@ -62,10 +64,21 @@ def find_start(config: Config, inputs: Inputs) -> Start:
     start.state = dict(start.manifest.get("state", {}))
     per_step = saved["config"].get("data.prompts_per_step", config.data.prompts_per_step)
     start.position = start.manifest.get("position") or {"cursor": step * per_step, "open": []}
+    start.earlier_mixes = _earlier_mixes(start, config, per_step)
     kl_coef = start.manifest["kl_coef"]
     if kl_coef is not None and saved["config"].get("algorithm.kl_reward_coef") == config.algorithm.kl_reward_coef:
         start.state["kl_coef"] = kl_coef  # else the adaptive coefficient starts again from the new value
     return start
+
+
+def _earlier_mixes(start: Start, config: Config, per_step: int) -> list[EarlierMix]:
+    """The checkpoint's, and then its own if this start changes that."""
+    mixes = [EarlierMix(**each) for each in start.manifest.get("earlier_mixes", ())]
+    weights = start.manifest["run"]["config"].get("data.weights") or {}
+    if weights != config.data.weights or (weights and per_step != config.data.prompts_per_step):
+        cursor = start.position["cursor"]  # which a smaller step can set back in SFT
+        mixes = [*(each for each in mixes if each.end < cursor), EarlierMix(weights, per_step, cursor)]
+    return mixes
 
 
 def _check_free_for_evaluation(config: Config, inputs: Inputs, identity: Identity, has_trained: bool) -> None:

@@ -35,6 +35,7 @@ class Saver:
         """`models` are those that train."""
         self._config = config
         self._identity = start.identity
+        self._earlier_mixes = [each._asdict() for each in start.earlier_mixes]
         self._folder = config.run_folder
         self._models = models
         self._offload = offload
@@ -91,6 +92,7 @@ class Saver:
                 "kl_coef": state.get("kl_coef"),  # format 1 has a place for this one
                 "state": {name: value for name, value in state.items() if name != "kl_coef"},
                 "position": position,
+                "earlier_mixes": self._earlier_mixes,
                 "usual_nll": usual_nll,
                 "metrics": metrics,
                 "run": self._identity,

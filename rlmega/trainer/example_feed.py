@@ -9,6 +9,7 @@ from rlmega.config.unused import unused_key_warnings
 from rlmega.data.order import PromptStream
 from rlmega.data.transcripts import Example
 from rlmega.runs.inputs import SFTInputs
+from rlmega.runs.resume import Start
 from rlmega.trainer.batches import new_batch, plan_for
 from rlmega.trainer.parts import Parts
 from rlmega.trainer.teachers import Teachers
@@ -17,11 +18,13 @@ from rlmega.trainer.teachers import Teachers
 class ExampleFeed:
     """Every rank has all the data, so no tokens travel."""
 
-    def __init__(self, parts: Parts, inputs: SFTInputs, teachers: Teachers | None) -> None:
+    def __init__(self, parts: Parts, inputs: SFTInputs, start: Start, teachers: Teachers | None) -> None:
         self._parts = parts
         self._teachers = teachers
         self._val = inputs.val_examples
-        self._stream = PromptStream(inputs.examples, parts.config.data, parts.config.trainer.seed, inputs.census)
+        self._stream = PromptStream(
+            inputs.examples, parts.config.data, parts.config.trainer.seed, inputs.census, start.earlier_mixes
+        )
         for warning in unused_key_warnings(parts.config) if parts.config.loop.trains else ():
             parts.display.say(f"warning: {warning}")
 

@@ -196,7 +196,7 @@ class Job:
     def _open_feed(self, parts: Parts, fleet: Fleet | None, teachers: Teachers | None, staged: bool) -> Feed | None:
         inputs = self._inputs
         if isinstance(inputs, SFTInputs):
-            return ExampleFeed(parts, inputs, teachers)
+            return ExampleFeed(parts, inputs, self._start, teachers)
         if self._config.loop.data == "rows":
             for warning in unused_key_warnings(self._config):
                 self._display.say(f"warning: {warning}")

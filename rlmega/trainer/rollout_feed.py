@@ -50,7 +50,7 @@ class RolloutFeed:
         self._keeper = SampleKeeper(config, world, inputs.tokenizer)
         self._grading = Grading(config, parts.display.say)
         host = _Host(parts, reward_model)
-        prompts = PromptStream(inputs.train, config.data, config.trainer.seed, inputs.census)
+        prompts = PromptStream(inputs.train, config.data, config.trainer.seed, inputs.census, start.earlier_mixes)
         self._live = fleet and LiveSource(config, prompts, start.position, inputs.steps, fleet, world, host)
         self._source: RolloutSource = self._live or ReplaySource(
             config.replay_folder, inputs.policy.hf.vocab_size, inputs.replayed_routing(config), world

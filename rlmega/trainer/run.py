@@ -56,7 +56,9 @@ class Run:
         names = [*(name for name in self.config.loop.models or () if name != "teacher"), *inputs.others]
         self._roles = {name: Role(name, parts, self._gap) for name in names}
         self._rows = inputs.rows if isinstance(inputs, RowInputs) else ()
-        self._row_stream = PromptStream(self._rows, self.config.data, self.config.trainer.seed, inputs.census)
+        self._row_stream = PromptStream(
+            self._rows, self.config.data, self.config.trainer.seed, inputs.census, start.earlier_mixes
+        )
         self._validate: Validation | None = None
         self._logged: dict[str, float] = {}  # by the loop, and not yet written
         self._has_begun = False

@@ -12,7 +12,7 @@ from ranks import configure
 from saving import generated
 
 from rlmega.config.schema import DataConfig
-from rlmega.data.mixing import Census, Mixture
+from rlmega.data.mixing import Census, EarlierMix, Mixture
 from rlmega.data.order import PromptStream
 from rlmega.distributed.launch import Placement
 from rlmega.errors import InputError
@@ -39,6 +39,32 @@ def test_every_step_has_its_shares_and_the_roundings_even_out(weights, size, ran
     resumed = Mixture(dict(reversed(weights.items())), size)
     for place in random.sample(range(len(places)), 5):
         assert resumed.at(place) == places[place]
+
+
+@given(
+    st.lists(
+        st.tuples(WEIGHTS.filter(lambda weights: any(weights.values())), st.integers(1, 6), st.integers(0, 25)),
+        min_size=1,
+        max_size=4,
+    )
+)
+def test_under_new_weights_each_source_goes_on_where_it_was(phases):
+    """Each phase is a start of the run, which may stop within a step, as a stream does."""
+    rows = [(source, number) for source in "abcde" for number in range(100)]
+    census = Census({source: array("I", range(100 * n, 100 * n + 100)) for n, source in enumerate("abcde")})
+    earlier = []
+    drawn = []
+    for weights, size, count in phases:
+        stream = PromptStream(
+            rows, DataConfig(prompts_per_step=size, weights=weights, shuffle=False), 0, census, earlier
+        )
+        assert list(map(stream.at, range(len(drawn)))) == drawn  # for the places that were open
+        new = [stream.at(len(drawn) + index) for index in range(count)]
+        assert all(weights.get(source) for source, _ in new)
+        drawn += new
+        earlier = [*earlier, EarlierMix(weights, size, len(drawn))]
+    for source, count in Counter(source for source, _ in drawn).items():
+        assert [number for own, number in drawn if own == source] == list(range(count))
 
 
 def test_each_source_has_passes_of_its_own_and_a_small_one_repeats():

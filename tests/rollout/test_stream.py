@@ -76,6 +76,21 @@ def test_tokens_have_their_versions_logprobs_and_the_gradient_is_that_of_transfo
         assert sum(row["perf/generated_tokens"] for row in metrics) == trained
 
 
+def test_a_stream_that_branches_under_other_weights_repeats_and_skips_no_row(tmp_path, settings):
+    rows = [{"prompt": f"{name} {number}", "data_source": name} for name in "ab" for number in range(20)]
+    settings |= {"data.train_files": write_jsonl(tmp_path / "two.jsonl", rows), "trainer.save_every": 2}
+    settings |= {"trainer.keep_checkpoints": 3}
+    run_job(tmp_path / "run", settings | {"data.weights": {"a": 1, "b": 0}, "trainer.steps": 4}, before=draw_slowly)
+    settings |= {"data.weights": {"a": 1, "b": 1}, "trainer.branch_from": tmp_path / "run/global_step_2"}
+    run_job(tmp_path / "branch", settings | {"trainer.steps": 6}, before=draw_slowly)
+    run_job(tmp_path / "branch", settings | {"trainer.steps": 8}, before=draw_slowly)
+    steps = [read_jsonl(tmp_path / f"{'run' if n < 3 else 'branch'}/rollouts/step_{n}.jsonl") for n in range(1, 9)]
+    trained = [re.findall(r"([ab]) (\d+)", tokenizer().decode(prompt))[0] for prompt in prompts_of(steps)]
+    for name in "ab":
+        numbers = sorted(int(number) for own, number in trained if own == name)
+        assert numbers == list(range(len(numbers))) and len(numbers) >= 4
+
+
 def say_each_activity():
     from rlmega.runs.display import Display
 
