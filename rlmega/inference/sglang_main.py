@@ -147,6 +147,20 @@ def refresh_copies_of_routers() -> None:
     runner.update_weights_from_tensor = update_and_refresh
 
 
+def match_latent_norms() -> None:
+    """Latent attention's two norms take rms_norm_eps in SGLang, and 1e-6 in transformers and the trainer."""
+    runner = importlib.import_module("sglang.srt.model_executor.model_runner").ModelRunner
+    load = runner.load_model
+
+    def load_and_match(self: Any) -> None:
+        load(self)
+        for name, module in self.model.named_modules():
+            if name.endswith((".q_a_layernorm", ".kv_a_layernorm")):
+                module.variance_epsilon = 1e-6
+
+    runner.load_model = load_and_match
+
+
 def measure_memory_after_the_trainer() -> None:
     """SGLang reads the free memory before it allocates any, and sizes its cache by that. The trainer loads its models
     meanwhile, and makes the gate file once they have left the GPU."""
@@ -183,6 +197,7 @@ elif __name__ == "__mp_main__":
     if "RLMEGA_SCRATCH" in os.environ:
         keep_files_in(os.environ["RLMEGA_SCRATCH"])
     refresh_copies_of_routers()
+    match_latent_norms()
     neighbour("sglang_versions").patch_scheduler()
     neighbour("sglang_decode").patch_results()
     if "SGLANG_USE_CPU_ENGINE" not in os.environ:

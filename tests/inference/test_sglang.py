@@ -33,6 +33,7 @@ from rlmega.config.sglang_flags import RESERVED, why_reserved
 from rlmega.errors import RolloutError, RunError
 from rlmega.inference import sglang_server
 from rlmega.inference.ports import Ports
+from rlmega.models.source import ModelSource
 from rlmega.support.scratch import SHARED_MEMORY, Scratch
 
 MAIN = Path(sglang_server.__file__).with_name("sglang_main.py")
@@ -191,6 +192,38 @@ os.killpg(0, signal.SIGKILL)
     assert semaphore.exists()
     scratch.cleanup()
     assert not semaphore.exists()
+
+
+def test_latent_norms_have_the_epsilon_of_transformers(tmp_path):
+    """SGLang builds such a model on a CPU, and cannot run it there."""
+    model = tiny(tmp_path, "glm4_moe_lite", rms_norm_eps=1e-5)
+    script = f"""
+import json, os, runpy, sys
+runpy.run_path({str(MAIN)!r})["match_latent_norms"]()
+from sglang.srt.configs.model_config import ModelConfig
+from sglang.srt.model_executor.model_runner import ModelRunner
+from sglang.srt.server_args import ServerArgs
+
+def load_and_tell(self, load=ModelRunner.load_model):
+    load(self)
+    norms = [(name, each) for name, each in self.model.named_modules() if hasattr(each, "variance_epsilon")]
+    print(json.dumps({{name: each.variance_epsilon for name, each in norms}}), flush=True)
+    os._exit(0)
+
+ModelRunner.load_model = load_and_tell
+flags = ServerArgs(
+    sys.argv[1], device="cpu", load_format="dummy", attention_backend="torch_native", skip_tokenizer_init=True,
+    json_model_override_args=sys.argv[2],
+)
+ModelRunner(ModelConfig.from_server_args(flags), 0.5, 0, 0, 1, 0, 1, 0, 1, 0, flags)
+"""
+    meeting = {"SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{tmp_path}/meeting"}
+    words = [PYTHON, "-P", "-c", script, model, json.dumps(ModelSource(str(model)).family.sglang_config())]
+    built = subprocess.run(words, capture_output=True, text=True, env=os.environ | OFFLINE | meeting)
+    assert built.returncode == 0, built.stderr
+    modules = AutoModelForCausalLM.from_pretrained(model).named_modules()
+    expected = {name: each.variance_epsilon for name, each in modules if hasattr(each, "variance_epsilon")}
+    assert json.loads(built.stdout.splitlines()[-1]) == expected and set(expected.values()) == {1e-5, 1e-6}
 
 
 def test_every_reserved_flag_is_one_of_sglangs_and_takes_no_other_with_it():
