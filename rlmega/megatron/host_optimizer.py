@@ -46,6 +46,14 @@ class HostOptimizer(Optimizer):
     def state_of(self, parameter: Tensor) -> dict[str, Tensor]:
         return self._state[parameter]
 
+    def drop_state(self) -> None:
+        """It cannot step until `take_state`."""
+        self._state = {}
+
+    def take_state(self, other: "HostOptimizer") -> None:
+        """Of another copy of the model, which has had as many updates."""
+        self._state = dict(zip(self.shares, other._state.values(), strict=True))
+
     def resume(self, updates: int) -> None:
         self._updates = updates
 

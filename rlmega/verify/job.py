@@ -29,7 +29,7 @@ from rlmega.verify.layout import LayoutCheck
 from rlmega.verify.probes import Probes
 from rlmega.verify.report import Report
 from rlmega.verify.request import Request
-from rlmega.verify.resume import ResumeCheck
+from rlmega.verify.resume import ResumeCheck, memory_shortage
 from rlmega.verify.runner import Runner
 from rlmega.verify.separate import SeparateEngines, rollout_logs
 from rlmega.verify.sync import SyncCheck
@@ -46,11 +46,13 @@ class Verification(job.Job):
         self._models: dict[str, Model] = {}
         self._inference: Inference | None = None
         self._audit: Audit | None = None
+        self._shortage = ""
 
     def failed_checks(self) -> list[str]:
         world = self._join()
         with self._stack, self._watchdog.blaming():
             self._check_job(world)
+            self._shortage = memory_shortage(self._config, self._inputs, world)
             self._watchdog.can_save = True  # so a signal waits for the check's end, and the scratch folders go
             report = Report(self._request, world, self._config.run_folder / "logs", self._display.say)
             with self._dismissing():
@@ -87,7 +89,8 @@ class Verification(job.Job):
             runner.run(sync.names, sync)
 
         trained = [model for model in reversed(self._models.values()) if model.optimizer]
-        runner.run(["resume"], ResumeCheck(self._request.config, self._config, self._inputs, trained, handoff))
+        resume = ResumeCheck(self._request.config, self._config, self._inputs, trained, handoff, self._shortage)
+        runner.run(["resume"], resume)
 
         timing = Timing(self._scenario, actor, handoff, metrics, self._probes)
         if engines:

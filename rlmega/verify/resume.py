@@ -11,8 +11,10 @@ import torch
 from rich.console import Console
 
 from rlmega.config import Config
+from rlmega.config.checks import require
 from rlmega.distributed.world import World
 from rlmega.errors import InputError
+from rlmega.megatron.host_optimizer import HostOptimizer
 from rlmega.megatron.loading import Saved
 from rlmega.megatron.model import Model
 from rlmega.runs.display import Display
@@ -22,7 +24,7 @@ from rlmega.runs.resume import Start, find_start
 from rlmega.runs.saver import Saver
 from rlmega.support.scratch import Scratch
 from rlmega.trainer.handoff import Handoff
-from rlmega.trainer.launch_checks import check_job
+from rlmega.trainer.room import check_disk, check_memory
 from rlmega.verify.changes import discarding, own_tensors
 from rlmega.verify.finding import Finding, judged, some
 from rlmega.verify.rounding import checksum
@@ -36,9 +38,22 @@ _CAUSES = {  # in the order in which one follows from another
 Checksums = list[tuple[str, int]]
 
 
+def memory_shortage(config: Config, inputs: Inputs, world: World) -> str:
+    """Why the hosts could not save, if so. As in a run, ask before the models load, or they would count twice."""
+    try:
+        check_memory(config, inputs, world)
+    except InputError as error:
+        return str(error)
+    return ""
+
+
 class ResumeCheck:
-    def __init__(self, job: Config, config: Config, inputs: Inputs, models: list[Model], handoff: Handoff) -> None:
-        """`job` is the user's config, and `config` the one that runs. `models` are those that train."""
+    def __init__(
+        self, job: Config, config: Config, inputs: Inputs, models: list[Model], handoff: Handoff, shortage: str
+    ) -> None:
+        """`job` is the user's config, and `config` the one that runs. `models` are those that train, and `shortage`
+        is what `memory_shortage` gave."""
+        self._shortage = shortage
         self._job = job
         self._config = config
         self._inputs = replace(inputs, steps=1)
@@ -52,7 +67,8 @@ class ResumeCheck:
             config = replace(self._config, trainer=trainer)
             start = find_start(config, self._inputs)
             try:
-                check_job(config, self._inputs, start, self._world)
+                check_disk(config, self._inputs, start, self._world)
+                require(not self._shortage, self._shortage)
             except InputError as error:
                 yield Finding("skipped" if self._job.trainer.save_every is None else "FAILED", "resume", str(error))
                 return
@@ -75,15 +91,20 @@ class ResumeCheck:
         saver.finish()
 
     def _differences(self, model: Model, resumed: Start) -> dict[str, list[str]]:
-        """Between the model and its resumed copy, over all ranks. The two are never on the device together."""
+        """Between the model and its resumed copy, over all ranks. The two are never on the device together,
+        and only one has its optimizer's state on the host."""
         assert resumed.checkpoint
         self._handoff.make_room_for(model)
         expected = _trace(model)
         self._handoff.offload(model)
         saved = Saved(resumed.checkpoint / model.name, resumed.manifest["updates"][model.name])
+        if isinstance(model.optimizer, HostOptimizer):
+            model.optimizer.drop_state()
         twin = Model(model.name, model.source, model.role, model.mesh, model.dtype, head=model.head, saved=saved)
         with discarding(twin):
             found = _trace(twin)
+            if isinstance(model.optimizer, HostOptimizer) and isinstance(twin.optimizer, HostOptimizer):
+                model.optimizer.take_state(twin.optimizer)
         own = {part: [name for name, _ in sorted(set(expected[part]) ^ set(found[part]))] for part in expected}
         of_ranks = self._world.gather(own)
         return {part: [name for each in of_ranks for name in each[part]] for part in expected}

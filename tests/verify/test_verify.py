@@ -2,11 +2,13 @@
 
 import datetime
 import functools
+import gc
 import json
 import os
 import subprocess
 import sys
 import tempfile
+import weakref
 from pathlib import Path
 
 import planted
@@ -51,6 +53,38 @@ def test_a_healthy_layout_passes_in_bf16(tmp_path, moe):
     assert checks["sync"]["numbers"]["engines"] == 2
     for name in ("generation time", "update time", "sync time"):
         assert all(checks[name]["numbers"][key] > 0 for key in ("seconds", "memory_gib", "planned_gib"))
+
+
+def have_host_memory_for_one_optimizer():
+    from rlmega.megatron import host_optimizer
+    from rlmega.trainer import room
+
+    alive = weakref.WeakSet()
+    build = host_optimizer.HostOptimizer.__init__
+    allocate = host_optimizer.host_buffer
+
+    def build_alone(self, *arguments):
+        gc.collect()
+        assert not alive, "two optimizers' states are on the host"
+        build(self, *arguments)
+
+    def allocate_and_note(*arguments):
+        buffer = allocate(*arguments)
+        alive.add(buffer.untyped_storage())
+        return buffer
+
+    def limits():
+        yield room.MemoryLimit("host", "", "the machine's memory", 0 if alive else 2**60)
+
+    patch(host_optimizer.HostOptimizer, "__init__", build_alone)
+    patch(host_optimizer, "host_buffer", allocate_and_note)
+    patch(room, "_memory_limits", limits)
+
+
+def test_an_optimizer_on_the_host_is_counted_and_held_once(tmp_path, llama):
+    settings = replayed(tmp_path, llama) | BF16 | {"actor.offload_optimizer": True, "trainer.save_every": 1}
+    checks = run_verify(tmp_path, settings, before=have_host_memory_for_one_optimizer)
+    assert not failed(checks) and checks["resume"]["status"] == checks["update time"]["status"] == "ok"
 
 
 def move_memory():
