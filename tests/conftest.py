@@ -12,6 +12,10 @@ from hypothesis import settings
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is first imported
+else:  # the tests' references run on the CPU, whose tensors transformers would hand to fla's kernels
+    from transformers.utils import import_utils
+
+    import_utils.is_flash_linear_attention_available = lambda: False
 
 pytest.register_assert_rewrite("plain", "exact", "records", "streaming")
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100, database=None)

@@ -1,5 +1,7 @@
 """What only a GPU can show of the kernels."""
 
+import importlib.util
+
 import exact_kl
 import pytest
 import torch
@@ -8,6 +10,7 @@ from exact import assert_close, exact, in_one_pass, problem, through_autograd
 
 from rlmega.kernels import KL_SCRATCH_BYTES
 from rlmega.kernels.attention import Runs, packed_attention
+from rlmega.kernels.delta import Depth, Heads, delta_rule
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 kl_paths = pytest.mark.parametrize("path", [exact_kl.through_autograd, exact_kl.in_one_pass])
@@ -100,7 +103,8 @@ def test_a_new_token_count_compiles_nothing_for_the_kl(monkeypatch):
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.bfloat16, 2e-2), (torch.float32, 1e-4)])
-def test_attention_with_a_shared_prompt_equals_a_dense_mask(dtype, tolerance):
+@pytest.mark.parametrize(("window", "has_sinks"), [(None, False), (128, False), (128, True)])
+def test_attention_with_a_shared_prompt_equals_a_dense_mask(dtype, tolerance, window, has_sinks):
     torch.manual_seed(0)
     prompt = range(150)
     first = range(150, 151)
@@ -109,12 +113,41 @@ def test_attention_with_a_shared_prompt_equals_a_dense_mask(dtype, tolerance):
     runs = Runs.on(torch.device("cuda"), [150, 1, 249], [150, 151, 399], index)
     allowed = torch.ones(400, 400, dtype=torch.bool, device="cuda").tril()
     allowed[151:, 150] = False
+    positions = torch.tensor([*range(151), *range(150, 399)], device="cuda")
+    allowed &= positions[:, None] - positions < (window or 400)
     inputs = [torch.randn(400, heads, 64, device="cuda", dtype=dtype, requires_grad=True) for heads in (6, 2, 2)]
+    sinks = (torch.randn(6, device="cuda", dtype=dtype) + 5).requires_grad_()  # which then take half of the weight
     upstream = torch.randn_like(inputs[0])
 
     query, key, value = (tensor.double().repeat_interleave(6 // tensor.shape[1], 1) for tensor in inputs)
     scores = torch.einsum("qhd,khd->hqk", query, key).masked_fill(~allowed, -torch.inf) / 8
-    outputs = packed_attention(*inputs, runs), torch.einsum("hqk,khd->qhd", scores.softmax(-1), value)
+    if has_sinks:
+        scores = torch.cat([scores, sinks.double()[:, None, None].expand(6, 400, 1)], dim=-1)
+    outputs = (
+        packed_attention(*inputs, runs, window=window, sinks=sinks if has_sinks else None),
+        torch.einsum("hqk,khd->qhd", scores.softmax(-1)[..., :400], value),
+    )
+    inputs += [sinks] * has_sinks
     found, expected = ([output, *torch.autograd.grad(output, inputs, upstream.to(output))] for output in outputs)
     for ours, theirs in zip(found, expected, strict=True):
         assert (ours - theirs).norm() < tolerance * theirs.norm()
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("fla"), reason="needs fla-core")
+def test_the_delta_rule_with_fla_equals_the_torch_path():
+    """With Qwen3.5-9B's heads, on two prompts and their responses. fp32 takes the torch path."""
+    torch.manual_seed(0)
+    device = torch.device("cuda")
+    depths = [Depth.on(device, [130, 64], None), Depth.on(device, [1, 200, 65], [0, 0, 1])]
+    query, key, value = (torch.randn(460, heads, 128, device=device).bfloat16() for heads in (16, 16, 32))
+    decay = -0.05 * torch.rand(460, 32, device=device)  # so slow that a prompt's state reaches its responses
+    heads = Heads(query, key, value, decay, torch.rand(460, 32, device=device).bfloat16())
+    upstream = torch.randn_like(value)
+
+    def with_gradients(inputs):
+        output = delta_rule(Heads(*(each.requires_grad_() for each in inputs)), depths)
+        return output, *torch.autograd.grad(output, inputs, upstream.to(output))
+
+    found, expected = with_gradients(heads), with_gradients([each.detach().float() for each in heads])
+    for ours, theirs in zip(found, expected, strict=True):
+        assert (ours - theirs).norm() < 2e-2 * theirs.norm()
