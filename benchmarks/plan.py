@@ -60,6 +60,7 @@ def compare(folders: list[Path], memory: float) -> None:
         "| Run | Phase | Estimated, GiB | Measured | Error | Without torch's cache | Error |\n|---|---|" + "---:|" * 5
     )
     errors = []
+    times = []
     scratch = tempfile.TemporaryDirectory()
     for folder in folders:
         own_model = [f"model.path={folder}"] if (folder / "config.json").exists() else []
@@ -74,6 +75,10 @@ def compare(folders: list[Path], memory: float) -> None:
         rows = read_metrics(folder)
         # Adam's moments appear in step 1, and a trainer that stays on the GPU has settled by step 3.
         settled = [row for step, row in rows.items() if step >= min(3 if estimate.stays else 2, max(rows))]
+        last = rows[max(rows)]
+        times.append(
+            f"{folder.name}: {last['timing_s/update_actor']:.1f} s for {last['perf/computed_tokens']:,.0f} tokens"
+        )
         for name, phase in estimate.phases().items():
             if name == "save_checkpoint":  # it allocates nothing, and logs the cache that the update left
                 continue
@@ -86,6 +91,7 @@ def compare(folders: list[Path], memory: float) -> None:
             if cells:
                 print(f"| {folder.name} | {name} | {phase.total / GIB:.1f} | {' | '.join([*cells, '', ''][:4])} |")
     print(f"\n{sum(error <= TOLERANCE for error in errors)} of {len(errors)} phases are within {TOLERANCE:.0%}.")
+    print("\nThe last update:", *times, sep="\n")
 
 
 def run(folder: Path, cases: list[str]) -> list[Path]:
