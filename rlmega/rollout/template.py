@@ -144,9 +144,9 @@ class Template:
 
     def _opening_with(self, prompt: str, words: str) -> str:
         """An answer's first words come after any reasoning that the template has opened, unless they have its tags."""
-        if not words or "think>" in words:
-            return prompt + words
-        if prompt.rstrip().endswith("<think>"):
+        if not words:
+            return prompt
+        if prompt.rstrip().endswith("<think>") and "think>" not in words:
             return f"{prompt}\n</think>\n\n{words}"
         return prompt + self.format.answer_header + words
 

@@ -197,9 +197,9 @@ class Served:
         self.history = History(self.template, 9999, 9999, request)
         self.session = Session(self.history, {}, 9)
 
-    def ask(self, *messages, is_retry=False):
+    def ask(self, *messages, is_retry=False, **options):
         async def answer():
-            body = json.dumps({"messages": [*OPENING, *messages], "max_tokens": 999} | VARIABLES)
+            body = json.dumps({"messages": [*OPENING, *messages], "max_tokens": 999} | VARIABLES | options)
             return await self.session.complete(await self.session.prepare(read_request(body.encode()), is_retry))
 
         return asyncio.run(answer()).message
@@ -222,13 +222,21 @@ class Served:
             'te", "arguments": {"count": 1}}\n</tool_call><|im_end|>',
             Reply(calls=[Call("note", {"count": 1})]),
         ),
+        ("qwen2_5", " So it", ' is<tool_call>{"name": "note"}<|im_end|>', Reply(" is", calls=[Call("note", {})])),
     ],
-    ids=["channel", "reasoning", "answer", "call"],
+    ids=["channel", "reasoning", "answer", "call", "leading-space"],
 )
 def test_the_rest_of_a_cut_reply_is_read_with_its_start(name, start, rest, expected):
     served = Served(name, start, rest)
     assert served.ask(served.ask()) == as_message(expected, 2)
     assert served.template.tokenizer.decode(served.history.sample(0).response_ids) == start + rest
+
+
+def test_the_rest_of_a_reply_does_not_repeat_the_call_that_it_stopped_at():
+    served = Served("qwen2_5", '<tool_call>{"name": "note"}</tool_call>', "ok<|im_end|>")
+    start = served.ask(stop="</tool_call>")
+    assert len(start["tool_calls"]) == 1
+    assert served.ask(start) == {"role": "assistant", "content": "ok"}
 
 
 def test_a_retry_does_not_go_on_from_lost_reasoning():

@@ -37,9 +37,9 @@ class Session:
         self._most = most_requests
         self._requests = 0
         self._known: dict[bytes, Exchange] = {}  # by the conversation that ends in its reply
-        self._wordless: dict[bytes, list[Exchange]] = defaultdict(
-            list
-        )  # that left their request's last message as it was
+        # Replies that added no word to their request's last message, by that request.
+        self._wordless: dict[bytes, list[Exchange]] = defaultdict(list)
+        self._calls_given: dict[Exchange, int] = {}  # to the client, broken ones too
         self._reasoning: dict[Exchange, str] = {}
         self._attempts: dict[bytes, list[Exchange]] = defaultdict(list)  # by their requests
         self._drawing: set[asyncio.Task[Any]] = set()
@@ -108,6 +108,7 @@ class Session:
         tools = request.tools if request.may_call and not cut else ()
         reply = self._parse(exchange, tools)
         message = as_message(reply, self._history.turns)
+        self._calls_given[exchange] = len(reply.calls)
         self._reasoning[exchange] = reply.reasoning.strip()
         self._known[_after(pending.digests[-1], message, [])] = exchange
         last = request.messages[-1]
@@ -131,11 +132,12 @@ class Session:
         whole = parse(start + exchange.text, turn[0].reasoning_open, tools)
         if not earlier:
             return whole
-        sent = parse(start, turn[0].reasoning_open)
-        return Reply(_beyond(sent.content, whole.content), _beyond(sent.reasoning, whole.reasoning), whole.calls)
+        sent = parse(start, turn[0].reasoning_open, tools)
+        calls = whole.calls[sum(self._calls_given[each] for each in earlier) :]
+        return Reply(_beyond(sent.content, whole.content), _beyond(sent.reasoning, whole.reasoning), calls)
 
     async def _encode(self, request: ChatRequest, digests: list[bytes]) -> tuple[Exchange, bool]:
-        """With `Pending.prefilled`."""
+        """The exchange, and whether it is prefilled with the request's last message."""
         template = self._template
         messages = request.messages
         variables = {**self._variables, "tools": request.tools or None}
@@ -206,6 +208,8 @@ def _is_prefill(message: Message) -> bool:
 
 def _beyond(start: str, whole: str) -> str:
     """`start` may end in part of a call, which `whole` no longer holds as text."""
+    start = start.lstrip()  # a reply with tags is trimmed, and its start may have had none yet
+    whole = whole.lstrip()
     differing = (place for place, (old, new) in enumerate(zip(start, whole, strict=False)) if old != new)
     return whole[next(differing, len(start)) :]
 
