@@ -16,10 +16,10 @@ _WINDOW = 2000  # characters around a mark that can belong to its answer
 
 _REASONING_TAG = re.compile(
     r"<(/?)(?:seed:)?(?:think(?:ing)?|reason(?:ing)?|thoughts?|scratchpad)>|\[(/?)THINK\]|◁(/?)think▷"
-    r"|<\|(?:begin|start|(end))_(?:of_thought|thinking)\|>"
-    r"|<\|channel\|>(?:(final)|analysis|commentary)(?:<\|message\|>)?",  # gpt-oss
+    r"|<\|(?:begin|start|(end))_(?:of_thought|thinking)\|>",
     re.IGNORECASE,
 )
+_CHANNEL = re.compile(r"<\|channel\|>(?:(final)|analysis|commentary)(?:<\|message\|>)?")  # gpt-oss's
 _CONTROL_TOKEN = re.compile(r"<[|\uff5c][\w\u2581]{1,40}[|\uff5c]>|</s>|<end_of_turn>")
 
 _BOX = re.compile(r"\\(?:boxed|fbox|framebox)(?:\s{0,8}\{(?!\s{0,8}\})| (?=[-\w\\]))")
@@ -132,7 +132,7 @@ def final_answer(response: str, truncated: bool = False, reasoning_open: bool = 
 def open_mark(prompt: str) -> str:
     """The mark or the tag that a prompt ends in, for the response to go on from."""
     tail = prompt[-40:]
-    found = re.search(rf"(?:\\boxed\{{|####|<answer>|{_REASONING_TAG.pattern})\s*\Z", tail)
+    found = re.search(rf"(?:\\boxed\{{|####|<answer>|{_REASONING_TAG.pattern}|{_CHANNEL.pattern})\s*\Z", tail)
     return found[0] if found else ""
 
 
@@ -188,6 +188,9 @@ def _is_of_something_else(text: str, end: int, retraction: re.Match[str]) -> boo
 
 def _after_reasoning(response: str, reasoning_open: bool) -> str:
     """Nothing, if the reasoning was never closed."""
+    channel = _last(_CHANNEL.finditer(response))
+    if channel:
+        response = response[channel.end() :] if channel[1] else ""
     tag = _last(_REASONING_TAG.finditer(response))
     if tag is None:
         return "" if reasoning_open else response

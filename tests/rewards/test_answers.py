@@ -165,6 +165,7 @@ RESPONSES = [
     (f"{ANALYSIS}\\boxed{{64}}{FINAL}I cannot tell.", None),
     (f"{ANALYSIS}The answer is 61.{FINAL}64", 64),
     (f"{ANALYSIS}The answer is 64.", None),
+    (f"{ANALYSIS}</think>The answer is 64.", None),
     ("<think>maybe \\boxed{64}, but let me check the", None),
     ("<think>a</think>\\boxed{64}<think>or is it", None),
     ("[THINK]#### 64", None),
