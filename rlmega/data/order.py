@@ -19,7 +19,7 @@ class _Span(NamedTuple):
 
     first: int
     mixture: Mixture | None
-    drawn: Counter[str | None]  # before it, from each source. None is all rows as one
+    drawn: Counter[str]  # before it, from each source
 
 
 class PromptStream(Generic[T]):
@@ -41,7 +41,7 @@ class PromptStream(Generic[T]):
         self._config = config
         self._seed = seed
         self._members = census.members if census else {}
-        self._spans = list(_spans(earlier, config))
+        self._spans = list(self._spans_after(earlier))
         self._mixture = self._spans[-1].mixture
         self._order = functools.lru_cache(maxsize=2 * len(config.weights) + 2)(self._order_of_pass)
 
@@ -52,11 +52,7 @@ class PromptStream(Generic[T]):
 
     def at(self, place: int) -> T:
         """Places count from 0, over all passes."""
-        span = next(each for each in reversed(self._spans) if each.first <= place)
-        source, count = span.mixture.at(place - span.first) if span.mixture else (None, place - span.first)
-        count += span.drawn[source]
-        if source not in self._members:  # a place that was open when its source, or all weights, went
-            source = None
+        source, count = self._source_at(place)
         number, index = divmod(count, len(self.prompts if source is None else self._members[source]))
         return self.prompts[self._order(source, number)[index]]
 
@@ -72,20 +68,38 @@ class PromptStream(Generic[T]):
             chosen += random.choice(members, count, replace=count > len(members)).tolist()
         return [self.prompts[index] for index in random.permutation(chosen)]
 
+    def _source_at(self, place: int) -> tuple[str | None, int]:
+        """With the number of its earlier places. None is all rows as one."""
+        span = next(each for each in reversed(self._spans) if each.first <= place)
+        if span.mixture:
+            source, count = span.mixture.at(place - span.first)
+            if source in self._members:  # else the place was open when its source, or all weights, went
+                return source, span.drawn[source] + count
+        return None, place
+
+    def _spans_after(self, earlier: Sequence[EarlierMix]) -> Iterator[_Span]:
+        first = 0
+        drawn: Counter[str] = Counter()
+        for weights, size, end in earlier:
+            mixture = Mixture(weights, size) if weights else None
+            yield _Span(first, mixture, drawn)
+            own = mixture.drawn_before(end - first) if mixture else self._rows_before(end) - self._rows_before(first)
+            drawn = drawn + own
+            first = end
+        config = self._config
+        yield _Span(first, Mixture(config.weights, config.prompts_per_step) if config.weights else None, drawn)
+
+    def _rows_before(self, place: int) -> Counter[str]:
+        """Each source's, in passes over all rows."""
+        number, index = divmod(place, len(self.prompts))
+        seen = self._order_of_pass(None, number)[:index]
+        return Counter(
+            {source: number * len(own) + int(np.isin(seen, own).sum()) for source, own in self._members.items()}
+        )
+
     def _order_of_pass(self, source: str | None, number: int) -> np.ndarray:
         members = np.arange(len(self.prompts)) if source is None else np.asarray(self._members[source])
         if not self._config.shuffle:
             return members
         own = [] if source is None else [zlib.crc32(ascii(source).encode())]
         return members[np.random.default_rng([self._seed, number, *own]).permutation(len(members))]
-
-
-def _spans(earlier: Sequence[EarlierMix], config: DataConfig) -> Iterator[_Span]:
-    first = 0
-    drawn: Counter[str | None] = Counter()
-    for weights, size, end in earlier:
-        mixture = Mixture(weights, size) if weights else None
-        yield _Span(first, mixture, drawn.copy())
-        drawn.update(mixture.drawn_before(end - first) if mixture else {None: end - first})
-        first = end
-    yield _Span(first, Mixture(config.weights, config.prompts_per_step) if config.weights else None, drawn)

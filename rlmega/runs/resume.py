@@ -75,10 +75,11 @@ def _earlier_mixes(start: Start, config: Config, per_step: int) -> list[EarlierM
     """The checkpoint's, and then its own if this start changes that."""
     mixes = [EarlierMix(**each) for each in start.manifest.get("earlier_mixes", ())]
     weights = start.manifest["run"]["config"].get("data.weights") or {}
-    if weights != config.data.weights or (weights and per_step != config.data.prompts_per_step):
-        cursor = start.position["cursor"]  # which a smaller step can set back in SFT
-        mixes = [*(each for each in mixes if each.end < cursor), EarlierMix(weights, per_step, cursor)]
-    return mixes
+    size = config.data.prompts_per_step
+    if weights == config.data.weights and (per_step == size or not (weights or mixes)):
+        return mixes
+    end = start.position["cursor"] if start.manifest.get("position") else start.step * size  # as in SFT
+    return [*(each for each in mixes if each.end <= end), EarlierMix(weights, per_step, end)]
 
 
 def _check_free_for_evaluation(config: Config, inputs: Inputs, identity: Identity, has_trained: bool) -> None:

@@ -67,6 +67,15 @@ def test_under_new_weights_each_source_goes_on_where_it_was(phases):
         assert [number for own, number in drawn if own == source] == list(range(count))
 
 
+def test_weights_that_come_or_go_do_not_start_the_data_over():
+    rows = [f"{source}{number}" for number in range(50) for source in "ab"]
+    census = Census({"a": array("I", range(0, 100, 2)), "b": array("I", range(1, 100, 2))})
+    weights = {"a": 1, "b": 1}
+    for before, now in (({}, weights), (weights, {})):
+        config = DataConfig(prompts_per_step=4, weights=now, shuffle=False)
+        assert PromptStream(rows, config, 0, census, [EarlierMix(before, 4, 40)]).batch(11) == rows[40:44]
+
+
 def test_each_source_has_passes_of_its_own_and_a_small_one_repeats():
     rows = [*"aAbBc", *range(40)]
     census = Census({"small": array("I", range(5)), "large": array("I", range(5, 45))})

@@ -22,6 +22,7 @@ from transformers import AutoModelForCausalLM
 from rlmega.commands.main import main
 from rlmega.config.load import load_config
 from rlmega.data import sums
+from rlmega.data.order import PromptStream
 from rlmega.distributed.launch import Placement
 from rlmega.errors import InputError
 from rlmega.megatron.lora import initial_down
@@ -183,6 +184,16 @@ def test_other_responses_make_another_run(tmp_path, settings, whole):
     config = configure(whole[0], settings | {"data.train_files": write_jsonl(tmp_path / "other.jsonl", rows)})
     with pytest.raises(InputError, match="What differs: the training data"):
         find_start(config, sft_preflight.preflight(config, Placement()))
+
+
+def test_new_weights_hold_at_once_in_smaller_steps(tmp_path, settings, whole):
+    rows = [{"messages": messages, "data_source": "ab"[number % 2]} for number, messages in enumerate(TRAIN)]
+    changes = {"data.train_files": write_jsonl(tmp_path / "two.jsonl", rows), "trainer.accept_changes": True}
+    config = configure(whole[0], settings | changes | {"data.weights": {"a": 0, "b": 1}, "data.prompts_per_step": 2})
+    inputs = sft_preflight.preflight(config, Placement())
+    start = find_start(config, inputs)
+    stream = PromptStream(inputs.rows, config.data, 0, inputs.census, start.earlier_mixes)
+    assert {row.data_source for step in (1, 2, 3) for row in stream.batch(start.step + step)} == {"b"}
 
 
 def command(folder, words):

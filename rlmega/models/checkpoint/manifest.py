@@ -48,6 +48,7 @@ def write_manifest(folder: Path, **content: Any) -> None:
 def _digest(manifest: dict[str, Any]) -> str:
     """Of the numbers that training and merging take on trust. The rest is checked against something, or is a path."""
     state = [*(manifest.get(key) for key in _STATE), dict(manifest.get("lora", {})).get("alpha")]
+    state += manifest.get("earlier_mixes", ())
     return hashlib.sha256(json.dumps(state).encode()).hexdigest()
 
 
