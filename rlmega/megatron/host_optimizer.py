@@ -46,6 +46,10 @@ class HostOptimizer(Optimizer):
     def state_of(self, parameter: Tensor) -> dict[str, Tensor]:
         return self._state[parameter]
 
+    @property
+    def has_state(self) -> bool:
+        return len(self._state) == len(self.shares)
+
     def drop_state(self) -> None:
         """It cannot step until `take_state`."""
         self._state = {}

@@ -11,6 +11,7 @@ from megatron.core import parallel_state
 
 from rlmega.distributed.watchdog import Terminated
 from rlmega.distributed.world import World, pick_dtype
+from rlmega.megatron.host_optimizer import HostOptimizer
 from rlmega.megatron.mesh import Mesh
 from rlmega.megatron.model import Model
 from rlmega.plan.launch import settle_budgets
@@ -97,7 +98,12 @@ class Verification(job.Job):
             runner.run(["generation time"], functools.partial(timing.generation, engines, self._inputs))
         for model in reversed(trained):  # the critic first, as in a step
             name = "update time" if model is actor else f"{model.name} time"
-            runner.run([name], functools.partial(timing.update, name, model))
+            if isinstance(model.optimizer, HostOptimizer) and any(
+                model.mesh.world.gather(not model.optimizer.has_state)
+            ):
+                runner.skip([name], "the optimizer's state did not come back from the checkpoint")
+            else:
+                runner.run([name], functools.partial(timing.update, name, model))
         if engines:
             runner.run(["sync time"], functools.partial(timing.sync, engines))
 

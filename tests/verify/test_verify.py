@@ -87,6 +87,17 @@ def test_an_optimizer_on_the_host_is_counted_and_held_once(tmp_path, llama):
     assert not failed(checks) and checks["resume"]["status"] == checks["update time"]["status"] == "ok"
 
 
+def fail_to_resume():
+    from rlmega.verify import resume
+
+    patch(resume, "Model", None)
+
+
+def test_a_failed_resume_does_not_fail_the_update_of_an_optimizer_on_the_host(tmp_path, llama):
+    checks = run_verify(tmp_path, replayed(tmp_path, llama) | {"actor.offload_optimizer": True}, before=fail_to_resume)
+    assert failed(checks) == {"resume"} and checks["update time"]["status"] == "skipped"
+
+
 def move_memory():
     """As on a GPU, a tensor that is offloaded has no storage."""
     from rlmega.trainer import job
