@@ -6,7 +6,7 @@ import math
 import re
 import shutil
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -130,13 +130,20 @@ def yardstick(identity: Mapping[str, Any]) -> str | None:
     models = [identity.get(name) or None for name in ("reward_sha256", "teachers_sha256")]
     direction = settings.get("algorithm.distill_loss") == "forward_kl"
     kwargs = comparable(settings.get("reward.kwargs") or {})
-    scales = [
-        settings.get("rollout.max_response_tokens"),
-        models[0] and settings.get("reward.model.weight"),
-        models[1] and settings.get("rollout.temperature"),
-        comparable(settings.get("custom") or {}),
-    ]
+    scales = [comparable(settings.get(key) or None) for key in _scale_keys(identity)]
     return json.dumps([identity["validation"], scorers, models, direction, kwargs, scales], sort_keys=True)
+
+
+def _scale_keys(identity: Mapping[str, Any]) -> Iterator[str]:
+    """The further settings on which this run's validation scores depend."""
+    if identity["trainer"] == "rows":
+        yield "custom"
+    if identity["trainer"] == "ppo":
+        yield "rollout.max_response_tokens"
+        if identity.get("reward_sha256"):
+            yield "reward.model.weight"
+        if identity.get("teachers_sha256"):
+            yield "rollout.temperature"
 
 
 def best_step(scores: Mapping[int, Scores]) -> int:

@@ -134,17 +134,19 @@ def test_the_kept_samples_are_of_different_prompts_while_there_are_any():
 
 
 @pytest.mark.parametrize(
-    ("change", "compared"),
+    ("trainer", "change", "compared"),
     [
-        ({"actor.lr": 1.0}, True),
-        ({"rollout.max_response_tokens": 999}, False),
-        ({"custom": {"beta": 0.5}}, False),
-        ({"reward.model.weight": 0.1}, False),
-        ({"rollout.temperature": 0.1}, False),  # the KL to the teacher is taken at it
+        ("ppo", {"actor.lr": 1.0, "custom": {"beta": 0.5}}, True),
+        ("sft", {"rollout.max_response_tokens": 999}, True),
+        ("ppo", {"rollout.max_response_tokens": 999}, False),
+        ("rows", {"custom": {"beta": 0.5}}, False),
+        ("ppo", {"reward.model.weight": 0.1}, False),
+        ("ppo", {"rollout.temperature": 0.1}, False),  # the KL to the teacher is taken at it
     ],
 )
-def test_the_best_is_not_chosen_among_scores_on_different_scales(job, change, compared):
+def test_the_best_is_not_chosen_among_scores_on_different_scales(job, trainer, change, compared):
     identity = read_manifest(job[0] / "global_step_1")["run"] | {"reward_sha256": "a", "teachers_sha256": "b"}
+    identity["trainer"] = trainer
     assert change.keys() <= identity["config"].keys()
     assert (yardstick(identity | {"config": identity["config"] | change}) == yardstick(identity)) == compared
 
