@@ -3,7 +3,7 @@
 import functools
 import zlib
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -41,8 +41,7 @@ class PromptStream(Generic[T]):
         self._config = config
         self._seed = seed
         self._members = census.members if census else {}
-        self._spans = list(self._spans_after(earlier))
-        self._mixture = self._spans[-1].mixture
+        self._earlier = earlier
         self._order = functools.lru_cache(maxsize=2 * len(config.weights) + 2)(self._order_of_pass)
 
     def batch(self, step: int) -> list[T]:
@@ -59,9 +58,10 @@ class PromptStream(Generic[T]):
     def refill(self, step: int, round: int, size: int) -> list[T]:
         """More prompts for a step, drawn at random, so that later steps need not know how many it took."""
         random = np.random.default_rng([self._seed, step, round])  # rounds count from 1: a last 0 would be ignored
-        if not self._mixture:
+        mixture = self._spans[-1].mixture
+        if not mixture:
             return [self.prompts[index] for index in random.choice(len(self.prompts), size, replace=False)]
-        shares = self._mixture.shares
+        shares = mixture.shares
         chosen: list[int] = []
         for source, count in zip(shares, random.multinomial(size, list(map(float, shares.values()))), strict=True):
             members = self._members[source]
@@ -77,17 +77,21 @@ class PromptStream(Generic[T]):
                 return source, span.drawn[source] + count
         return None, place
 
-    def _spans_after(self, earlier: Sequence[EarlierMix]) -> Iterator[_Span]:
+    @functools.cached_property
+    def _spans(self) -> list[_Span]:
+        """On first use, since a run also opens streams that have no rows."""
+        spans = []
         first = 0
         drawn: Counter[str] = Counter()
-        for weights, size, end in earlier:
+        for weights, size, end in self._earlier:
             mixture = Mixture(weights, size) if weights else None
-            yield _Span(first, mixture, drawn)
+            spans.append(_Span(first, mixture, drawn))
             own = mixture.drawn_before(end - first) if mixture else self._rows_before(end) - self._rows_before(first)
             drawn = drawn + own
             first = end
         config = self._config
-        yield _Span(first, Mixture(config.weights, config.prompts_per_step) if config.weights else None, drawn)
+        mixture = Mixture(config.weights, config.prompts_per_step) if config.weights else None
+        return [*spans, _Span(first, mixture, drawn)]
 
     def _rows_before(self, place: int) -> Counter[str]:
         """Each source's, in passes over all rows."""

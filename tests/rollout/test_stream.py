@@ -91,6 +91,15 @@ def test_a_stream_that_branches_under_other_weights_repeats_and_skips_no_row(tmp
         assert numbers == list(range(len(numbers))) and len(numbers) >= 4
 
 
+def test_a_run_that_gains_weights_goes_on_where_it_was(tmp_path, settings):
+    settings |= {"trainer.save_every": 1, "rollout.max_staleness": 0}
+    run_job(tmp_path / "run", settings | {"trainer.steps": 1})
+    run_job(
+        tmp_path / "run", settings | {"trainer.steps": 2, "data.weights": {"sums": 1}, "trainer.accept_changes": True}
+    )
+    assert sorted(prompts_of(dumped(tmp_path / "run"))) == first_prompts(4)
+
+
 def say_each_activity():
     from rlmega.runs.display import Display
 
