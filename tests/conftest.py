@@ -1,5 +1,6 @@
 import gc
 import os
+import socket
 import sys
 
 sys.path.remove(os.path.dirname(__file__))  # or its folders would pass for the packages `kernels` and `megatron`
@@ -38,6 +39,15 @@ def qwen2(tmp_path_factory):
     from tiny import write_model
 
     return write_model(tmp_path_factory.mktemp("qwen2"), "qwen2", tie_word_embeddings=False)
+
+
+@pytest.fixture
+def port():
+    """For a server that starts later. Bound and not listening, it is one that the kernel gives to no one else."""
+    with socket.socket() as held:
+        held.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        held.bind(("127.0.0.1", 0))
+        yield held.getsockname()[1]
 
 
 @pytest.fixture(autouse=True)

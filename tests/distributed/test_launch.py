@@ -190,11 +190,9 @@ def test_a_local_ray_trains_like_one_node_and_stays_on_loopback(tmp_path, start,
     assert output.count("step 3/3") == 1 and errors == ""
 
 
-def test_a_loop_of_the_users_own_starts_under_every_launcher(tmp_path, start, job):
+def test_a_loop_of_the_users_own_starts_under_every_launcher(tmp_path, start, job, port):
     loop = ROOT / "examples/own_loop.py"
     launchers = {"run": ["-m", "rlmega", "run", loop, "--nproc=2"], "ray": ["-m", "rlmega", "ray", loop, "--workers=2"]}
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
     launchers["torchrun"] = ["-c", TORCHRUN_ON_LOOPBACK, port, "--nproc-per-node=2", f"--master-port={port}", loop]
     for steps, words in enumerate(launchers.values(), 1):
         code, output, errors = start(*words, *job, f"trainer.steps={steps}", "trainer.save_every=0").finish()
@@ -202,9 +200,7 @@ def test_a_loop_of_the_users_own_starts_under_every_launcher(tmp_path, start, jo
         assert ("resuming from" in output) == (steps > 1)
 
 
-def test_two_torchrun_nodes_train_like_one(tmp_path, start, job, one_node):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+def test_two_torchrun_nodes_train_like_one(tmp_path, start, job, one_node, port):
     shared = ["--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={port}", ROOT / "launch/ppo.py", *job]
     first = start("-c", TORCHRUN_ON_LOOPBACK, port, "--node-rank=0", *shared)
     finish_on_loopback(first, start("-m", "torch.distributed.run", "--node-rank=1", *shared))
@@ -353,9 +349,7 @@ def test_a_dropped_terminal_saves(tmp_path, start, llama, launcher):
     assert_last_step_is_saved(tmp_path / "run")
 
 
-def test_ctrl_c_under_torchrun_saves_and_the_ranks_open_no_port_to_the_network(tmp_path, start, endless):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+def test_ctrl_c_under_torchrun_saves_and_the_ranks_open_no_port_to_the_network(tmp_path, start, endless, port):
     torchrun = ["-c", TORCHRUN_ON_LOOPBACK, port, "--nproc-per-node=2", "--master-addr=127.0.0.1"]
     command = start(*torchrun, f"--master-port={port}", "-m", "rlmega", *endless)
     until_it_trains(command)

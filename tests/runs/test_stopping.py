@@ -3,7 +3,6 @@
 import json
 import os
 import signal
-import socket
 import sys
 import tempfile
 import textwrap
@@ -417,9 +416,7 @@ def meet_through_variables(port):
     os.environ["GLOO_SOCKET_IFNAME"] = "site0"
 
 
-def test_the_ranks_of_one_node_listen_on_loopback_alone(tmp_path, replay):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+def test_the_ranks_of_one_node_listen_on_loopback_alone(tmp_path, replay, port):
     note = (
         "for found in psutil.Process().net_connections():\n"
         f"    if found.status == 'LISTEN': print(*found.laddr, file=open('{tmp_path}/sockets', 'a'))"
