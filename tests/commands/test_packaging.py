@@ -3,17 +3,14 @@
 import argparse
 import importlib
 import importlib.metadata
-import os
 import re
 import shutil
 import subprocess
 import sys
-import sysconfig
-import tomllib
 import zipfile
-from pathlib import Path
 
 import pytest
+from installed import PROJECT, ROOT, build_wheel, install, run
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import Version
@@ -21,8 +18,6 @@ from tiny import read_jsonl
 
 from rlmega.commands.main import COMMANDS
 
-ROOT = Path(__file__).parents[2]
-PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 EXTRAS = [line for extra in ("sglang", "ray", "wandb") for line in PROJECT["optional-dependencies"][extra]]
 # Quick to import. torch and transformers take seconds, and numpy, pyarrow and the hub's client add up.
 FOR_HELP = {"rlmega", "psutil"}
@@ -36,33 +31,13 @@ import rlmega.__main__
 """
 
 
-def run(*command, **options):
-    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-    result = subprocess.run(list(map(str, command)), capture_output=True, text=True, env=environment, **options)
-    assert result.returncode == 0, result.stdout + result.stderr
-    return result.stdout
-
-
-def needed(requirements, extras=("",), found=None):
-    """The installed distributions that these requirements come to, by name."""
-    found = {} if found is None else found
-    for requirement in map(Requirement, requirements):
-        key = canonicalize_name(requirement.name), frozenset(requirement.extras)
-        applies = not requirement.marker or any(requirement.marker.evaluate({"extra": extra}) for extra in extras)
-        if applies and key not in found:
-            found[key] = importlib.metadata.distribution(requirement.name)
-            needed(found[key].requires or [], ("", *requirement.extras), found)
-    return found
-
-
 @pytest.fixture(scope="module")
 def wheel(tmp_path_factory):
     """Built from the files that a Docker build is given."""
     source = tmp_path_factory.mktemp("source")
     for name in re.findall(r"^!(.+)", (ROOT / ".dockerignore").read_text(), re.MULTILINE):
         (shutil.copytree if (ROOT / name).is_dir() else shutil.copy)(ROOT / name, source / name)
-    run(sys.executable, "-m", "pip", "wheel", "--no-index", "--no-deps", "--no-build-isolation", ".", cwd=source)
-    return next(source.glob("*.whl"))
+    return build_wheel(".", source)
 
 
 def test_the_wheel_holds_the_package_the_recipes_and_the_licence(wheel):
@@ -75,17 +50,9 @@ def test_the_wheel_holds_the_package_the_recipes_and_the_licence(wheel):
 
 
 def test_the_installed_wheel_trains_and_reports_with_only_its_declared_dependencies(wheel, llama, tmp_path):
-    """The fresh environment links to the dependencies in this one, which spares gigabytes of downloads."""
     venv = tmp_path / "venv"
     folder = tmp_path / "elsewhere"
-    run(sys.executable, "-m", "venv", "--without-pip", venv)
-    packages = Path(sysconfig.get_path("purelib", "venv", {"base": venv}))
-    for distribution in needed(PROJECT["dependencies"]).values():
-        for name in {line.partition("/")[0].partition(",")[0] for line in distribution.read_text("RECORD").split("\n")}:
-            if name not in ("", "..", "__pycache__") and not (packages / name).is_symlink():
-                (packages / name).symlink_to(distribution.locate_file(name))
-    run(sys.executable, "-m", "pip", "--python", venv / "bin/python", "install", "--no-index", "--no-compile", wheel)
-
+    packages = install(wheel, venv)
     folder.mkdir()
     where = "import importlib.util, rlmega; print(rlmega.__path__[0], importlib.util.find_spec('pytest'))"
     assert run(venv / "bin/python", "-c", where, cwd=folder) == f"{packages / 'rlmega'} None\n"
