@@ -82,7 +82,7 @@ def main() -> None:
     parser.add_argument("model", type=Path)
     parser.add_argument("problems", type=Path)
     parser.add_argument("file", type=Path, help="for the answers")
-    parser.add_argument("--response-tokens", type=int, default=384)
+    parser.add_argument("--response-tokens", type=int, default=256)
     options = parser.parse_args()
     answers = answer(options.model, options.problems, options.response_tokens)
     write(answers, options.file)

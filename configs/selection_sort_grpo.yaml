@@ -8,7 +8,7 @@ data:
   max_prompt_tokens: 64
 rollout:
   samples_per_prompt: 8
-  max_response_tokens: 384
+  max_response_tokens: 256
   memory_fraction: 0.3
 actor:
   lr: 1.5e-5

@@ -28,8 +28,8 @@ def register(commands: Any) -> None:
         prepare.set_defaults(run=_prepare, data_set=name)
     lists = sets.add_parser("selection_sort", help="write lists to sort as train.parquet, sft.parquet and test.parquet")
     lists.add_argument("--output-dir", type=Path, default=Path("data", "selection_sort"), help="default: %(default)s")
-    about = "the fewest and the most numbers in a list of train.parquet and test.parquet (%(default)s)"
-    lists.add_argument("--lengths", type=int, nargs=2, default=[6, 12], metavar=("FEWEST", "MOST"), help=about)
+    about = "the fewest and the most numbers in a list (%(default)s)"
+    lists.add_argument("--lengths", type=int, nargs=2, default=[6, 9], metavar=("FEWEST", "MOST"), help=about)
     lists.set_defaults(run=_prepare_lists)
 
 

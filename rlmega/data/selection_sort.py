@@ -11,8 +11,7 @@ from rlmega.support.disk import replacing
 SOURCE = "selection_sort"
 NUMBERS = range(10, 100)
 SIZES = {"test": 512, "sft": 1024, "train": 32768}  # rows, in the order in which they are drawn
-SFT_LENGTHS = range(3, 6)
-LIMITS = range(4, 41)  # of the other lists' lengths. Shorter ones are too few to fill the files.
+LIMITS = range(4, 41)  # of the lists' lengths. Shorter ones are too few to fill the files.
 
 Row = dict[str, Any]
 
@@ -34,17 +33,18 @@ def prepare(output_dir: Path, shortest: int, longest: int) -> dict[Path, int]:
 
 
 def splits(shortest: int, longest: int) -> dict[str, list[Row]]:
-    """No two rows hold the same set of numbers. The SFT rows are always short, and show their steps."""
+    """No two rows hold the same set of numbers. The SFT rows show their steps."""
     if shortest not in LIMITS or longest not in LIMITS or shortest > longest:
         raise InputError(
             f"Lists cannot have {shortest} to {longest} numbers. "
             f"Give --lengths two numbers from {LIMITS[0]} to {LIMITS[-1]}, the smaller first."
         )
+    # SFT has the same lengths. After shorter lists a model always ends its answer early, which leaves RL no signal.
+    lengths = range(shortest, longest + 1)
     used: set[frozenset[int]] = set()
     rows = {}
     for split, size in SIZES.items():
         generator = random.Random(split)
-        lengths = SFT_LENGTHS if split == "sft" else range(shortest, longest + 1)
         # Lengths take turns, so the first rows of a file are a fair sample of it.
         lists = [_new_list(generator, lengths[index % len(lengths)], used) for index in range(size)]
         rows[split] = [_row(numbers, split, index) for index, numbers in enumerate(lists)]

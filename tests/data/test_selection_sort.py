@@ -23,7 +23,7 @@ def spell(numbers):
 
 @pytest.fixture(scope="module")
 def written(tmp_path_factory):
-    """The lengths overlap SFT's, and are so short that lists drawn freely would repeat."""
+    """The lists are so short that those drawn freely would repeat."""
     folder = tmp_path_factory.mktemp("lists")
     with pytest.raises(SystemExit, match="0"):
         main(["data", "selection_sort", "--output-dir", str(folder), "--lengths", "4", "5"])
@@ -38,7 +38,7 @@ def test_no_set_of_numbers_comes_twice(written):
 
 def test_the_lists_have_the_lengths_asked_for(written):
     lengths = {split: {len(numbers_of(row)) for row in rows} for split, rows in written.items()}
-    assert lengths == {"train": {4, 5}, "test": {4, 5}, "sft": {3, 4, 5}}
+    assert lengths == {"train": {4, 5}, "test": {4, 5}, "sft": {4, 5}}
 
 
 def test_the_truth_is_the_sorted_list_and_never_the_question(written):
