@@ -39,7 +39,7 @@ def splits(shortest: int, longest: int) -> dict[str, list[Row]]:
             f"Lists cannot have {shortest} to {longest} numbers. "
             f"Give --lengths two numbers from {LIMITS[0]} to {LIMITS[-1]}, the smaller first."
         )
-    # SFT has the same lengths. After shorter lists a model always ends its answer early, which leaves RL no signal.
+    # SFT has the same lengths. After shorter lists, RL can settle on answers that leave numbers out.
     lengths = range(shortest, longest + 1)
     used: set[frozenset[int]] = set()
     rows = {}
