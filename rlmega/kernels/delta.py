@@ -57,6 +57,10 @@ def causal_conv(rows: Tensor, weight: Tensor, sources: Tensor, kept: Tensor) -> 
     `sources` lists each segment's rows after those that precede it, where len(rows) stands for a row of zeros.
     `kept` are the places in that list at which the windows of the segments' own tokens begin.
     """
+    if rows.is_cuda:
+        from rlmega.kernels.conv_triton import CausalConv
+
+        return CausalConv.apply(rows, weight, sources, kept)
     extended = repeat_rows(F.pad(rows, (0, 0, 0, 1)), sources)
     mixed = F.conv1d(extended.T[None], weight, groups=len(weight))[0].T
     return F.silu(mixed.index_select(0, kept))

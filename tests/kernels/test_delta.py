@@ -4,10 +4,12 @@ import itertools
 
 import torch
 import torch.nn.functional as F
+from exact import DEVICE
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rlmega.kernels.attention import Runs, packed_attention
+from rlmega.kernels.conv_triton import CausalConv
 from rlmega.kernels.delta import Depth, Heads, delta_rule
 
 CPU = torch.device("cpu")
@@ -49,6 +51,35 @@ def test_outputs_and_gradients_at_any_depth(lengths, rng):
     expected = torch.cat(expected).float()
     upstream = torch.randn_like(found)
     ours, theirs = ([each, *torch.autograd.grad(each, heads, upstream)] for each in (found, expected))
+    torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-4)
+
+
+@settings(max_examples=10)
+@given(
+    st.sampled_from([1, 2, 40]),
+    st.lists(st.sampled_from([1, 2, 35]), min_size=1, max_size=3),
+    st.sampled_from([3, 128, 200]),
+    st.sampled_from([2, 4]),
+)
+def test_the_convolutions_kernel_on_a_shared_prompt(prompt, responses, channels, taps):
+    torch.manual_seed(0)
+    tokens = prompt + sum(responses)
+    rows = torch.randn(tokens, 2 * channels, device=DEVICE)[:, channels:].requires_grad_()
+    weight = torch.randn(channels, 1, taps, device=DEVICE, requires_grad=True)
+    shared, *own = (part.tolist() for part in torch.randperm(tokens).split([prompt, *responses]))
+    sources = []
+    kept = []
+    expected = []
+    for before, segment in [([], shared), *((shared, response) for response in own)]:
+        kept += range(len(sources), len(sources) + len(segment))
+        sources += ([tokens] * taps + before)[1 - taps :] + segment
+        path = F.pad(rows[before + segment].T.double(), (taps - 1, 0))
+        expected.append(F.silu(F.conv1d(path, weight.double(), groups=channels)).T[len(before) :])
+    found = CausalConv.apply(rows, weight, *(torch.tensor(each, device=DEVICE) for each in (sources, kept)))
+
+    upstream = torch.randn_like(found)
+    outputs = found, torch.cat(expected).float()
+    ours, theirs = ([each, *torch.autograd.grad(each, (rows, weight), upstream)] for each in outputs)
     torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-4)
 
 

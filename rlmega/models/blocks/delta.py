@@ -68,8 +68,8 @@ class DeltaNet(Block):
         kept = self.hidden * run.width * run.own_tokens * (self.norms.kept + run.learns("in_proj_"))
         kept += channels + values  # the fused projection, of which the gate is a view
         kept += values * (3 + run.learns("out_"))  # around the gated norm
-        # Every CP rank runs all tokens through these: the convolution, its activation and the kernel.
-        core = run.cp * (3 * channels + heads * (_CHUNK * run.width + 16))
+        # Every CP rank runs all tokens through these: the convolution and the kernel.
+        core = run.cp * (2 * channels + heads * (_CHUNK * run.width + 16))
         states = run.cp * heads * self.key_dim * self.value_dim * run.width / _CHUNK
         return Footprint(kept, scratch=core + 2 * states + 3 * run.cp * values, parts={"core_attn": core})
 
