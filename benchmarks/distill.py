@@ -8,7 +8,6 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
-from statistics import median
 
 from benchmarks.trainers import ENGINE, overrides
 from rlmega.runs.folder import read_metrics
@@ -18,9 +17,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
     parser.add_argument("overrides", nargs="*", metavar="key=value")
-    options = parser.parse_args()
-    lines = ["| `distill_loss` | Before | After | Seconds a step |", "|---|---|---|---|"]
-    for kind in ("reverse_kl", "sampled"):
+    parser.add_argument("--losses", nargs="+", default=["reverse_kl", "sampled"], help="values of distill_loss")
+    options = parser.parse_intermixed_args()
+    lines = ["| `distill_loss` | Before | After |", "|---|---|---|"]
+    for kind in options.losses:
         run = options.folder / kind
         shutil.rmtree(run, ignore_errors=True)
         settings = {"algorithm.distill_loss": kind, "trainer": {"output_dir": run, "save_every": "null"}}
@@ -29,7 +29,7 @@ def main() -> None:
         subprocess.run([*command, *own, *options.overrides], check=True)
         first, *steps = read_metrics(run).values()
         before, after = (row["val/distill_loss"] for row in (first, steps[-1]))
-        lines.append(f"| `{kind}` | {before:.3f} | {after:.3f} | {median(row['timing_s/step'] for row in steps):.1f} |")
+        lines.append(f"| `{kind}` | {before:.3f} | {after:.3f} |")
     print("\n".join(lines))
 
 

@@ -1,18 +1,20 @@
 """The flagship on one GPU: SFT, then GRPO from its checkpoint under rlmega, rlmega's stream and verl.
 
 pip install verl==0.9.1 liger-kernel matplotlib
-python -m benchmarks.flagship FOLDER [key=value ...] [--sides 0 2 verl]
+python -m benchmarks.flagship FOLDER [key=value ...] [--sides 0 2 verl] [--seconds 300]
 
 FOLDER keeps what has finished, so the sides may run in separate calls. It gets flagship.png, and each model's answers.
 """
 
 import argparse
 import json
+import math
 import operator
 import shutil
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 from benchmarks import flagship_answers
@@ -21,6 +23,7 @@ from benchmarks.trainers import ENGINE, HERE, Result, overrides, run, run_verl
 from rlmega.config.load import load_config
 from rlmega.config.schema import Config
 from rlmega.errors import RlmegaError
+from rlmega.runs.folder import LATEST
 
 RECIPE = "selection_sort_grpo"
 SIDES = {"0": "rlmega, synchronous", "2": "rlmega, max_staleness=2", "verl": "verl"}
@@ -62,6 +65,8 @@ def verl_settings(config: Config) -> list[str]:
         "reward.custom_reward_function.path": HERE / "flagship_reward.py",
         "+reward.custom_reward_function.reward_kwargs.tokenizer": Path(config.model.path, "tokenizer.json"),
         "trainer.test_freq": config.trainer.validate_every or config.trainer.steps,  # at 0, verl skips the last too
+        # Its Triton kernel wants a hidden size that 128 divides, and the model's is 960.
+        "actor_rollout_ref.model.fused_kernel_options.impl_backend": "torch",
     }
     return overrides(settings)
 
@@ -84,26 +89,32 @@ def make_start(folder: Path, lengths: list[str] | None, more: list[str]) -> None
     merge(folder / "sft", folder / "start")
 
 
-def warm_up(folder: Path, settings: list[str]) -> None:
-    """One untimed step, or the first side would compile SGLang's kernels for all the others."""
-    with tempfile.TemporaryDirectory(dir=folder) as output:
-        own = {"data.val_files": "null", "trainer": {"steps": 1, "save_every": "null", "output_dir": output}}
-        rlmega("ppo", "--config", RECIPE, *settings, *overrides(own))
+def warm_up(side: str, folder: Path, settings: list[str]) -> None:
+    """One untimed step, so that no side pays for compiling kernels."""
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        train(side, Path(scratch), [*settings, "trainer.steps=1", "trainer.save_every=null"], math.inf)
 
 
-def train(side: str, folder: Path, settings: list[str]) -> Result:
-    if side == "verl":
-        config = load_config(RECIPE, settings)
-        steps = config.trainer.steps
-        assert steps
-        return run_verl(verl_settings(config), lambda rows: len(rows) > steps, folder)  # the first row is a validation
+def train(side: str, folder: Path, settings: list[str], seconds: float) -> Result:
+    """To the last step, or for that long."""
+    deadline = time.monotonic() + seconds
+    config = load_config(RECIPE, settings)
+    last = config.trainer.steps
+    assert last
+    if side == "verl":  # whose first row is a validation
+        return run_verl(verl_settings(config), lambda rows: len(rows) > last or time.monotonic() > deadline, folder)
     output = folder / f"run_{side}"
     shutil.rmtree(output, ignore_errors=True)  # a resumed run would have no wall time
     own = overrides({"rollout.max_staleness": side, "trainer.output_dir": output})
     command = ["rlmega", "ppo", "--config", RECIPE, *settings, *own]
-    result = run(command, lambda rows: False, output / "metrics.jsonl", folder / f"run_{side}.log", {})
-    merge(output, folder / f"model_{side}")
-    return result
+    return run(command, lambda _: time.monotonic() > deadline, output / "metrics.jsonl", output.with_suffix(".log"), {})
+
+
+def measure(side: str, folder: Path, settings: list[str], seconds: float) -> None:
+    """Keeps the side's curve and, if it has saved one, rlmega's model."""
+    (folder / f"result_{side}.json").write_text(json.dumps(train(side, folder, settings, seconds)))
+    if (folder / f"run_{side}" / LATEST).exists():
+        merge(folder / f"run_{side}", folder / f"model_{side}")
 
 
 def describe(result: Result) -> list[str]:
@@ -168,6 +179,7 @@ def main() -> None:
     parser.add_argument("--sides", nargs="+", choices=SIDES, default=list(SIDES), help="a bound on staleness, or verl")
     parser.add_argument("--sft", nargs="+", default=[], metavar="key=value", help="for SFT, such as model.path=NAME")
     parser.add_argument("--lengths", nargs=2, metavar=("FEWEST", "MOST"), help="numbers in a list")
+    parser.add_argument("--seconds", type=float, default=math.inf, help="after which a side is stopped")
     options = parser.parse_intermixed_args()
     folder = options.folder.resolve()
     settings = [*shared_settings(folder), *options.overrides]
@@ -181,12 +193,10 @@ def main() -> None:
 
     if not (folder / "start").exists():
         make_start(folder, options.lengths, options.sft)
-    missing = [side for side in options.sides if not (folder / f"result_{side}.json").exists()]
-    if missing:
-        warm_up(folder, settings)
-    for side in missing:
+    for side in (side for side in options.sides if not (folder / f"result_{side}.json").exists()):
         print(f"Training with {SIDES[side]}. Its log is in {folder}.", flush=True)
-        (folder / f"result_{side}.json").write_text(json.dumps(train(side, folder, settings)))
+        warm_up(side, folder, settings)
+        measure(side, folder, settings, options.seconds)
     report_training(folder)
     report_answers(folder, config)
 

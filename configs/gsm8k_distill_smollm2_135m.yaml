@@ -17,5 +17,5 @@ algorithm:
 actor:
   lr: 1e-4
 trainer:
-  steps: 40
+  steps: 20
   output_dir: outputs/gsm8k_distill_smollm2_135m
