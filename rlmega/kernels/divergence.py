@@ -13,6 +13,9 @@ error in a normaliser counts only in proportion to log(p / q), so a tiny KL is n
 The gradient of the student's z is p (log(p / q) - KL) if the direction is reverse, and else q - p.
 `linear_kl_gradients` forms it while the logits still exist, in four matrix products. `linear_kl` computes both heads'
 logits again in its backward pass, which makes six.
+
+The products take that gradient in the heads' dtype. A few words hold most of it, and so most of its rounding error:
+`linear_kl_gradients` adds each token's largest remainder by itself.
 """
 
 from collections.abc import Iterator
@@ -86,6 +89,7 @@ def linear_kl_gradients(
     d_hidden = hidden.new_empty(hidden.shape)
     # Every TP rank must cut the same blocks, so the padded rows count.
     per_token = len(weight) * shard.backend.kept_bytes(hidden.dtype) + _bytes_beside_logits(heads)
+    per_token += 4 * hidden.shape[1]  # its remainder's product
     for span in even_spans(len(hidden), block_tokens(KL_SCRATCH_BYTES / per_token, _BLOCK_TOKENS)):
         block = heads.block(span, slice(shard.rows))
         if shard.rows:
@@ -94,7 +98,10 @@ def linear_kl_gradients(
         kl[span] = summary[-1]
         d_block = torch.zeros(block.hidden.shape, dtype=torch.float32, device=hidden.device)
         if shard.rows:
-            d_logits = to_gradients(summary, scales[span])
+            d_logits, words, remainders = to_gradients(summary, scales[span])
+            d_block.addcmul_(block.weight[words], remainders[:, None])
+            if weight_grad is not None:
+                weight_grad.index_add_(0, words, (block.hidden * remainders[:, None]).to(weight_grad.dtype))
             with two_streams(hidden.device) as second:
                 add_product(d_block, d_logits, block.weight)
                 if weight_grad is not None:
@@ -238,7 +245,7 @@ class _LinearKL(torch.autograd.Function):
             for words in columns:
                 block = heads.block(span, words)
                 _, to_gradients = shard.backend.summarise_and_keep(block, shard.reverse, shard.scale)
-                d_logits = to_gradients(whole, scales[span])
+                d_logits = to_gradients(whole, scales[span]).rounded
                 if d_hidden is not None:
                     add_product(d_block, d_logits, block.weight)
                 if d_weight is not None:

@@ -12,7 +12,16 @@ from rlmega.kernels.logprobs_torch import scaled_logits
 SERIES_BELOW = 0.125  # the size of log(p / q) under which a term of the KL comes from its series
 _SLICE_LOGITS = 2**21  # 8 MiB for each temporary
 
-ToGradients = Callable[[Tensor, Tensor], Tensor]
+
+class LogitGradients(NamedTuple):
+    """d(hidden @ weight.T) in the heads' dtype and, for each token, the most that rounding took from one word's."""
+
+    rounded: Tensor
+    words: Tensor
+    remainders: Tensor
+
+
+ToGradients = Callable[[Tensor, Tensor], LogitGradients]
 
 
 class Heads(NamedTuple):
@@ -48,18 +57,25 @@ def summarise(heads: Heads, reverse: bool, scale: float) -> Tensor:
 
 
 def summarise_and_keep(heads: Heads, reverse: bool, scale: float) -> tuple[Tensor, ToGradients]:
-    """Also returns a function from the whole vocabulary's summary and the scales to d(hidden @ weight.T)."""
+    """Also returns a function from the whole vocabulary's summary and the scales to the gradients."""
     kept = [(words, *_logits(heads, words, reverse, scale)) for words in _slices(heads)]
 
-    def to_gradients(whole: Tensor, scales: Tensor) -> Tensor:
+    def to_gradients(whole: Tensor, scales: Tensor) -> LogitGradients:
         peak_p, log_mass_p, peak_q, log_mass_q, kl = whole[:, :, None]
         gradients = heads.hidden.new_empty(len(heads.hidden), len(heads.weight))
+        worst = torch.zeros_like(kl, dtype=torch.long)
+        remainders = torch.zeros_like(kl)
         for words, logits_p, logits_q in kept:
             log_p = logits_p - peak_p - log_mass_p
             log_q = logits_q - peak_q - log_mass_q
             slopes = log_p.exp() * (log_p - log_q - kl) if reverse else log_q.exp() - log_p.exp()
-            gradients[:, words] = slopes * (scales[:, None] * scale)
-        return gradients
+            gradients[:, words] = slopes.mul_(scales[:, None] * scale)
+            lost = slopes.sub_(gradients[:, words])
+            size, word = lost.abs().max(1, keepdim=True)
+            larger = size > remainders.abs()
+            worst = torch.where(larger, words.start + word, worst)
+            remainders = torch.where(larger, lost.gather(1, word), remainders)
+        return LogitGradients(gradients, worst[:, 0], remainders[:, 0])
 
     parts = [_summary(logits_p, logits_q) for _, logits_p, logits_q in kept]
     return merge(torch.stack(parts, dim=2)), to_gradients

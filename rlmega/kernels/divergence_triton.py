@@ -20,7 +20,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from rlmega.kernels.divergence_torch import SERIES_BELOW, Heads, ToGradients
+from rlmega.kernels.divergence_torch import SERIES_BELOW, Heads, LogitGradients, ToGradients
 from rlmega.kernels.tiles_triton import LOG2E, Tiling, aligned, descriptors, position, product
 
 _TILES_PER_PART = 4  # vocabulary tiles that one program goes through
@@ -48,7 +48,7 @@ def summarise(heads: Heads, reverse: bool, scale: float) -> Tensor:
 
 
 def summarise_and_keep(heads: Heads, reverse: bool, scale: float) -> tuple[Tensor, ToGradients]:
-    """Also returns a function from the whole vocabulary's summary and the scales to d(hidden @ weight.T).
+    """Also returns a function from the whole vocabulary's summary and the scales to the gradients.
 
     What is kept is fp16 even for bf16 heads: it is relative to its tile's peak, and needs digits more than range.
     """
@@ -58,13 +58,17 @@ def summarise_and_keep(heads: Heads, reverse: bool, scale: float) -> tuple[Tenso
     kept = logits.new_empty(tokens, 2 * padded) if dtype == torch.float32 else logits.view(torch.float16)
     parts = _summarise_tiles(heads, logits, kept, reverse, scale)
 
-    def to_gradients(whole: Tensor, scales: Tensor) -> Tensor:
+    def to_gradients(whole: Tensor, scales: Tensor) -> LogitGradients:
         gradients = kept.view(dtype)
+        worst = parts.new_empty(tokens, dtype=torch.long)
+        remainders = parts.new_empty(tokens)
         columns = parts.shape[2]
         with torch.cuda.device_of(kept):
             _kept_to_gradients[(tokens,)](
                 kept,
                 gradients,
+                worst,
+                remainders,
                 parts,
                 whole,
                 scales,
@@ -76,7 +80,7 @@ def summarise_and_keep(heads: Heads, reverse: bool, scale: float) -> tuple[Tenso
                 padded // columns,
                 num_warps=8,
             )
-        return gradients[:, : len(heads.weight)]
+        return LogitGradients(gradients[:, : len(heads.weight)], worst, remainders)
 
     return _merged(parts), to_gradients
 
@@ -239,6 +243,8 @@ def _normaliser(
 def _kept_to_gradients(
     kept: tl.tensor,
     gradients: tl.tensor,
+    worst: tl.tensor,
+    remainders: tl.tensor,
     parts: tl.tensor,
     whole: tl.tensor,
     scales: tl.tensor,
@@ -255,16 +261,28 @@ def _kept_to_gradients(
     word = tl.arange(0, WORDS)[None, :]
     summary = _load_summary(whole + token, tokens, token < tokens)
     upstream = tl.load(scales + token) * scale
+    most = tl.zeros([COLUMNS, WORDS], tl.float32)  # that rounding has taken, at each place of a step
+    places = tl.zeros([COLUMNS, WORDS], tl.int32)
     for first in range(0, columns, COLUMNS):
-        column = first + tl.arange(0, COLUMNS)[:, None]
+        # With one axis: as a column of a matrix, Triton would load and work out a tile's factors for each word.
+        tile = first + tl.arange(0, COLUMNS)
+        tiles = _load_summary(parts + token * columns + tile, tokens * columns, tile < columns)
+        of_shares, of_inner = _factors(tiles, summary, REVERSE)
+        column = tile[:, None]
         real = column < columns
         shares = tl.load(kept + row + 2 * column * WORDS + word, real, 0.0).to(tl.float32)
         inner = tl.load(kept + row + (2 * column + 1) * WORDS + word, real, 0.0).to(tl.float32)
-        tiles = _load_summary(parts + token * columns + column, tokens * columns, real)
-        of_shares, of_inner = _factors(tiles, summary, REVERSE)
-        result = (upstream * of_shares) * shares + (upstream * of_inner) * inner
+        result = (upstream * of_shares)[:, None] * shares + (upstream * of_inner)[:, None] * inner
+        rounded = result.to(gradients.dtype.element_ty)
+        lost = result - rounded.to(tl.float32)
+        larger = real & (tl.abs(lost) > tl.abs(most))
+        most = tl.where(larger, lost, most)
+        places = tl.where(larger, column * WORDS + word, places)
         tl.debug_barrier()  # every thread has read these tiles
-        tl.store(gradients + row + column * WORDS + word, result.to(gradients.dtype.element_ty), real)
+        tl.store(gradients + row + column * WORDS + word, rounded, real)
+    place = tl.max(tl.where(tl.abs(most) == tl.max(tl.abs(most)), places, 0))
+    tl.store(worst + token, place)
+    tl.store(remainders + token, tl.sum(tl.where(places == place, most, 0.0)))
 
 
 @triton.jit

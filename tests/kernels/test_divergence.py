@@ -114,6 +114,21 @@ def test_half_precision_keeps_fp32_statistics(path, backend, direction):
     assert_close(path(*inputs, direction, backend=backend), exact(inputs, direction), gradients=1e-2)
 
 
+@backends
+@pytest.mark.parametrize("sign", [1, -1])
+def test_the_word_that_holds_a_tokens_gradient_is_not_rounded(backend, sign, monkeypatch):
+    """The teacher is certain, and the student is not. Rounding that word's gradient would cost about eps / 5."""
+    monkeypatch.setattr("rlmega.kernels.divergence_torch._SLICE_LOGITS", 6 * 1000)
+    dtype = half(backend)
+    hidden, weight, _, _, scales = problem(6, 16, 1, 4099, dtype, spread=0.3)
+    answers = torch.nn.functional.one_hot(torch.tensor([0, 63, 1500, 2048, 3001, 4098])).to(hidden)
+    inputs = hidden, weight, 30 * torch.eye(6).to(hidden), answers.T, sign * scales
+    _, d_hidden, d_weight = in_one_pass(*inputs, "forward", backend=backend)
+    _, exact_hidden, exact_weight = exact(inputs, "forward")
+    assert (d_weight - exact_weight).norm() < torch.finfo(dtype).eps / 50 * exact_weight.norm()
+    assert (d_hidden - exact_hidden).norm() < 1.05 * (exact_hidden.to(dtype) - exact_hidden).norm()
+
+
 @paths
 @backends
 def test_strided_inputs_and_a_teacher_of_another_precision(path, backend):
