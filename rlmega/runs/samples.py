@@ -5,7 +5,7 @@ import itertools
 import json
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -32,11 +32,13 @@ _CHARACTERS = 16_000  # of a text that is kept to be read
 class SampleKeeper:
     """The first rank writes. All ranks must call it together."""
 
-    def __init__(self, config: Config, world: "World", tokenizer: Any) -> None:
+    def __init__(self, config: Config, world: "World", tokenizer: Any, unscored: Container[str | None]) -> None:
+        """`unscored` are the training data's sources that only a teacher teaches."""
         self._config = config
         self._folder = config.run_folder
         self._world = world
         self._tokenizer = tokenizer
+        self._unscored = unscored
 
     def keep_step(self, step: int, scored: Scored) -> None:
         if self._config.rollout.dump:
@@ -78,7 +80,7 @@ class SampleKeeper:
             "response": abridged(hide(response or ""), _CHARACTERS),
             "tokens": sample.summary().response_tokens,
             "truncated": sample.truncated,
-            "reward": sample.reward,
+            "reward": None if sample.data_source in self._unscored else sample.reward,
             "extras": {name: value for name, value in sample.extras.items() if math.isfinite(value)},
             "notes": sample.notes,
             "error": sample.error,

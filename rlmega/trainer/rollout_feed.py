@@ -47,7 +47,7 @@ class RolloutFeed:
         self._val = inputs.val
         self._teachers = teachers
         self._unscored = inputs.census.unscored
-        self._keeper = SampleKeeper(config, world, inputs.tokenizer)
+        self._keeper = SampleKeeper(config, world, inputs.tokenizer, self._unscored.get("train", ()))
         self._grading = Grading(config, parts.display.say)
         host = _Host(parts, reward_model)
         prompts = PromptStream(inputs.train, config.data, config.trainer.seed, inputs.census, start.earlier_mixes)

@@ -23,10 +23,12 @@ def exact_kl(kind, student, teacher):
 
 
 class PlainDistiller(PlainTrainer):
+    load_teacher = staticmethod(frozen)
+
     def __init__(self, config, steps):
         super().__init__(config, steps)
         paths = {None: config.teacher.path} | config.teacher.by_source
-        self.teachers = {source: path and frozen(path) for source, path in paths.items()}
+        self.teachers = {source: path and self.load_teacher(path) for source, path in paths.items()}
 
     def gain(self, logprobs, old, advantages):
         return 0 * logprobs if self.config.algorithm.loss == "none" else super().gain(logprobs, old, advantages)
@@ -40,9 +42,12 @@ class PlainDistiller(PlainTrainer):
             del losses["pg_loss"]
         return losses | {"distill_loss": term, "loss": losses["loss"] + algorithm.distill_coef * term}
 
+    def distributions(self, teacher, sample):
+        return distributions(self.actor, teacher, sample, self.config.rollout.temperature)
+
     def _distill(self, sample, teacher):
         kind = self.config.algorithm.distill_loss
-        ours, theirs = distributions(self.actor, teacher, sample, self.config.rollout.temperature)
+        ours, theirs = self.distributions(teacher, sample)
         if kind != "sampled":
             return exact_kl(kind, ours, theirs)
         drawn = torch.tensor(sample["response_ids"])[_mask(sample)]

@@ -279,6 +279,10 @@ class SeeingTrainer(PlainTrainer):
         return model_inputs(row, self.folder, self.processor)
 
     def distribution(self, model, row):
+        policy = torch.distributions.Categorical(logits=self.logits(model, row))
+        return policy.log_prob(torch.tensor(row["response_ids"])), policy.entropy()
+
+    def logits(self, model, row):
         """transformers would take a drawn image token for a part of the image, which then gets another id."""
         inputs = self.inputs(row)
         ids = inputs["input_ids"]
@@ -287,6 +291,4 @@ class SeeingTrainer(PlainTrainer):
             model.config.image_token_id = min(set(range(PAD)) - set(ids[0].tolist()))
             inputs["mm_token_type_ids"][:, len(row["prompt_ids"]) :] = 0
             inputs["input_ids"] = ids.masked_fill(inputs["mm_token_type_ids"] == 1, model.config.image_token_id)
-        logits = model(**inputs).logits[0, len(row["prompt_ids"]) - 1 :] / self.config.rollout.temperature
-        policy = torch.distributions.Categorical(logits=logits)
-        return policy.log_prob(torch.tensor(row["response_ids"])), policy.entropy()
+        return model(**inputs).logits[0, len(row["prompt_ids"]) - 1 :] / self.config.rollout.temperature

@@ -1,6 +1,7 @@
 """Small random models of the real transformers classes, with a real tokenizer, and data for them."""
 
 import copy
+import itertools
 import json
 import random
 
@@ -228,3 +229,13 @@ def tree_steps(steps=2, groups=3, episodes=3, samples=(1, 2, 4), seed=0):
                 yield common | row | {"turn_rewards": [rng.choice((0, 0, 0.3)) for _ in row["response_ids"]]}
 
     return [[row for number in range(groups) for row in group(number)] for _ in range(steps)]
+
+
+def with_sets(steps):
+    """Some rows have none, and some tokens."""
+    rng = random.Random(0)
+    for row in itertools.chain(*steps):
+        sets = [list({token, *rng.sample(range(VOCABULARY), rng.choice((0, 1, 7)))}) for token in row["response_ids"]]
+        if row["group"]:
+            row["sampling_sets"] = [ids if row["group"] > 1 or rng.random() < 0.7 else [] for ids in sets]
+    return steps

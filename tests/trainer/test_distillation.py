@@ -160,6 +160,7 @@ def test_bare_prompts_need_no_reward_and_the_held_out_kl_falls(tmp_path, llama, 
     first, *steps = run_job(run, settings, 2, watch_the_teacher)
     assert "none for 5 of 5 training prompts" in terminal_of(run) and "warning" not in terminal_of(run)
     assert not [name for row in (first, *steps) for name in row if name.startswith(("critic/", "val-core/"))]
+    assert {row["reward"] for row in read_jsonl(run / "samples/step_1.jsonl")} == {None}
     models = frozen(llama), frozen(wide)
     assert first["val/distill_loss"] == pytest.approx(
         mean_kl(*models, read_jsonl(run / "val/step_0.jsonl")).item(), rel=1e-4

@@ -11,7 +11,7 @@ from ranks import configure, run_job, terminal_of
 from recipes import GRPO, PPO, layout, overrides, tiny
 from records import RoutedTrainer, assert_first_routes_are_kept, assert_sets_are_the_nucleus, routes_of
 from streaming import assert_stream_follows_transformers, draw_slowly, dumped, long_tailed, spans_versions
-from tiny import VOCABULARY, uneven_steps, write_steps
+from tiny import uneven_steps, with_sets, write_steps
 from transformers import AutoModelForCausalLM
 
 from rlmega.errors import InputError
@@ -27,16 +27,6 @@ async def converse(chat):
     if not chat.truncated:
         await chat.generate()
 """
-
-
-def with_sets(steps):
-    """Some rows have none, and some tokens."""
-    rng = random.Random(0)
-    for row in itertools.chain(*steps):
-        sets = [list({token, *rng.sample(range(VOCABULARY), rng.choice((0, 1, 7)))}) for token in row["response_ids"]]
-        if row["group"]:
-            row["sampling_sets"] = [ids if row["group"] > 1 or rng.random() < 0.7 else [] for ids in sets]
-    return steps
 
 
 def with_routes(steps, layers, experts, top_k):
