@@ -65,7 +65,8 @@ def verl_settings(config: Config) -> list[str]:
         "reward.custom_reward_function.path": HERE / "flagship_reward.py",
         "+reward.custom_reward_function.reward_kwargs.tokenizer": Path(config.model.path, "tokenizer.json"),
         "trainer.test_freq": config.trainer.validate_every or config.trainer.steps,  # at 0, verl skips the last too
-        # Its Triton kernel wants a hidden size that 128 divides, and the model's is 960.
+        # Its Triton kernel wants a hidden size that 128 divides, and the model's is 960. Liger's for Hopper wants a
+        # newer nvidia-cutlass-dsl than SGLang's.
         "actor_rollout_ref.model.fused_kernel_options.impl_backend": "torch",
     }
     return overrides(settings)
@@ -112,9 +113,14 @@ def train(side: str, folder: Path, settings: list[str], seconds: float) -> Resul
 
 def measure(side: str, folder: Path, settings: list[str], seconds: float) -> None:
     """Keeps the side's curve and, if it has saved one, rlmega's model."""
-    (folder / f"result_{side}.json").write_text(json.dumps(train(side, folder, settings, seconds)))
+    model = folder / f"model_{side}"
+    shutil.rmtree(model, ignore_errors=True)
+    result = train(side, folder, settings, seconds)
+    if not any(ACCURACY in row for row in result.rows):
+        sys.exit(f"{SIDES[side]} had not validated after {seconds:.0f} s. Raise --seconds.")
+    (folder / f"result_{side}.json").write_text(json.dumps(result))
     if (folder / f"run_{side}" / LATEST).exists():
-        merge(folder / f"run_{side}", folder / f"model_{side}")
+        merge(folder / f"run_{side}", model)
 
 
 def describe(result: Result) -> list[str]:

@@ -116,7 +116,7 @@ def megatron(case: Case) -> Callable[[], Any]:
     return step
 
 
-def transformers(case: Case) -> Callable[[], Any]:
+def transformers(case: Case, with_convolution: bool = False) -> Callable[[], Any]:
     """A group is one batch, which needs no padding. The head runs on the responses alone."""
     from transformers import AutoModelForCausalLM
     from transformers.utils.import_utils import is_flash_linear_attention_available
@@ -124,6 +124,9 @@ def transformers(case: Case) -> Callable[[], Any]:
     model = AutoModelForCausalLM.from_pretrained(case.model, dtype=torch.bfloat16).cuda().train()
     if "linear_attention" in getattr(model.config, "layer_types", ()) and not is_flash_linear_attention_available():
         raise RuntimeError("transformers would run the delta nets in plain torch. Install fla-core.")
+    for layer in model.modules():
+        if with_convolution and hasattr(layer, "causal_conv1d_fn"):
+            layer.causal_conv1d_fn = _fla_convolution
     ids = torch.tensor([sample.prompt_ids + sample.response_ids for sample in case.samples()], device="cuda")
 
     def step() -> None:
@@ -134,6 +137,12 @@ def transformers(case: Case) -> Callable[[], Any]:
             (loss / GROUPS).backward()
 
     return step
+
+
+def _fla_convolution(x: torch.Tensor, weight: torch.Tensor, bias: None, activation: str, **_: Any) -> torch.Tensor:
+    """transformers takes torch's, unless the package causal-conv1d has been built. x: [batch, channels, tokens]."""
+    convolve = importlib.import_module("fla.modules.causal_conv1d").causal_conv1d
+    return convolve(x.mT, weight, bias, activation=activation)[0].mT
 
 
 PEERS = {"megatron": ("Megatron with TE", megatron), "transformers": ("transformers", transformers)}
@@ -180,6 +189,8 @@ def main() -> None:
             "rlmega": (ours, rlmega, True),
             "rlmega, sharing off": (ours, rlmega, False),
         }
+        if options.peer == "transformers":
+            sides["transformers, with fla's convolution too"] = (theirs, build_peer, True)
         print("| Model | Tokens | | Sample tokens/s | Ratio | Activations, GiB |\n|---|---|---|---|---|---|")
         for folder, lengths in ((folder, lengths) for folder in options.folders for lengths in options.lengths):
             prompt, response = map(int, lengths.split("+"))
