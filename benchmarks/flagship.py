@@ -13,7 +13,6 @@ import operator
 import shutil
 import subprocess
 import sys
-import tempfile
 import time
 from pathlib import Path
 
@@ -92,8 +91,9 @@ def make_start(folder: Path, lengths: list[str] | None, more: list[str]) -> None
 
 def warm_up(side: str, folder: Path, settings: list[str]) -> None:
     """One untimed step, so that no side pays for compiling kernels."""
-    with tempfile.TemporaryDirectory(dir=folder) as scratch:
-        train(side, Path(scratch), [*settings, "trainer.steps=1", "trainer.save_every=null"], math.inf)
+    scratch = folder / "warm_up"
+    scratch.mkdir(exist_ok=True)
+    train(side, scratch, [*settings, "trainer.steps=1", "trainer.save_every=null"], math.inf)
 
 
 def train(side: str, folder: Path, settings: list[str], seconds: float) -> Result:

@@ -14,7 +14,9 @@ from transformers import AutoModelForCausalLM
 
 from rlmega.config import Config
 from rlmega.config.load import load_config
+from rlmega.rollout.dumps import step_file
 from rlmega.runs.folder import read_metrics
+from rlmega.runs.samples import DUMPED
 
 
 @torch.no_grad()
@@ -38,7 +40,7 @@ def main() -> None:
     config = load_config(options.run / "config.yaml")
     if not config.rollout.dump:
         parser.error("the run has no dumps: it needs rollout.dump=true")
-    lines = (options.run / "rollouts/step_1.jsonl").read_text().splitlines()
+    lines = step_file(options.run / DUMPED, 1).read_text().splitlines()
     rows = [json.loads(line) for line in lines[: options.samples]]
     engine = torch.tensor([value for row in rows for value in row["logprobs"]])
     exact = logprobs(config, rows, torch.float32)
