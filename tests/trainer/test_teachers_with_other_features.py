@@ -3,7 +3,7 @@
 import torch
 from adding import LORA, AddingTrainer
 from episodes import EpisodeTrainer
-from plain import assert_trains_like_transformers
+from plain import _mask, assert_trains_like_transformers
 from plain_distiller import PlainDistiller
 from recipes import GRPO, layout, tiny
 from seeing import SeeingTrainer, image_steps, load_model, write_model
@@ -27,8 +27,7 @@ class SeeingDistiller(PlainDistiller, SeeingTrainer):
     load_teacher = staticmethod(lambda path: load_model(path).requires_grad_(False))
 
     def distributions(self, teacher, sample):
-        learned = torch.tensor(sample.get("loss_mask") or [1] * len(sample["response_ids"]), dtype=torch.bool)
-        return [Categorical(logits=self.logits(model, sample)[learned]) for model in (self.actor, teacher)]
+        return [Categorical(logits=self.logits(model, sample)[_mask(sample)]) for model in (self.actor, teacher)]
 
 
 def test_a_teacher_with_delta_nets_reads_trees_of_episodes(tmp_path, qwen2):
