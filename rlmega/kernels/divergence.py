@@ -29,7 +29,7 @@ from torch import Tensor
 
 from rlmega.kernels import divergence_torch
 from rlmega.kernels.blocks import add_product, block_tokens, even_spans, fixed_spans, summed, two_streams, uses_triton
-from rlmega.kernels.divergence_torch import Heads
+from rlmega.kernels.divergence_torch import Heads, LogitGradients
 
 KL_SCRATCH_BYTES = 950 * 2**20  # the most that a call holds beside its inputs and results
 _BLOCK_TOKENS = 2**14
@@ -90,24 +90,18 @@ def linear_kl_gradients(
     # Every TP rank must cut the same blocks, so the padded rows count.
     per_token = len(weight) * shard.backend.kept_bytes(hidden.dtype) + _bytes_beside_logits(heads)
     per_token += 4 * hidden.shape[1]  # its remainder's product
-    for span in even_spans(len(hidden), block_tokens(KL_SCRATCH_BYTES / per_token, _BLOCK_TOKENS)):
+    # Full blocks and a short one: cuBLAS is slower on the odd sizes that even blocks have.
+    for span in fixed_spans(len(hidden), block_tokens(KL_SCRATCH_BYTES / per_token, _BLOCK_TOKENS)):
         block = heads.block(span, slice(shard.rows))
         if shard.rows:
             summary, to_gradients = shard.backend.summarise_and_keep(block, shard.reverse, shard.scale)
         summary = _over_ranks(summary if shard.rows else _no_summary(block.hidden), shard.group)
         kl[span] = summary[-1]
-        d_block = torch.zeros(block.hidden.shape, dtype=torch.float32, device=hidden.device)
         if shard.rows:
-            d_logits, words, remainders = to_gradients(summary, scales[span])
-            d_block.addcmul_(block.weight[words], remainders[:, None])
-            if weight_grad is not None:
-                weight_grad.index_add_(0, words, (block.hidden * remainders[:, None]).to(weight_grad.dtype))
-            with two_streams(hidden.device) as second:
-                add_product(d_block, d_logits, block.weight)
-                if weight_grad is not None:
-                    with second:
-                        add_product(weight_grad[: shard.rows], d_logits.T, block.hidden)
-            del d_logits, to_gradients  # or two blocks exist at once
+            d_block = _through_head(block, to_gradients(summary, scales[span]), weight_grad)
+            del to_gradients  # or two blocks exist at once
+        else:
+            d_block = torch.zeros(block.hidden.shape, dtype=torch.float32, device=hidden.device)
         d_hidden[span] = summed(d_block, shard.group)
         del d_block
     return kl, d_hidden
@@ -184,6 +178,19 @@ def _choose_backend(name: str | None, hidden: Tensor) -> ModuleType:
     from rlmega.kernels import divergence_triton
 
     return divergence_triton
+
+
+def _through_head(block: Heads, gradients: LogitGradients, weight_grad: Tensor | None) -> Tensor:
+    """Adds to the weight's gradient, and returns that of the hidden states in fp32."""
+    d_logits, words, remainders = gradients
+    with two_streams(d_logits.device) as second:
+        if weight_grad is not None:
+            with second:
+                weight_grad.index_add_(0, words, (block.hidden * remainders[:, None]).to(weight_grad.dtype))
+                add_product(weight_grad[: len(block.weight)], d_logits.T, block.hidden)
+        d_hidden = block.weight[words] * remainders[:, None]
+        add_product(d_hidden, d_logits, block.weight)
+    return d_hidden
 
 
 def _bytes_beside_logits(heads: Heads) -> int:

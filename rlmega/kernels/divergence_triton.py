@@ -23,7 +23,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from rlmega.kernels.divergence_torch import SERIES_BELOW, Heads, LogitGradients, ToGradients
 from rlmega.kernels.tiles_triton import LOG2E, Tiling, aligned, descriptors, position, product
 
-_TILES_PER_PART = 4  # vocabulary tiles that one program goes through
+_TILES_PER_PART = 9  # vocabulary tiles that one program goes through
 _SERIES_BELOW = tl.constexpr(SERIES_BELOW)
 
 
@@ -76,9 +76,9 @@ def summarise_and_keep(heads: Heads, reverse: bool, scale: float) -> tuple[Tenso
                 columns,
                 scale,
                 reverse,
-                32,
+                16,
                 padded // columns,
-                num_warps=8,
+                num_warps=4,
             )
         return LogitGradients(gradients[:, : len(heads.weight)], worst, remainders)
 
@@ -118,6 +118,7 @@ def _summarise_tiles(heads: Heads, teacher_logits: Tensor, kept: Tensor | None, 
             width,
             scale,
             reverse,
+            words % tile.words != 0,
             _TILES_PER_PART,
             *tile[:3],
             num_warps=tile.warps,
@@ -146,6 +147,7 @@ def _summarise(
     width: tl.tensor,
     scale: tl.tensor,
     REVERSE: tl.constexpr,
+    RAGGED: tl.constexpr,
     TILES: tl.constexpr,
     TOKENS: tl.constexpr,
     WORDS: tl.constexpr,
@@ -158,10 +160,12 @@ def _summarise(
     for tile in tl.range(part * TILES, tl.minimum(part * TILES + TILES, columns), flatten=True):
         student = product(hidden, weight, row * TOKENS, tile * WORDS, width, TOKENS, WORDS, DEPTH)
         teacher = teacher_logits.load([row * TOKENS, tile * WORDS])
-        real = word < words - tile * WORDS
         # Adding nothing of the student's puts the teacher's in the accumulators' layout. Else Triton works in two.
-        teacher = tl.where(real, teacher + 0.0 * student, -1e30)
-        student = tl.where(real, student, -1e30)
+        teacher += 0.0 * student
+        if RAGGED:
+            real = word < words - tile * WORDS
+            teacher = tl.where(real, teacher, -1e30)
+            student = tl.where(real, student, -1e30)
         logits_p = student if REVERSE else teacher
         logits_q = teacher if REVERSE else student
         summary, shares, inner = _tile(logits_p, logits_q, scale, REVERSE)
