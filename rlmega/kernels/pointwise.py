@@ -24,11 +24,15 @@ def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(heads.dtype)
 
 
-def scaled_rms_norm(hidden: Tensor, weight: Tensor, eps: float) -> Tensor:
+def scaled_rms_norm(hidden: Tensor, weight: Tensor, eps: float, zero_centred: bool = False) -> Tensor:
+    """If `zero_centred`, the gain is 1 + weight. That sum is never rounded, which would lose the weight's last bits."""
     if hidden.is_cuda:
         from rlmega.kernels.norm_triton import RMSNorm
 
-        return RMSNorm.apply(hidden, weight, eps)
+        return RMSNorm.apply(hidden, weight, eps, zero_centred)
+    if zero_centred:
+        normed = F.rms_norm(hidden, weight.shape, None, eps)
+        return torch.addcmul(normed, normed, weight)
     return F.rms_norm(hidden, weight.shape, weight, eps)
 
 

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from megatron.core.extensions import transformer_engine as te
 from megatron.core.tensor_parallel import (
     ColumnParallelLinear,
@@ -51,10 +50,7 @@ class WithShardedWeights(MegatronModule):
 
 
 def rms_norm(hidden: Tensor, weight: Tensor, config: TransformerConfig) -> Tensor:
-    if not config.layernorm_zero_centered_gamma:
-        return scaled_rms_norm(hidden, weight, config.layernorm_epsilon)
-    normed = F.rms_norm(hidden, weight.shape, None, config.layernorm_epsilon)
-    return torch.addcmul(normed, normed, weight)  # in bf16, 1 + weight would lose the weight's last bits
+    return scaled_rms_norm(hidden, weight, config.layernorm_epsilon, config.layernorm_zero_centered_gamma)
 
 
 class RMSNorm(torch.nn.Module):

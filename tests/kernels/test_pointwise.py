@@ -2,6 +2,7 @@
 
 from unittest import mock
 
+import pytest
 import torch
 from exact import DEVICE
 from hypothesis import given, settings
@@ -40,16 +41,18 @@ def test_swiglu(tokens, width):
     assert_same(SwiGLU.apply(both), torch.nn.functional.silu(gate) * value, both)
 
 
+@pytest.mark.parametrize("zero_centred", [False, True])
 @settings(max_examples=12)
 @given(st.sampled_from([0, 1, 7, 70]), st.sampled_from([1, 96, 128, 1536, 5000]), st.sampled_from([2, 1024]))
-def test_rms_norm_of_a_slice(tokens, size, programs):
+def test_rms_norm_of_a_slice(zero_centred, tokens, size, programs):
     torch.manual_seed(0)
     fused = torch.randn(tokens + 1, 2 * size, device=DEVICE, requires_grad=True)
     hidden = fused[1:, None, size:]
     weight = fused[0, :size]
-    expected = hidden.double() * (hidden.double().square().mean(-1, keepdim=True) + 0.1).rsqrt() * weight.double()
+    gain = weight.double() + zero_centred
+    expected = hidden.double() * (hidden.double().square().mean(-1, keepdim=True) + 0.1).rsqrt() * gain
     with mock.patch.object(norm_triton, "_PROGRAMS", programs):
-        assert_same(norm_triton.RMSNorm.apply(hidden, weight, 0.1), expected, fused)
+        assert_same(norm_triton.RMSNorm.apply(hidden, weight, 0.1, zero_centred), expected, fused)
 
 
 @settings(max_examples=8)

@@ -178,6 +178,7 @@ def _take_the_gpus_paths():
         out.zero_()
         sums.zero_()
 
+    patch(norm_triton, "_zero_centred_norm", defaultdict(lambda: lambda hidden, weight, out, *_, **__: out.zero_()))
     patch(norm_triton, "_gradients", defaultdict(lambda: no_gradients))
 
     def zeros(*tensors):

@@ -73,7 +73,7 @@ class Attention(Block):
         keeps_projection = bool(self.qk_norms) or again
         if keeps_projection:
             kept += projected + query * (bool(self.qk_norms) and self.kv_heads > run.tp)
-        if self.qk_norms == "whole" or (self.qk_norms and self.norms.centred):
+        if self.qk_norms == "whole":
             kept += query + key  # normed, and not yet scaled
         if self.gated or self.sinks:
             kept += query * (self.gated + run.learns("o_"))

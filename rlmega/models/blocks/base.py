@@ -45,7 +45,6 @@ class Norms:
 
     before: str | None
     after: str | None = None  # on its output, before that is added
-    centred: bool = False  # they scale by 1 + their weight, and so do the norms within the block
 
     def weights(self, hidden: int) -> list[Weight]:
         return [norm(module, hidden) for module in (self.before, self.after) if module]
@@ -53,7 +52,7 @@ class Norms:
     @property
     def kept(self) -> int:
         """The copies of the stream that they keep for the backward pass."""
-        return (bool(self.before) + bool(self.after)) * (1 + self.centred)
+        return bool(self.before) + bool(self.after)
 
 
 def matrix_flops(weights: Iterable[Weight]) -> int:

@@ -20,7 +20,7 @@ class DeltaNet(Block):
     key_dim: int
     value_dim: int
     kernel: int  # the tokens that the convolution spans
-    norms: Norms = Norms("input_layernorm", centred=True)
+    norms: Norms = Norms("input_layernorm")
 
     @property
     def runs_in_fp8(self) -> bool:

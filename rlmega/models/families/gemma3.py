@@ -25,14 +25,14 @@ class Gemma3Text(Family):
         return float(self.hf.hidden_size**0.5)
 
     def attention(self, layer: int) -> Attention:
-        norms = Norms("input_layernorm", "post_attention_layernorm", centred=True)
+        norms = Norms("input_layernorm", "post_attention_layernorm")
         return self.biased_attention(layer, qk_norms="head", scale=self.hf.query_pre_attn_scalar**-0.5, norms=norms)
 
     def window(self, layer: int) -> int | None:
         return self.window_by_layer_type(layer)
 
     def feed_forward(self, layer: int) -> MLP:
-        norms = Norms("pre_feedforward_layernorm", "post_feedforward_layernorm", centred=True)
+        norms = Norms("pre_feedforward_layernorm", "post_feedforward_layernorm")
         return MLP(self.hf.hidden_size, self.hf.intermediate_size, gelu=True, norms=norms)
 
     def wrong_in_sglang(self, longest: int, images: bool) -> Iterator[str]:

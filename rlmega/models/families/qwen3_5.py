@@ -4,12 +4,10 @@ import re
 from collections.abc import Iterator
 from typing import Any, ClassVar
 
-from rlmega.models.blocks import MLP, Block, DeltaNet, Experts, Norms
+from rlmega.models.blocks import MLP, Block, DeltaNet, Experts
 from rlmega.models.families.base import Family, Names
 from rlmega.models.families.qwen2_moe import gated_shared_expert
 from rlmega.models.families.qwen3_vl import Qwen3VL
-
-_FEED_FORWARD_NORMS = Norms("post_attention_layernorm", centred=True)
 
 
 class Qwen35Text(Family):
@@ -29,8 +27,7 @@ class Qwen35Text(Family):
     def attention(self, layer: int) -> Block:
         hf = self.hf
         if hf.layer_types[layer] == "full_attention":
-            norms = Norms("input_layernorm", centred=True)
-            return self.biased_attention(layer, qk_norms="head", gated=True, norms=norms)
+            return self.biased_attention(layer, qk_norms="head", gated=True)
         return DeltaNet(
             hf.hidden_size,
             key_heads=hf.linear_num_key_heads,
@@ -41,7 +38,7 @@ class Qwen35Text(Family):
         )
 
     def feed_forward(self, layer: int) -> Block:
-        return MLP(self.hf.hidden_size, self.hf.intermediate_size, norms=_FEED_FORWARD_NORMS)
+        return MLP(self.hf.hidden_size, self.hf.intermediate_size)
 
     def unsupported(self, longest: int) -> Iterator[str]:
         yield from super().unsupported(longest)
@@ -88,7 +85,6 @@ class Qwen35MoeText(Qwen35Text):
             hf.num_experts_per_tok,
             hf.moe_intermediate_size,
             normalize=True,
-            norms=_FEED_FORWARD_NORMS,
             **gated_shared_expert(hf),
         )
 
