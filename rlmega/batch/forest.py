@@ -56,7 +56,7 @@ def forest(item: Pack, history: int, cp: int, cp_rank: int) -> Forest:
         for start, stop in itertools.pairwise([tokens.start, *within, tokens.stop]):
             parent = add(item.home[start:stop], parent)
             nodes[stop] = parent
-    padding = np.setdiff1d(np.arange(cp * size), item.home)
+    padding = np.flatnonzero(np.bincount(item.home, minlength=cp * size) == 0)
     if len(padding):
         add(padding, None)
 

@@ -23,6 +23,8 @@ from torch.nn.attention.bias import causal_lower_right
 from torch.nn.attention.varlen import varlen_attn
 from torch.utils.checkpoint import checkpoint
 
+from rlmega.kernels.upload import upload
+
 # torch 2.11 groups query heads unasked; later versions want to be told.
 _GROUPED: dict[str, Any] = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
 MOST_KEY_COPIES = 8  # of each row, on average, at one time
@@ -41,7 +43,8 @@ class Runs:
 
     @classmethod
     def on(cls, device: torch.device, queries: list[int], keys: list[int], key_index: Tensor | None) -> "Runs":
-        offsets = torch.tensor([[0, *itertools.accumulate(n)] for n in (queries, keys)], dtype=torch.int32).to(device)
+        offsets = torch.tensor([[0, *itertools.accumulate(n)] for n in (queries, keys)], dtype=torch.int32)
+        offsets = upload(offsets, device)
         return cls(queries, keys, None if key_index is None else key_index.to(device), offsets[0], offsets[1])
 
 
@@ -54,8 +57,8 @@ class Turn:
 
     @classmethod
     def on(cls, device: torch.device, queries: list[int], keys: Sequence[Sequence[range]]) -> "Turn":
-        spans = torch.tensor([(span.start, len(span)) for run in keys for span in run]).T
-        return cls(Runs.on(device, queries, [sum(map(len, run)) for run in keys], None), spans.to(device))
+        spans = torch.tensor([(span.start, len(span)) for run in keys for span in run])
+        return cls(Runs.on(device, queries, [sum(map(len, run)) for run in keys], None), upload(spans, device).T)
 
     def listed(self) -> Runs:
         starts, lengths = self.spans

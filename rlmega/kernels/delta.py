@@ -13,7 +13,7 @@ import importlib
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -21,6 +21,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from rlmega.kernels.attention import repeat_rows
+from rlmega.kernels.upload import upload
 
 _CHUNK = 64
 
@@ -33,12 +34,14 @@ class Depth:
     parents: Tensor | None  # each one's place in the depth before
     offsets: Tensor
     host_offsets: Tensor
+    chunks: Tensor  # [chunks, 2]: each one's segment and its place in it. fla would wait for the GPU to list them
 
     @classmethod
     def on(cls, device: torch.device, lengths: list[int], parents: list[int] | None) -> "Depth":
         offsets = torch.tensor([0, *itertools.accumulate(lengths)])
-        places = None if parents is None else torch.tensor(parents, device=device)
-        return cls(lengths, places, offsets.to(device), offsets)
+        places = None if parents is None else upload(torch.tensor(parents), device)
+        chunks = [(segment, place) for segment, size in enumerate(lengths) for place in range(-(-size // _CHUNK))]
+        return cls(lengths, places, upload(offsets, device), offsets, upload(torch.tensor(chunks), device))
 
 
 class Heads(NamedTuple):
@@ -66,6 +69,23 @@ def causal_conv(rows: Tensor, weight: Tensor, sources: Tensor, kept: Tensor) -> 
     return F.silu(mixed.index_select(0, kept))
 
 
+def distinct_rows(rows: Tensor, index: Tensor) -> Tensor:
+    """rows[index], where no row comes twice. So its gradient is copied back, and needs no atomic sums."""
+    return _DistinctRows.apply(rows, index)
+
+
+class _DistinctRows(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, index: Tensor) -> Tensor:
+        ctx.save_for_backward(index)
+        ctx.shape = rows.shape
+        return rows.index_select(0, index)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient.new_zeros(ctx.shape).index_copy_(0, *ctx.saved_tensors, gradient), None
+
+
 def delta_rule(heads: Heads, depths: Sequence[Depth]) -> Tensor:
     """[tokens, value heads, value size]. Queries and keys are normalised here."""
     fast = heads.query.is_cuda and heads.query.dtype != torch.float32 and _fla()
@@ -89,6 +109,7 @@ def _with_fla(heads: Heads, depth: Depth, start: Tensor | None) -> tuple[Tensor,
         use_qk_l2norm_in_kernel=True,
         cu_seqlens=depth.offsets,
         cu_seqlens_cpu=depth.host_offsets,
+        chunk_indices=depth.chunks,
     )
     return output[0], states
 

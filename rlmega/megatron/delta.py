@@ -13,7 +13,8 @@ from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor
 
-from rlmega.kernels.delta import Heads, causal_conv, delta_rule
+from rlmega.kernels.delta import Heads, causal_conv, delta_rule, distinct_rows
+from rlmega.kernels.pointwise import scaled_rms_norm
 from rlmega.megatron.layers import Modules, WithShardedWeights, linear_options, recomputed, replicated, sharded
 from rlmega.megatron.layout import Recurrence, TokenLayout
 from rlmega.models.blocks import DeltaNet
@@ -48,8 +49,7 @@ class GatedDeltaNet(WithShardedWeights):
         tokens = len(projected)
         mixed, gate, rates = projected.view(tokens, -1, sum(self._of_a_group)).split(self._of_a_group, dim=-1)
         recur = recomputed(self.config, functools.partial(self._recur, layout=packed_seq_params.recurrence))
-        weight = self.out_norm_weight
-        normed = F.rms_norm(recur(mixed, rates), weight.shape, weight, self.config.layernorm_epsilon)
+        normed = scaled_rms_norm(recur(mixed, rates), self.out_norm_weight, self.config.layernorm_epsilon)
         return self.out_proj(normed.view(tokens, 1, -1) * F.silu(gate).reshape(tokens, 1, -1))
 
     def _recur(self, mixed: Tensor, rates: Tensor, layout: Recurrence) -> Tensor:
@@ -62,4 +62,4 @@ class GatedDeltaNet(WithShardedWeights):
         strength, step = (each.flatten(1) for each in rates.index_select(0, layout.order).chunk(2, dim=-1))
         decay = -self.A_log.float().exp() * F.softplus(step.float() + self.dt_bias)
         heads = Heads(query, key, value.reshape(len(value), -1, self.block.value_dim), decay, strength.sigmoid())
-        return delta_rule(heads, layout.depths).index_select(0, layout.own)
+        return distinct_rows(delta_rule(heads, layout.depths), layout.own)

@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from rlmega.batch.forest import forest
 from rlmega.batch.pack import Pack
 from rlmega.kernels.attention import Runs, Turn, arrange_runs
 from rlmega.kernels.delta import Depth
+from rlmega.kernels.upload import upload
 from rlmega.megatron.mesh import Mesh
 from rlmega.megatron.rope import Angles, Rotary
 from rlmega.models.blocks import DeltaNet
@@ -52,7 +52,7 @@ class Layouts:
 
     def of(self, item: Pack, routes: Routes | None) -> TokenLayout:
         device = self._mesh.device
-        positions = torch.from_numpy(item.positions).to(device)
+        positions = upload(item.positions, device)
         return TokenLayout(
             arrange_runs(device, item.query_lengths, item.keys, len(item.ids) * self._mesh.parallel.cp),
             {name: rotary(positions) for name, rotary in self._rotaries.items()},
@@ -65,6 +65,4 @@ class Layouts:
         found = forest(item, block.kernel - 1, mesh.parallel.cp, mesh.cp_rank)
         depths = [Depth.on(mesh.device, *depth) for depth in zip(found.lengths, found.parents, strict=True)]
         indices = {name: getattr(found, name) for name in ("order", "sources", "kept", "own")}
-        return Recurrence(
-            depths=depths, **{name: torch.from_numpy(each).to(mesh.device) for name, each in indices.items()}
-        )
+        return Recurrence(depths=depths, **{name: upload(each, mesh.device) for name, each in indices.items()})

@@ -17,6 +17,7 @@ from rlmega.batch.outputs import HEADS, TEACHER_KL, Outputs
 from rlmega.batch.pack import Pack, pack
 from rlmega.config.checks import microbatch_capacity
 from rlmega.config.schema import RoleConfig
+from rlmega.kernels.upload import upload
 from rlmega.megatron import state
 from rlmega.megatron.flops import update_flops
 from rlmega.megatron.head import Sets, Targets
@@ -254,7 +255,7 @@ class Model:
 
     def _upload(self, item: Pack, batch: Batch, as_drawn: bool, last: bool) -> _MicroBatch:
         def uploaded(array: Any) -> Tensor:
-            return torch.from_numpy(array).to(self.mesh.device)
+            return upload(array, self.mesh.device)
 
         sets = None
         if as_drawn and batch.sampling_sets and self.chunks[-1].post_process:
