@@ -9,10 +9,7 @@ fla-core's, if that is installed.
 """
 
 import functools
-import importlib
-import itertools
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import importlib.util
 from typing import Any, NamedTuple
 
 import torch
@@ -21,27 +18,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from rlmega.kernels.attention import repeat_rows
-from rlmega.kernels.upload import upload
-
-_CHUNK = 64
-
-
-@dataclass
-class Depth:
-    """The segments at one depth, whose tokens lie back to back."""
-
-    lengths: list[int]
-    parents: Tensor | None  # each one's place in the depth before
-    offsets: Tensor
-    host_offsets: Tensor
-    chunks: Tensor  # [chunks, 2]: each one's segment and its place in it. fla would wait for the GPU to list them
-
-    @classmethod
-    def on(cls, device: torch.device, lengths: list[int], parents: list[int] | None) -> "Depth":
-        offsets = torch.tensor([0, *itertools.accumulate(lengths)])
-        places = None if parents is None else upload(torch.tensor(parents), device)
-        chunks = [(segment, place) for segment, size in enumerate(lengths) for place in range(-(-size // _CHUNK))]
-        return cls(lengths, places, upload(offsets, device), offsets, upload(torch.tensor(chunks), device))
+from rlmega.kernels.segments import CHUNK, Depths
 
 
 class Heads(NamedTuple):
@@ -83,50 +60,39 @@ class _DistinctRows(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return gradient.new_zeros(ctx.shape).index_copy_(0, *ctx.saved_tensors, gradient), None
+        (index,) = ctx.saved_tensors
+        return gradient.new_zeros(ctx.shape).index_copy_(0, index, gradient), None
 
 
-def delta_rule(heads: Heads, depths: Sequence[Depth]) -> Tensor:
+def delta_rule(heads: Heads, depths: Depths) -> Tensor:
     """[tokens, value heads, value size]. Queries and keys are normalised here."""
-    fast = heads.query.is_cuda and heads.query.dtype != torch.float32 and _fla()
-    sizes = [sum(depth.lengths) for depth in depths]
+    if heads.query.is_cuda and heads.query.dtype != torch.float32 and _has_fla():
+        from rlmega.kernels.delta_fla import DeltaRule
+
+        return DeltaRule.apply(depths, *heads)
+    sizes = [sum(depth.segments.lengths) for depth in depths.each]
     outputs = []
     states: Tensor | None = None
-    for depth, *own in zip(depths, *(tensor.split(sizes) for tensor in heads), strict=True):
+    for depth, *own in zip(depths.each, *(tensor.split(sizes) for tensor in heads), strict=True):
         start = None if states is None or depth.parents is None else repeat_rows(states, depth.parents)
-        output, states = (_with_fla if fast else _in_chunks)(Heads(*own), depth, start)
+        output, states = _in_chunks(Heads(*own), depth.segments.lengths, start)
         outputs.append(output)
     return torch.cat(outputs)
 
 
-def _with_fla(heads: Heads, depth: Depth, start: Tensor | None) -> tuple[Tensor, Tensor]:
-    kernel = _fla()
-    assert kernel
-    output, states = kernel(
-        *(tensor[None] for tensor in heads),
-        initial_state=start,
-        output_final_state=True,
-        use_qk_l2norm_in_kernel=True,
-        cu_seqlens=depth.offsets,
-        cu_seqlens_cpu=depth.host_offsets,
-        chunk_indices=depth.chunks,
-    )
-    return output[0], states
-
-
-def _in_chunks(heads: Heads, depth: Depth, start: Tensor | None) -> tuple[Tensor, Tensor]:
+def _in_chunks(heads: Heads, lengths: list[int], start: Tensor | None) -> tuple[Tensor, Tensor]:
     """In fp32. The segments run side by side, padded with tokens that leave the state as it is."""
     served = heads.value.shape[1] // heads.key.shape[1]
     query, key = (_unit(tensor.float()).repeat_interleave(served, dim=1) for tensor in (heads.query, heads.key))
     scaled = Heads(query * key.shape[-1] ** -0.5, key, heads.value.float(), heads.decay, heads.beta.float())
-    padded = [pad_sequence(list(tensor.split(depth.lengths)), batch_first=True).transpose(1, 2) for tensor in scaled]
-    state = key.new_zeros(len(depth.lengths), *key.shape[1:], heads.value.shape[-1]) if start is None else start
+    padded = [pad_sequence(list(tensor.split(lengths)), batch_first=True).transpose(1, 2) for tensor in scaled]
+    state = key.new_zeros(len(lengths), *key.shape[1:], heads.value.shape[-1]) if start is None else start
     outputs = []
-    for chunk in zip(*(tensor.split(_CHUNK, dim=2) for tensor in padded), strict=True):
+    for chunk in zip(*(tensor.split(CHUNK, dim=2) for tensor in padded), strict=True):
         output, state = _chunk(Heads(*chunk), state)
         outputs.append(output)
     by_segment = torch.cat(outputs, dim=2).transpose(1, 2)
-    real = torch.arange(by_segment.shape[1]) < torch.tensor(depth.lengths)[:, None]
+    real = torch.arange(by_segment.shape[1]) < torch.tensor(lengths)[:, None]
     return by_segment[real].to(heads.value.dtype), state
 
 
@@ -148,8 +114,5 @@ def _unit(heads: Tensor) -> Tensor:
 
 
 @functools.cache
-def _fla() -> Callable[..., tuple[Tensor, Tensor]] | None:
-    try:
-        return importlib.import_module("fla.ops.gated_delta_rule").chunk_gated_delta_rule
-    except ImportError:
-        return None
+def _has_fla() -> bool:
+    return importlib.util.find_spec("fla") is not None

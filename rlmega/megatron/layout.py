@@ -7,7 +7,7 @@ from torch import Tensor
 from rlmega.batch.forest import forest
 from rlmega.batch.pack import Pack
 from rlmega.kernels.attention import Runs, Turn, arrange_runs
-from rlmega.kernels.delta import Depth
+from rlmega.kernels.segments import Depths
 from rlmega.kernels.upload import upload
 from rlmega.megatron.mesh import Mesh
 from rlmega.megatron.rope import Angles, Rotary
@@ -20,7 +20,7 @@ class Recurrence:
     """See batch/forest.py."""
 
     order: Tensor
-    depths: list[Depth]
+    depths: Depths
     sources: Tensor
     kept: Tensor
     own: Tensor
@@ -63,6 +63,6 @@ class Layouts:
     def _recurrence(self, item: Pack, block: DeltaNet) -> Recurrence:
         mesh = self._mesh
         found = forest(item, block.kernel - 1, mesh.parallel.cp, mesh.cp_rank)
-        depths = [Depth.on(mesh.device, *depth) for depth in zip(found.lengths, found.parents, strict=True)]
+        depths = Depths.on(mesh.device, found.lengths, found.parents)
         indices = {name: getattr(found, name) for name in ("order", "sources", "kept", "own")}
         return Recurrence(depths=depths, **{name: upload(each, mesh.device) for name, each in indices.items()})

@@ -10,7 +10,8 @@ from exact import assert_close, exact, in_one_pass, problem, through_autograd
 
 from rlmega.kernels import KL_SCRATCH_BYTES
 from rlmega.kernels.attention import Runs, packed_attention
-from rlmega.kernels.delta import Depth, Heads, delta_rule
+from rlmega.kernels.delta import Heads, delta_rule
+from rlmega.kernels.segments import Depths
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 kl_paths = pytest.mark.parametrize("path", [exact_kl.through_autograd, exact_kl.in_one_pass])
@@ -135,10 +136,10 @@ def test_attention_with_a_shared_prompt_equals_a_dense_mask(dtype, tolerance, wi
 
 @pytest.mark.skipif(not importlib.util.find_spec("fla"), reason="needs fla-core")
 def test_the_delta_rule_with_fla_equals_the_torch_path():
-    """With Qwen3.5-9B's heads, on two prompts and their responses. fp32 takes the torch path."""
+    """With Qwen3.5-9B's heads, on two prompts, their responses and a further turn. fp32 takes the torch path."""
     torch.manual_seed(0)
     device = torch.device("cuda")
-    depths = [Depth.on(device, [130, 64], None), Depth.on(device, [1, 200, 65], [0, 0, 1])]
+    depths = Depths.on(device, [[130, 64], [1, 100, 65], [70, 30]], [None, [0, 0, 1], [1, 0]])
     query, key, value = (torch.randn(460, heads, 128, device=device).bfloat16() for heads in (16, 16, 32))
     decay = -0.05 * torch.rand(460, 32, device=device)  # so slow that a prompt's state reaches its responses
     heads = Heads(query, key, value, decay, torch.rand(460, 32, device=device).bfloat16())

@@ -2,6 +2,7 @@
 
 import itertools
 
+import pytest
 import torch
 import torch.nn.functional as F
 from exact import DEVICE
@@ -10,7 +11,8 @@ from hypothesis import strategies as st
 
 from rlmega.kernels.attention import Runs, packed_attention
 from rlmega.kernels.conv_triton import CausalConv
-from rlmega.kernels.delta import Depth, Heads, delta_rule
+from rlmega.kernels.delta import Heads, delta_rule
+from rlmega.kernels.segments import Depths
 
 CPU = torch.device("cpu")
 
@@ -25,13 +27,8 @@ def token_by_token(heads, state):
     return torch.stack(outputs), state
 
 
-@settings(max_examples=15)
-@given(
-    st.lists(st.lists(st.sampled_from([1, 2, 5, 64, 70]), min_size=1, max_size=3), min_size=1, max_size=3), st.randoms()
-)
-def test_outputs_and_gradients_at_any_depth(lengths, rng):
+def assert_follows_the_recurrence(rule, lengths, parents):
     torch.manual_seed(0)
-    parents = [None, *([rng.randrange(len(above)) for _ in own] for above, own in itertools.pairwise(lengths))]
     tokens = sum(map(sum, lengths))
     heads = Heads(
         *(torch.randn(tokens, *shape) for shape in ((2, 8), (2, 8), (4, 5))),
@@ -39,7 +36,7 @@ def test_outputs_and_gradients_at_any_depth(lengths, rng):
         beta=torch.rand(tokens, 4),
     )
     heads = Heads(*(tensor.requires_grad_() for tensor in heads))
-    found = delta_rule(heads, [Depth.on(CPU, *depth) for depth in zip(lengths, parents, strict=True)])
+    found = rule(heads, Depths.on(CPU, lengths, parents))
 
     segments = zip(*(tensor.split([*itertools.chain(*lengths)]) for tensor in heads), strict=True)
     expected = []
@@ -52,6 +49,38 @@ def test_outputs_and_gradients_at_any_depth(lengths, rng):
     upstream = torch.randn_like(found)
     ours, theirs = ([each, *torch.autograd.grad(each, heads, upstream)] for each in (found, expected))
     torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-4)
+
+
+@settings(max_examples=15)
+@given(
+    st.lists(st.lists(st.sampled_from([1, 2, 5, 64, 70]), min_size=1, max_size=3), min_size=1, max_size=3), st.randoms()
+)
+def test_outputs_and_gradients_at_any_depth(lengths, rng):
+    parents = [None, *([rng.randrange(len(above)) for _ in own] for above, own in itertools.pairwise(lengths))]
+    assert_follows_the_recurrence(delta_rule, lengths, parents)
+
+
+class Counter(int):
+    """fla casts its loops' counters, which in Triton's interpreter are plain ints."""
+
+    def to(self, dtype):
+        return int(self)
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="tests/gpu runs the compiled kernels")
+@pytest.mark.filterwarnings("ignore:Triton is not supported", "ignore::RuntimeWarning")  # of masked places
+@pytest.mark.parametrize(
+    ("lengths", "parents"), [([[70, 3]], [None]), ([[5, 70], [1, 66, 5], [7, 2]], [None, [1, 1, 0], [1, 0]])]
+)
+def test_the_stages_of_fla_in_the_interpreter(lengths, parents, monkeypatch):
+    from fla.ops.common import chunk_delta_h
+    from triton.runtime.autotuner import Autotuner
+
+    from rlmega.kernels.delta_fla import DeltaRule
+
+    monkeypatch.setattr(chunk_delta_h, "range", lambda *bounds: map(Counter, range(*bounds)), raising=False)
+    monkeypatch.setattr(Autotuner, "_bench", lambda *_, **__: [1.0] * 3)
+    assert_follows_the_recurrence(lambda heads, depths: DeltaRule.apply(depths, *heads), lengths, parents)
 
 
 @settings(max_examples=10)

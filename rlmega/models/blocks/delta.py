@@ -71,7 +71,7 @@ class DeltaNet(Block):
         # Every CP rank runs all tokens through these: the convolution and the kernel.
         core = run.cp * (2 * channels + heads * (_CHUNK * run.width + 16))
         states = run.cp * heads * self.key_dim * self.value_dim * run.width / _CHUNK
-        return Footprint(kept, scratch=core + 2 * states + 3 * run.cp * values, parts={"core_attn": core})
+        return Footprint(kept, scratch=core + 3 * states + 3 * run.cp * values, parts={"core_attn": core})
 
     def state_values(self, tp: int) -> int:
         return (self.value_heads * self.key_dim * self.value_dim + sum(self.sections) * self.kernel) // tp
