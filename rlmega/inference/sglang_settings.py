@@ -102,7 +102,8 @@ def _for_gpus(config: Config, engines: int, gpus: list[str]) -> tuple[Flags, Env
     if not any("cuda_graph" in name and name not in flags for name in own_flags(config.rollout.sglang)):
         # SGLang's own sizes end at 256 on one card, and a larger batch is then launched kernel by kernel.
         of_a_step = math.ceil(config.data.prompts_per_step / engines) * config.rollout.samples_per_prompt
-        batch = in_flight(config, of_a_step) // EngineShape.of(config.rollout).dp
+        of_a_validation = capacity(config) if config.data.val_files else 0
+        batch = max(in_flight(config, of_a_step), of_a_validation) // EngineShape.of(config.rollout).dp
         largest = min(max(batch, _FULL // 2), _FULL)
         flags["cuda_graph_bs_decode"] = [*(size for size in _GRAPH_SIZES if size < largest), largest]
     return flags, {"CUDA_VISIBLE_DEVICES": ",".join(gpus), "SGLANG_MEMORY_SAVER_CUDA_GRAPH": "1"}

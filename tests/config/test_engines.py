@@ -61,6 +61,7 @@ def test_experts_run_on_the_kernel_that_keeps_their_weights_in_order(tmp_path):
         ({"rollout.max_staleness": 1}, 2, 320, 320),
         ({"rollout.max_staleness": 8}, 1, 512, 512),
         ({"rollout.max_staleness": 8, "rollout.sglang.args.max_running_requests": 400}, 1, 400, 400),
+        ({"data.val_files": "held_out.jsonl"}, 2, 160, 512),  # a validation fills every engine
     ],
 )
 def test_cuda_graphs_cover_the_requests_in_flight(tmp_path, llama, more, engines, requests, largest_graph):
