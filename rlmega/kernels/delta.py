@@ -8,8 +8,6 @@ A segment starts from its parent's last state, so the forest runs depth by depth
 fla-core's, if that is installed.
 """
 
-import functools
-import importlib.util
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +17,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from rlmega.kernels.attention import repeat_rows
 from rlmega.kernels.segments import CHUNK, Depths
+from rlmega.support.fla import has_fla
 
 
 class Heads(NamedTuple):
@@ -66,7 +65,7 @@ class _DistinctRows(torch.autograd.Function):
 
 def delta_rule(heads: Heads, depths: Depths) -> Tensor:
     """[tokens, value heads, value size]. Queries and keys are normalised here."""
-    if heads.query.is_cuda and heads.query.dtype != torch.float32 and _has_fla():
+    if heads.query.is_cuda and heads.query.dtype != torch.float32 and has_fla():
         from rlmega.kernels.delta_fla import DeltaRule
 
         return DeltaRule.apply(depths, *heads)
@@ -111,8 +110,3 @@ def _chunk(heads: Heads, state: Tensor) -> tuple[Tensor, Tensor]:
 
 def _unit(heads: Tensor) -> Tensor:
     return heads * (heads.square().sum(-1, keepdim=True) + 1e-6).rsqrt()
-
-
-@functools.cache
-def _has_fla() -> bool:
-    return importlib.util.find_spec("fla") is not None

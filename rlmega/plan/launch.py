@@ -6,8 +6,10 @@ from dataclasses import replace
 import psutil
 
 from rlmega.config.budget import AUTO, CPU_TOKENS, least_budget
+from rlmega.models.blocks import DeltaNet
 from rlmega.plan.phases import Estimate
 from rlmega.plan.scenario import GIB, Scenario
+from rlmega.support.fla import FLA_VERSION, has_fla
 
 
 def gpu_memory(local_rank: int = 0) -> int:
@@ -20,6 +22,11 @@ def gpu_memory(local_rank: int = 0) -> int:
 def launch_warnings(job: Scenario) -> Iterator[str]:
     if not job.cluster.memory:
         return
+    if any(isinstance(block, DeltaNet) for block in job.actor.kinds) and not has_fla():
+        yield (
+            f"warning: without fla-core {FLA_VERSION}, the delta nets run in plain torch, which is slower and takes "
+            "more memory than is estimated. Install rlmega's `fla` extra."
+        )
     estimate = Estimate(job)
     start = "warning: this job is unlikely to fit:"
     problems = list(estimate.problems())

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from faults import patch
 from ranks import run_job, terminal_of
+from recipes import tiny
 from tiny import uneven_steps, write_steps
 
 from rlmega.commands.main import main
@@ -16,6 +17,7 @@ from rlmega.config.load import load_config
 from rlmega.plan.launch import launch_warnings, settle_budgets
 from rlmega.plan.phases import USABLE, Estimate
 from rlmega.plan.scenario import GIB, Cluster, open_scenario
+from rlmega.support import fla
 
 ROOT = Path(__file__).parents[2]
 QWEN = f"model.path={ROOT}/docs/shapes/Qwen2-7B"
@@ -110,6 +112,20 @@ def test_on_a_cpu_auto_is_fixed_but_holds_the_longest_sample():
         job = scenario("gsm8k_ppo_qwen2_7b", 4, 0, *settings)
         assert settle_budgets(job, lambda memory: [memory]) == list(launch_warnings(job)) == []
         assert (job.config.actor.tokens_per_microbatch, job.config.critic.tokens_per_microbatch) == (expected, 8192)
+
+
+def test_delta_nets_without_their_release_of_fla_are_warned_of(monkeypatch, tmp_path):
+    delta_nets = f"model.path={tiny(tmp_path, 'qwen3_5_text')}"
+
+    def warned(*overrides):
+        job = scenario("gsm8k_grpo_qwen25_05b", 1, 80, *overrides)
+        return any("fla-core" in warning for warning in launch_warnings(job))
+
+    assert not warned(delta_nets)
+    monkeypatch.setattr(fla, "FLA_VERSION", "0.5.2")
+    monkeypatch.setattr("rlmega.plan.launch.has_fla", fla.has_fla.__wrapped__)
+    assert warned(delta_nets)
+    assert not warned()
 
 
 def test_a_launch_that_cannot_fit_is_warned_of(monkeypatch):
