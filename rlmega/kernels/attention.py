@@ -23,6 +23,7 @@ from torch.nn.attention.bias import causal_lower_right
 from torch.nn.attention.varlen import varlen_attn
 from torch.utils.checkpoint import checkpoint
 
+from rlmega.kernels.rows import repeat_rows
 from rlmega.kernels.upload import upload
 
 # torch 2.11 groups query heads unasked; later versions want to be told.
@@ -212,28 +213,3 @@ def _flash_attention_4(device: torch.device) -> Callable[..., tuple[Tensor, Tens
         return importlib.import_module("flash_attn.cute").flash_attn_varlen_func
     except ImportError:
         return None
-
-
-def repeat_rows(rows: Tensor, index: Tensor) -> Tensor:
-    """rows[index], whose gradient is summed in fp32: a shared prompt's row is taken once for every response."""
-    return _RepeatRows.apply(rows, index)
-
-
-class _RepeatRows(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor, index: Tensor) -> Tensor:
-        ctx.save_for_backward(index)
-        ctx.shape = rows.shape
-        return rows.index_select(0, index)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        total = gradient.new_zeros(ctx.shape, dtype=torch.float32)
-        (index,) = ctx.saved_tensors
-        if gradient.is_cuda:
-            from rlmega.kernels.pointwise_triton import add_rows
-
-            add_rows(total, index, gradient)
-        else:
-            total.index_add_(0, index, gradient.float())
-        return total.to(gradient.dtype), None

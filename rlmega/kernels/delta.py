@@ -8,14 +8,14 @@ A segment starts from its parent's last state, so the forest runs depth by depth
 fla-core's, if that is installed.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from rlmega.kernels.attention import repeat_rows
+from rlmega.kernels.rows import repeat_rows
 from rlmega.kernels.segments import CHUNK, Depths
 from rlmega.support.fla import has_fla
 
@@ -43,24 +43,6 @@ def causal_conv(rows: Tensor, weight: Tensor, sources: Tensor, kept: Tensor) -> 
     extended = repeat_rows(F.pad(rows, (0, 0, 0, 1)), sources)
     mixed = F.conv1d(extended.T[None], weight, groups=len(weight))[0].T
     return F.silu(mixed.index_select(0, kept))
-
-
-def distinct_rows(rows: Tensor, index: Tensor) -> Tensor:
-    """rows[index], where no row comes twice. So its gradient is copied back, and needs no atomic sums."""
-    return _DistinctRows.apply(rows, index)
-
-
-class _DistinctRows(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor, index: Tensor) -> Tensor:
-        ctx.save_for_backward(index)
-        ctx.shape = rows.shape
-        return rows.index_select(0, index)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        (index,) = ctx.saved_tensors
-        return gradient.new_zeros(ctx.shape).index_copy_(0, index, gradient), None
 
 
 def delta_rule(heads: Heads, depths: Depths) -> Tensor:

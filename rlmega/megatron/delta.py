@@ -13,8 +13,9 @@ from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor
 
-from rlmega.kernels.delta import Heads, causal_conv, delta_rule, distinct_rows
+from rlmega.kernels.delta import Heads, causal_conv, delta_rule
 from rlmega.kernels.pointwise import scaled_rms_norm
+from rlmega.kernels.rows import distinct_rows
 from rlmega.megatron.layers import Modules, WithShardedWeights, linear_options, recomputed, replicated, sharded
 from rlmega.megatron.layout import Recurrence, TokenLayout
 from rlmega.models.blocks import DeltaNet

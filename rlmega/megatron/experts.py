@@ -11,8 +11,8 @@ from megatron.core.tensor_parallel import copy_to_tensor_model_parallel_region, 
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor
 
-from rlmega.kernels.attention import repeat_rows
 from rlmega.kernels.pointwise import clamped_swiglu, swiglu
+from rlmega.kernels.rows import repeat_rows
 from rlmega.megatron.layers import replicated
 from rlmega.models.blocks import Experts
 

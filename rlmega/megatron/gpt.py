@@ -13,7 +13,7 @@ from torch import Tensor
 from rlmega.batch.outputs import Outputs
 from rlmega.config.overrides import megatron_settings
 from rlmega.config.schema import ParallelConfig, RoleConfig
-from rlmega.kernels.attention import repeat_rows
+from rlmega.kernels.rows import repeat_rows
 from rlmega.megatron.head import PolicyHead, SpanLoss, Targets
 from rlmega.megatron.patches import bias, wgrad
 from rlmega.megatron.spec import architecture, block_spec, transformer_impl

@@ -21,7 +21,7 @@ from transformers.initialization import no_init_weights
 
 from rlmega.batch.images import share_out
 from rlmega.batch.pack import Pack
-from rlmega.kernels.attention import repeat_rows
+from rlmega.kernels.rows import repeat_rows
 from rlmega.megatron.layers import Adaptable
 from rlmega.models.blocks import Tower
 from rlmega.models.pixels import decode, encode, patches
