@@ -23,7 +23,6 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from rlmega.kernels.divergence_torch import SERIES_BELOW, Heads, LogitGradients, ToGradients
 from rlmega.kernels.tiles_triton import LOG2E, Tiling, aligned, descriptors, position, product
 
-_TILES_PER_PART = 9  # vocabulary tiles that one program goes through
 _SERIES_BELOW = tl.constexpr(SERIES_BELOW)
 
 
@@ -33,7 +32,7 @@ def _tiling(device: torch.device, dtype: torch.dtype) -> Tiling:
     if device.type != "cuda" or dtype == torch.float32:
         return Tiling(64, 64, 32, 4, 2)
     if torch.cuda.get_device_capability(device)[0] == 9:
-        return Tiling(128, 128, 64, 8, 4)
+        return Tiling(128, 128, 64, 4, 3)  # two programs fit a multiprocessor: one multiplies while the other sums
     return Tiling(64, 128, 32, 8, 3)  # fits the shared memory of any card with bf16
 
 
@@ -107,19 +106,19 @@ def _summarise_tiles(heads: Heads, teacher_logits: Tensor, kept: Tensor | None, 
     words = len(heads.weight)
     columns = triton.cdiv(words, tile.words)
     parts = teacher_logits.new_empty(5, tokens, columns)
+    half = [tile.tokens // 2, tile.words]
     with torch.cuda.device_of(hidden):
-        _summarise[(triton.cdiv(tokens, tile.tokens) * triton.cdiv(columns, _TILES_PER_PART),)](
+        _summarise[(triton.cdiv(tokens, tile.tokens) * columns,)](
             *descriptors(hidden, aligned(heads.weight), tile),
-            TensorDescriptor.from_tensor(teacher_logits, [tile.tokens, tile.words]),
-            None if kept is None else TensorDescriptor.from_tensor(kept, [tile.tokens, tile.words]),
+            TensorDescriptor.from_tensor(teacher_logits, half),
+            None if kept is None else TensorDescriptor.from_tensor(kept, half),
             parts,
             tokens,
             words,
             width,
-            scale,
+            1 if scale == 1 else scale,  # Triton takes the integer as a constant, and leaves its products out
             reverse,
             words % tile.words != 0,
-            _TILES_PER_PART,
             *tile[:3],
             num_warps=tile.warps,
             num_stages=tile.stages,
@@ -148,22 +147,24 @@ def _summarise(
     scale: tl.tensor,
     REVERSE: tl.constexpr,
     RAGGED: tl.constexpr,
-    TILES: tl.constexpr,
     TOKENS: tl.constexpr,
     WORDS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
     columns = tl.cdiv(words, WORDS)
-    row, part = position(tl.cdiv(tokens, TOKENS), tl.cdiv(columns, TILES))
-    token = row * TOKENS + tl.arange(0, TOKENS)
-    word = tl.arange(0, WORDS)[None, :]
-    for tile in tl.range(part * TILES, tl.minimum(part * TILES + TILES, columns), flatten=True):
-        student = product(hidden, weight, row * TOKENS, tile * WORDS, width, TOKENS, WORDS, DEPTH)
-        teacher = teacher_logits.load([row * TOKENS, tile * WORDS])
+    row, tile = position(tl.cdiv(tokens, TOKENS), columns)
+    logits = product(hidden, weight, row * TOKENS, tile * WORDS, width, TOKENS, WORDS, DEPTH)
+    # The registers hold the teacher's logits for only half of the tokens at a time.
+    halves = logits.reshape(2, TOKENS // 2, WORDS).permute(1, 2, 0).split()
+    for half in tl.static_range(2):
+        first = row * TOKENS + half * (TOKENS // 2)
+        token = first + tl.arange(0, TOKENS // 2)
+        student = halves[half]
+        teacher = teacher_logits.load([first, tile * WORDS])
         # Adding nothing of the student's puts the teacher's in the accumulators' layout. Else Triton works in two.
         teacher += 0.0 * student
         if RAGGED:
-            real = word < words - tile * WORDS
+            real = tl.arange(0, WORDS)[None, :] < words - tile * WORDS
             teacher = tl.where(real, teacher, -1e30)
             student = tl.where(real, student, -1e30)
         logits_p = student if REVERSE else teacher
@@ -171,8 +172,8 @@ def _summarise(
         summary, shares, inner = _tile(logits_p, logits_q, scale, REVERSE)
         _store_summary(parts + token * columns + tile, tokens * columns, summary, token < tokens)
         if kept is not None:
-            kept.store([row * TOKENS, 2 * tile * WORDS], shares.to(kept.dtype))
-            kept.store([row * TOKENS, (2 * tile + 1) * WORDS], inner.to(kept.dtype))
+            kept.store([first, 2 * tile * WORDS], shares.to(kept.dtype))
+            kept.store([first, (2 * tile + 1) * WORDS], inner.to(kept.dtype))
 
 
 @triton.jit
@@ -188,22 +189,23 @@ def _tile(
     p = tl.exp2(below_p * to_bits)
     q = tl.exp2(below_q * to_bits)
     ratio = (below_p - below_q) * scale
-    terms = tl.sum(_terms(p, q, ratio), 1)
-    mass_p = tl.sum(p, 1)
     mass_q = tl.sum(q, 1)
+    mass_p = tl.sum(p, 1)
+    terms = tl.sum(_terms(p, q, ratio), 1)
     log_mass_p = tl.log2(mass_p) / LOG2E
     log_mass_q = tl.log2(mass_q) / LOG2E
     shift = log_mass_p - log_mass_q
     kl = tl.maximum((terms - _terms(mass_p, mass_q, shift)) / mass_p, 0.0)
-    inner = p * (ratio - (kl + shift)[:, None]) if REVERSE else q - p * (mass_q / mass_p)[:, None]
+    inner = p * ratio - p * (kl + shift)[:, None] if REVERSE else q - p * (mass_q / mass_p)[:, None]
     return (peak_p * scale, log_mass_p, peak_q * scale, log_mass_q, kl), p, inner
 
 
 @triton.jit
 def _terms(p: tl.tensor, q: tl.tensor, ratio: tl.tensor) -> tl.tensor:
     """p log(p / q) - p + q, given that logarithm."""
-    series = ratio * ratio * (1 / 2 - ratio * (1 / 6 - ratio * (1 / 24 - ratio * (1 / 120))))
-    return tl.where(tl.abs(ratio) < _SERIES_BELOW, p * series, p * ratio + (q - p))
+    weighted = p * ratio
+    series = ratio * (1 / 2 - ratio * (1 / 6 - ratio * (1 / 24 - ratio * (1 / 120))))
+    return tl.where(tl.abs(ratio) < _SERIES_BELOW, weighted * series, weighted + (q - p))
 
 
 @triton.jit(do_not_specialize=["tokens", "columns"])
