@@ -13,6 +13,7 @@ def host_buffer(size: int, pinned: bool) -> Tensor:
     buffer = torch.frombuffer(pages, dtype=torch.uint8)
     if pinned:
         pages.madvise(mmap.MADV_HUGEPAGE)  # most of the time of pinning goes to page faults
+        buffer[:: mmap.PAGESIZE].zero_()  # torch's threads share them, where the driver would take them one by one
         torch.cuda.check_error(int(torch.cuda.cudart().cudaHostRegister(buffer.data_ptr(), size, 0)))
         # On the storage, since a view in another dtype does not keep this tensor alive.
         weakref.finalize(buffer.untyped_storage(), _unpin, buffer.data_ptr(), pages).atexit = False
