@@ -6,6 +6,7 @@ as long as the trainer lives, however it dies, and its closing ends the server's
 The server's child processes run this file's top level too, so the patches below reach its schedulers.
 """
 
+import gc
 import hmac
 import importlib.util
 import json
@@ -28,6 +29,12 @@ def neighbour(name: str) -> Any:
     sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(sys.modules[spec.name])
     return sys.modules[spec.name]
+
+
+def resume_collections() -> None:
+    """Once SGLang is imported. They would take a fifth of that time, and find next to nothing."""
+    gc.freeze()
+    gc.enable()
 
 
 def end_with_trainer() -> None:
@@ -181,6 +188,7 @@ def measure_memory_after_the_trainer() -> None:
 sys.modules["megatron"] = None  # type: ignore[assignment]
 
 if __name__ == "__main__":
+    gc.disable()
     request = json.loads(sys.stdin.readline())
     sys.argv[1:] = request["arguments"]
     end_with_trainer()
@@ -188,8 +196,10 @@ if __name__ == "__main__":
     require_key(request["key"])
     keep_files_in(os.environ["RLMEGA_SCRATCH"])
     neighbour("sglang_versions").patch_front_end()
+    resume_collections()
     runpy.run_module("sglang.launch_server", run_name="__main__")
 elif __name__ == "__mp_main__":
+    gc.disable()
     measure_memory_after_the_trainer()
     override_within_configs()
     if importlib.util.find_spec("torch_memory_saver"):
@@ -211,3 +221,4 @@ elif __name__ == "__mp_main__":
         neighbour("sglang_routes").patch_routes(os.environ["RLMEGA_ROUTES_DTYPE"])
     if "RLMEGA_ADAPTERS" in os.environ:
         neighbour("sglang_lora").patch_adapters(**json.loads(os.environ["RLMEGA_ADAPTERS"]))
+    resume_collections()
