@@ -10,7 +10,7 @@ from rlmega.support.disk import replacing
 
 SOURCE = "selection_sort"
 NUMBERS = range(10, 100)
-SIZES = {"test": 512, "sft": 1024, "train": 32768}  # rows, in the order in which they are drawn
+SIZES = {"test": 512, "sft": 1024, "train": 4096}  # rows, in the order in which they are drawn
 LIMITS = range(4, 41)  # of the lists' lengths. Shorter ones are too few to fill the files.
 
 Row = dict[str, Any]
