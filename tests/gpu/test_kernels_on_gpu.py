@@ -61,11 +61,12 @@ def test_a_new_token_count_compiles_nothing(monkeypatch):
 
 @kl_paths
 @pytest.mark.parametrize("direction", ["reverse", "forward"])
-@pytest.mark.parametrize("words", [151936, 50257])
-def test_every_block_of_the_kl_reaches_both_gradients(path, direction, words):
+@pytest.mark.parametrize(("words", "temperature"), [(151936, 1.0), (50257, 1.0), (50257, 0.7)])
+def test_every_block_of_the_kl_reaches_both_gradients(path, direction, words, temperature):
     """Each overwrites its teacher's logits twice, and its two last products run on two streams."""
     inputs = exact_kl.problem(3300, 1536, 3584, words, torch.bfloat16)
-    exact_kl.assert_close(path(*inputs, direction), exact_kl.exact(inputs, direction), values=1e-3, gradients=1e-2)
+    expected = exact_kl.exact(inputs, direction, temperature)
+    exact_kl.assert_close(path(*inputs, direction, temperature), expected, values=1e-3, gradients=1e-2)
 
 
 @kl_paths
