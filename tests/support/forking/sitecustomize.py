@@ -1,6 +1,5 @@
 """Makes SGLang fork its processes, each of which would otherwise take ten seconds to import what its parent has."""
 
-import gc
 import multiprocessing
 import multiprocessing.process
 import os
@@ -78,7 +77,6 @@ def name_absent_kernels():
 
 
 if os.path.basename(MAIN) == "sglang_main.py":
-    gc.set_threshold(100_000)  # collections take a third of its imports' time
     os.environ["TORCHDYNAMO_DISABLE"] = "1"  # or a decorator imports torch's compiler
     fork_children()
     name_absent_kernels()
