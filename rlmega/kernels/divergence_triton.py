@@ -196,6 +196,7 @@ def _tile(
     log_mass_q = tl.log2(mass_q) / LOG2E
     shift = log_mass_p - log_mass_q
     kl = tl.maximum((terms - _terms(mass_p, mass_q, shift)) / mass_p, 0.0)
+    # Multiplied out, so that p * ratio is computed once, for this and for the terms.
     inner = p * ratio - p * (kl + shift)[:, None] if REVERSE else q - p * (mass_q / mass_p)[:, None]
     return (peak_p * scale, log_mass_p, peak_q * scale, log_mass_q, kl), p, inner
 
